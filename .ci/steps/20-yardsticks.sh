@@ -1,0 +1,2 @@
+# PyTorch is only a yardstick: tests that compare with it skip where it is missing.
+.venv/bin/python -m pip install --quiet torch==2.13.0

@@ -1,0 +1,35 @@
+"""What every binding takes and gives: arrays in, a bound call out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Call = Callable[[], object]
+
+
+def address(array: Array | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+def aligned(nbytes: int) -> int:
+    """Round up to a whole cache line."""
+    return -(-nbytes // 64) * 64
+
+
+def in_memory_order(array: Array) -> Array:
+    """A dense array of any axis order as a flat view."""
+    return np.ravel(array, order="K")
+
+
+def chain(calls: Sequence[Call]) -> Call:
+    if len(calls) == 1:
+        return calls[0]
+
+    def run() -> None:
+        for call in calls:
+            call()
+
+    return run

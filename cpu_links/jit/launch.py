@@ -1,0 +1,150 @@
+"""Compiles kernels, and launches them on a team of threads.
+
+A kernel is a module with JOB, the record that holds its arguments, and `run(job, like)`, which
+every thread of the team enters. Going straight to OpenMP, and not through `prange`, gives barriers,
+a launch that runs no Python code, a quick compile, and one pool whatever else is installed.
+"""
+
+import ctypes
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from cpu_links import openmp
+from cpu_links.calls import Array, Call, address
+from cpu_links.jit.simd import ELEMENTS, pointer
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_TEAM = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
+# Below this many elements for each thread, waking another costs more than it saves.
+_GRAIN = 16384
+
+
+def device_function(function: _F) -> _F:
+    """A function that kernels call. A Python wrapper for it would double its compile time."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return cast(_F, numba.njit(forceinline=True, _nrt=False, **options)(function))
+
+
+def job_type(integers: str, floats: str = "") -> np.dtype[Any]:
+    """Addresses are integers too; 0 stands for an array that is absent."""
+    names = [*_TEAM, *integers.split()]
+    return np.dtype([(name, "i8") for name in names] + [(name, "f8") for name in floats.split()])
+
+
+def team_size(elements: int, threads: int) -> int:
+    return max(1, min(threads, elements // _GRAIN))
+
+
+def tagged(array: Array | None) -> int:
+    """The address of a float32 or float64 vector, with the lowest bit set for float64."""
+    return 0 if array is None else address(array) | (array.itemsize == 8)
+
+
+@device_function
+def read(vector: int, index: int, default: float) -> Any:
+    """From a `tagged` address."""
+    if vector == 0:
+        return default
+    if vector & 1:
+        return pointer(vector - 1, 0.0)[index]
+    return np.float64(pointer(vector, np.float32(0))[index])
+
+
+@device_function
+def write(vector: int, index: int, value: float) -> None:
+    if vector & 1:
+        pointer(vector - 1, 0.0)[index] = value
+    elif vector:
+        pointer(vector, np.float32(0))[index] = value
+
+
+@intrinsic
+def _call(_: Any, function: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [])
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), [])
+
+    return types.int32(types.int64), generate
+
+
+@device_function
+def team(job: Any) -> tuple[int, int]:
+    """This thread's number, and how many there are."""
+    if job.GOMP_barrier == 0:
+        return 0, 1
+    return int(_call(job.omp_get_thread_num)), int(_call(job.omp_get_num_threads))
+
+
+@device_function
+def barrier(job: Any) -> None:
+    if job.GOMP_barrier:
+        _call(job.GOMP_barrier)
+
+
+@device_function
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    return count * part // parts, count * (part + 1) // parts
+
+
+@functools.cache
+def _source_stamp() -> int:
+    # Numba's cache watches one file, but a kernel is spread over several.
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return int.from_bytes(hashlib.sha256(b"".join(sources)).digest()[:7]) | 1
+
+
+@functools.cache
+def _compiled(module: Any, element: str) -> Any:
+    like, stamp = ELEMENTS[element], _source_stamp()
+
+    def kernel(job: Any) -> None:
+        if stamp:
+            module.run(numba.carray(job, 1, module.JOB)[0], like)
+
+    # A cache file each: processes that compile at once could mix up the entries of a shared one.
+    kernel.__qualname__ = f"{module.__name__}.{element}"
+    signature = types.void(types.voidptr)
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+    except (RuntimeError, OSError):  # nowhere to keep a cache
+        return numba.cfunc(signature, error_model="numpy")(kernel)
+
+
+class Launcher:
+    """One kernel with one set of arguments, which `bind` completes and may later change."""
+
+    def __init__(self, module: ModuleType, element: str, threads: int, **fields: float) -> None:
+        self._module, self._element, self._threads = module, element, threads
+        self._job = np.zeros(1, module.JOB)
+        self._set(fields)
+
+    def bind(self, **fields: float) -> Call:
+        self._set(fields)
+        return self._launch
+
+    def _set(self, fields: dict[str, float]) -> None:
+        record = self._job[0]
+        for name, value in fields.items():
+            record[name] = value
+
+    @functools.cached_property
+    def _launch(self) -> Call:
+        kernel = _compiled(self._module, self._element)
+        job = self._job.ctypes.data_as(ctypes.c_void_p)  # keeps the record alive
+        library = openmp.runtime()
+        if self._threads == 1 or library is None:
+            return functools.partial(kernel.ctypes, job)
+        functions = {name: ctypes.cast(library[name], ctypes.c_void_p).value for name in _TEAM}
+        self._set({name: location or 0 for name, location in functions.items()})
+        entry = ctypes.c_void_p(kernel.address)
+        return functools.partial(library.GOMP_parallel, entry, job, self._threads, 0)

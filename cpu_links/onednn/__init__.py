@@ -1,0 +1,1 @@
+"""oneDNN's C API through ctypes. Importing this loads nothing; `library.load()` does."""

@@ -1,0 +1,63 @@
+"""The three passes of a 2-D convolution. The primitive chooses the filter's format."""
+
+from dataclasses import dataclass
+
+from cpu_links.onednn.library import Algorithm, Arg, Handle, Prop
+from cpu_links.onednn.memory import Desc, any_format, dense, dims
+from cpu_links.onednn.primitive import Primitive, attributes, describe
+
+_DIRECT = Algorithm.CONVOLUTION_DIRECT
+
+
+@dataclass(frozen=True)
+class Convolution:
+    source: Desc
+    result: Desc
+    filter_shape: tuple[int, ...]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int] = (1, 1)
+    groups: int = 1
+
+    def forward(
+        self, bias: bool = False, accumulate: bool = False, slope: float | None = None
+    ) -> Primitive:
+        """Binds source, filter, bias if there is one, result."""
+        attrs = attributes(accumulate, slope)
+        descriptor = self._describe_forward(Prop.FORWARD_INFERENCE, bias, attrs)
+        return Primitive(descriptor, [Arg.SRC, Arg.WEIGHTS, *[Arg.BIAS] * bias, Arg.DST])
+
+    def backward_data(self) -> Primitive:
+        """Binds the result's gradient, filter, the source's gradient."""
+        descs = self.source, self._filter(), self.result
+        descriptor = describe("convolution_backward_data", _DIRECT, *descs, *self._backward())
+        return Primitive(descriptor, [Arg.DIFF_DST, Arg.WEIGHTS, Arg.DIFF_SRC])
+
+    def backward_filter(self) -> Primitive:
+        """Binds source, the result's gradient, the filter's gradient."""
+        descs = self.source, self._filter(), None, self.result
+        descriptor = describe("convolution_backward_weights", _DIRECT, *descs, *self._backward())
+        return Primitive(descriptor, [Arg.SRC, Arg.DIFF_DST, Arg.DIFF_WEIGHTS])
+
+    @property
+    def grouped_filter_shape(self) -> tuple[int, ...]:
+        """oneDNN gives a grouped filter a leading axis."""
+        filters, *rest = self.filter_shape
+        if self.groups == 1:
+            return self.filter_shape
+        return (self.groups, filters // self.groups, *rest)
+
+    def _filter(self) -> Desc:
+        return any_format(self.grouped_filter_shape)
+
+    def _window(self) -> tuple[object, ...]:
+        gaps = [step - 1 for step in self.dilation]
+        return dims(self.stride), dims(gaps), dims(self.padding), dims(self.padding)
+
+    def _backward(self) -> tuple[object, ...]:
+        return *self._window(), self._describe_forward(Prop.FORWARD_TRAINING, False, None)
+
+    def _describe_forward(self, prop: Prop, bias: bool, attrs: Handle | None) -> Handle:
+        bias_desc = dense(self.filter_shape[:1]) if bias else None
+        descs = self.source, self._filter(), bias_desc, self.result
+        return describe("convolution_forward", prop, _DIRECT, *descs, *self._window(), attrs=attrs)

@@ -1,0 +1,11 @@
+"""Matrix products, batched or not. A transposed operand is just another descriptor."""
+
+from cpu_links.onednn.library import Arg
+from cpu_links.onednn.memory import Desc
+from cpu_links.onednn.primitive import Primitive, describe
+
+
+def matmul(left: Desc, right: Desc, bias: Desc | None, result: Desc) -> Primitive:
+    """Binds left, right, bias if there is one, result."""
+    args = [Arg.SRC, Arg.WEIGHTS, *[Arg.BIAS] * (bias is not None), Arg.DST]
+    return Primitive(describe("matmul", left, right, bias, result), args)

@@ -1,0 +1,43 @@
+"""Memory descriptors: a shape, a type, and where each element lies."""
+
+import ctypes
+from collections.abc import Sequence
+
+from cpu_links.onednn.library import Handle, load
+
+MAX_RANK = 12
+DATA_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3}
+_ANY_FORMAT = 1
+
+
+def dims(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
+    return (ctypes.c_int64 * MAX_RANK)(*values)
+
+
+class Desc(Handle):
+    def __init__(self, maker: str, *args: object) -> None:
+        super().__init__("memory_desc", f"memory_desc_{maker}", *args)
+
+    @property
+    def nbytes(self) -> int:
+        return int(load().dnnl_memory_desc_get_size(self))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Desc) and bool(load().dnnl_memory_desc_equal(self, other))
+
+    def __hash__(self) -> int:
+        return self.nbytes
+
+
+def dense(shape: Sequence[int], order: Sequence[int] | None = None, dtype: str = "float32") -> Desc:
+    """A gapless tensor whose axes lie in memory in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= shape[axis]
+    return Desc("create_with_strides", len(shape), dims(shape), DATA_TYPES[dtype], dims(strides))
+
+
+def any_format(shape: Sequence[int]) -> Desc:
+    """Leaves the format to the primitive."""
+    return Desc("create_with_tag", len(shape), dims(shape), DATA_TYPES["float32"], _ANY_FORMAT)

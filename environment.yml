@@ -1,0 +1,12 @@
+# conda env create -f environment.yml && conda activate hetu_bn && pip install --no-deps .
+name: hetu_bn
+channels:
+  - conda-forge
+dependencies:
+  - python>=3.11
+  - pip
+  - numpy>=2.0
+  - numba>=0.61
+  - ml_dtypes>=0.5
+  - safetensors>=0.5
+  - onednn=*=omp*

@@ -1,0 +1,1 @@
+"""Bindings for cuDNN, and CUDA C kernels launched through CuPy."""

@@ -1,0 +1,5 @@
+"""For tools that look for this file; pyproject.toml holds the settings."""
+
+from setuptools import setup
+
+setup()
