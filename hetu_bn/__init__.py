@@ -1,0 +1,221 @@
+"""A define-then-run graph framework built around batch norm. docs/api.md lists the public names."""
+
+import importlib
+from types import ModuleType
+
+from hetu_bn.dataloader import Dataloader, dataloader_op
+from hetu_bn.errors import (
+    BackendError,
+    BackendWarning,
+    BatchNormWarning,
+    DeviceError,
+    FeedError,
+    GraphError,
+    GraphTypeError,
+    HetuError,
+    LabelError,
+    NumericsError,
+    OutOfMemoryError,
+    ShapeError,
+    StateError,
+)
+from hetu_bn.graph.autodiff import gradients
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.origin import name_scope
+from hetu_bn.graph.variables import Variable, placeholder_op
+from hetu_bn.ndarray import NDArray, array, empty
+from hetu_bn.ops.arithmetic import (
+    add_op,
+    addbyconst_op,
+    div_const_op,
+    div_op,
+    minus_byconst_op,
+    minus_op,
+    mul_byconst_op,
+    mul_op,
+    opposite_op,
+    sum_op,
+    where_op,
+)
+from hetu_bn.ops.basic import cast_op, oneslike_op, stop_gradient_op, zeroslike_op
+from hetu_bn.ops.batch_norm.functions import (
+    batch_normalization_gradient_of_bias_op,
+    batch_normalization_gradient_of_data_op,
+    batch_normalization_gradient_of_scale_op,
+    batch_normalization_gradient_op,
+    batch_normalization_op,
+)
+from hetu_bn.ops.batch_norm.nodes import (
+    BatchNormDoubleGradientOp,
+    BatchNormGradientOfBiasOp,
+    BatchNormGradientOfDataOp,
+    BatchNormGradientOfScaleOp,
+    BatchNormGradientOp,
+    BatchNormOp,
+)
+from hetu_bn.ops.convolution import conv2d_add_bias_op, conv2d_op
+from hetu_bn.ops.dropout import dropout_op
+from hetu_bn.ops.losses import (
+    binarycrossentropywithlogits_op,
+    log_softmax_op,
+    one_hot_op,
+    softmax_op,
+    softmaxcrossentropy_op,
+    softmaxcrossentropy_sparse_op,
+)
+from hetu_bn.ops.matmul import batch_matmul_op, linear_op, matmul_op
+from hetu_bn.ops.normalization import (
+    batch_norm_with_stats_op,
+    instance_normalization2d_op,
+    layer_normalization_op,
+)
+from hetu_bn.ops.pooling import avg_pool2d_op, max_pool2d_op
+from hetu_bn.ops.reduction import (
+    argmax_op,
+    broadcastto_op,
+    conv2d_broadcastto_op,
+    reduce_mean_op,
+    reduce_sum_op,
+)
+from hetu_bn.ops.reshaping import array_reshape_op, transpose_op
+from hetu_bn.ops.slicing import concat_op, concatenate_op, pad_op, slice_op
+from hetu_bn.ops.unary import (
+    abs_op,
+    clamp_op,
+    exp_op,
+    gelu_op,
+    leaky_relu_op,
+    log_op,
+    power_op,
+    relu_op,
+    rsqrt_op,
+    sigmoid_op,
+    sqrt_op,
+    tanh_op,
+)
+from hetu_bn.placement import context, cpu, get_current_context, gpu, is_gpu_ctx
+from hetu_bn.runtime.executor import Executor
+
+__version__ = "0.1.0"
+
+# Hetu's spellings.
+Batch_NormalizationOp = BatchNormOp
+Batch_Normalization_GradientOp = BatchNormGradientOp
+Batch_Normalization_Gradient_of_DataOp = BatchNormGradientOfDataOp
+Batch_Normalization_Gradient_of_ScaleOp = BatchNormGradientOfScaleOp
+Batch_Normalization_Gradient_of_BiasOp = BatchNormGradientOfBiasOp
+
+__all__ = [
+    "BackendError",
+    "BackendWarning",
+    "BatchNormDoubleGradientOp",
+    "BatchNormGradientOfBiasOp",
+    "BatchNormGradientOfDataOp",
+    "BatchNormGradientOfScaleOp",
+    "BatchNormGradientOp",
+    "BatchNormOp",
+    "BatchNormWarning",
+    "Batch_NormalizationOp",
+    "Batch_Normalization_GradientOp",
+    "Batch_Normalization_Gradient_of_BiasOp",
+    "Batch_Normalization_Gradient_of_DataOp",
+    "Batch_Normalization_Gradient_of_ScaleOp",
+    "Dataloader",
+    "DeviceError",
+    "Executor",
+    "FeedError",
+    "GraphError",
+    "GraphTypeError",
+    "HetuError",
+    "LabelError",
+    "NDArray",
+    "NumericsError",
+    "Op",
+    "OutOfMemoryError",
+    "ShapeError",
+    "StateError",
+    "Variable",
+    "abs_op",
+    "add_op",
+    "addbyconst_op",
+    "argmax_op",
+    "array",
+    "array_reshape_op",
+    "avg_pool2d_op",
+    "batch_matmul_op",
+    "batch_norm_with_stats_op",
+    "batch_normalization_gradient_of_bias_op",
+    "batch_normalization_gradient_of_data_op",
+    "batch_normalization_gradient_of_scale_op",
+    "batch_normalization_gradient_op",
+    "batch_normalization_op",
+    "binarycrossentropywithlogits_op",
+    "broadcastto_op",
+    "cast_op",
+    "clamp_op",
+    "concat_op",
+    "concatenate_op",
+    "context",
+    "conv2d_add_bias_op",
+    "conv2d_broadcastto_op",
+    "conv2d_op",
+    "cpu",
+    "dataloader_op",
+    "div_const_op",
+    "div_op",
+    "dropout_op",
+    "empty",
+    "exp_op",
+    "gelu_op",
+    "get_current_context",
+    "gpu",
+    "gradients",
+    "instance_normalization2d_op",
+    "is_gpu_ctx",
+    "layer_normalization_op",
+    "leaky_relu_op",
+    "linear_op",
+    "log_op",
+    "log_softmax_op",
+    "matmul_op",
+    "max_pool2d_op",
+    "minus_byconst_op",
+    "minus_op",
+    "mul_byconst_op",
+    "mul_op",
+    "name_scope",
+    "one_hot_op",
+    "oneslike_op",
+    "opposite_op",
+    "pad_op",
+    "placeholder_op",
+    "power_op",
+    "reduce_mean_op",
+    "reduce_sum_op",
+    "relu_op",
+    "rsqrt_op",
+    "sigmoid_op",
+    "slice_op",
+    "softmax_op",
+    "softmaxcrossentropy_op",
+    "softmaxcrossentropy_sparse_op",
+    "sqrt_op",
+    "stop_gradient_op",
+    "sum_op",
+    "tanh_op",
+    "transpose_op",
+    "where_op",
+    "zeroslike_op",
+]
+
+_SUBMODULES = {
+    *("checkpoint", "data", "debug", "dist", "extend", "init", "layers", "lr", "onnx", "optim"),
+    *("random", "testing", "cpu_links", "gpu_links"),
+}
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Submodules load on first use, so that `import hetu_bn` needs none of their libraries."""
+    if name not in _SUBMODULES:
+        raise AttributeError(f"module 'hetu_bn' has no attribute {name!r}")
+    return importlib.import_module(name if name.endswith("_links") else f"hetu_bn.{name}")

@@ -1,0 +1,41 @@
+"""What a back end is: a table from op classes to rules."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hetu_bn.ir import Kernel, Options, Step
+
+Rule = Callable[[Any, Step, Options], Kernel]
+_Rule = TypeVar("_Rule", bound=Rule)
+
+
+class Declined(Exception):
+    """Raised by a rule that has no kernel for this step; the message is the reason."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+class Backend:
+    def __init__(self, name: str, device_kind: str = "cpu") -> None:
+        self.name = name
+        self.device_kind = device_kind
+        self._rules: dict[type, Rule] = {}
+
+    def rule(self, *op_classes: type) -> Callable[[_Rule], _Rule]:
+        """Registers `function(op, step, options)` for these classes and their subclasses.
+
+        It sees shapes, types and the inputs' layouts, never data. It should be cheap: the planner
+        asks about steps that it then discards, so compiling belongs in `Kernel.bind`.
+        """
+
+        def register(function: _Rule) -> _Rule:
+            self._rules.update(dict.fromkeys(op_classes, function))
+            return function
+
+        return register
+
+    def rule_for(self, op: object) -> Rule | None:
+        return next((self._rules[kind] for kind in type(op).__mro__ if kind in self._rules), None)

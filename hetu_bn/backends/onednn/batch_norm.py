@@ -1,0 +1,100 @@
+"""Batch norm, always channels-last: oneDNN's channels-first kernels are several times slower."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cpu_links.onednn.batch_norm import BatchNorm
+from hetu_bn.backends.base import require
+from hetu_bn.backends.channels import alike_layouts
+from hetu_bn.backends.onednn.common import require_usable, rule
+from hetu_bn.devices import Call
+from hetu_bn.dtypes import Array
+from hetu_bn.ir import Kernel, Options, Step
+from hetu_bn.ops.batch_norm.nodes import BatchNormGradientOp, BatchNormOp, BatchNormPass
+from hetu_bn.ops.batch_norm.settings import FULL_SIZE_ROLES
+
+_Body = Callable[[BatchNorm, dict[str, Array], Any, Sequence[Any], Array], None]
+
+
+def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Kernel:
+    x = step.inputs[0]
+    require_usable(x)
+    require("mask" not in op.roles, "masks are not supported")
+    fused = op.slope is not None or {"residual", "dy2"} & set(op.roles)
+    require(not fused and not getattr(op, "inverted", False), "this fusion is not supported")
+    axis = op.settings.axis % len(x.shape)
+    channels = x.shape[axis]
+    order = (*(other for other in x.order if other != axis), axis)
+    primitives = BatchNorm(x.size // channels, channels)
+
+    def matrix(array: Array) -> Array:
+        return array.transpose(order).reshape(-1, channels)
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        given = {
+            role: matrix(array) if role in FULL_SIZE_ROLES else array.reshape(-1, channels)
+            for role, array in op.by_role(inputs).items()
+        }
+        first = None if outputs[0] is None else matrix(outputs[0])
+        return functools.partial(body, primitives, given, first, outputs[1:], scratch)
+
+    layouts = alike_layouts(op, step, order)
+    overwrites = {0: [op.roles.index(overwritten)]}
+    return Kernel(bind, primitives.implementation, *layouts, primitives.scratch_bytes, overwrites)
+
+
+def _vector(given: dict[str, Array], role: str, default: float) -> Array:
+    values = given[role][0] if role in given else np.full(given["x"].shape[1], default)
+    return values.astype(np.float64)
+
+
+def _store(outputs: Sequence[Any], *values: Any) -> None:
+    for out, value in zip(outputs, values, strict=True):
+        if out is not None:
+            out[...] = value
+
+
+@rule(BatchNormOp, checks_types=True)
+def forward(op: BatchNormOp, step: Step, options: Options) -> Kernel:
+    def body(
+        primitives: BatchNorm, given: dict[str, Array], y: Any, rest: Sequence[Any], scratch: Array
+    ) -> None:
+        x = given["x"]
+        if "stats" in given:
+            mean, var, count = given["stats"]
+        elif op.settings.training:
+            (mean, var), count = primitives.moments(x, scratch), np.full(x.shape[1], len(x))
+        else:
+            mean, var, count = (_vector(given, role, 0) for role in ("mean", "var", "count"))
+        _store(rest, [mean, var, count])
+        if y is not None:
+            gain = _vector(given, "scale", 1) / np.sqrt(var + op.eps)
+            primitives.affine(x, y, mean, gain, _vector(given, "bias", 0), scratch)
+
+    return _kernel(op, step, body, overwritten="x")
+
+
+@rule(BatchNormGradientOp, checks_types=True)
+def backward(op: BatchNormGradientOp, step: Step, options: Options) -> Kernel:
+    def body(
+        primitives: BatchNorm, given: dict[str, Array], dx: Any, rest: Sequence[Any], scratch: Array
+    ) -> None:
+        x, dy, (mean, var, count) = given["x"], given["dy"], given["stats"]
+        r, zeros = 1 / np.sqrt(var + op.settings.eps), np.zeros_like(mean)
+        sum_dy, sum_dy_centered = primitives.sums(x, dy, mean, scratch)
+        sums = [sum_dy, sum_dy_centered * r]
+        _store(rest, sums[1], sums[0], None, sums)
+        if dx is None:
+            return
+        gain = _vector(given, "scale", 1) * r
+        if not op.settings.training:
+            primitives.affine(dy, dx, zeros, gain, zeros, scratch)
+            return
+        mean_dy, mean_dy_xhat = np.asarray(given.get("sums", sums)) / count
+        primitives.affine(dy, dx, mean_dy, gain, zeros, scratch)
+        primitives.affine(x, dx, mean, -gain * r * mean_dy_xhat, zeros, scratch, accumulate=True)
+
+    return _kernel(op, step, body, overwritten="dy")

@@ -1,0 +1,64 @@
+"""What the oneDNN rules share."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from cpu_links.onednn.library import OneDNNError
+from cpu_links.onednn.memory import MAX_RANK, Desc, dense
+from hetu_bn.backends.base import Backend, Declined, Rule, require
+from hetu_bn.devices import Call
+from hetu_bn.dtypes import FLOAT32
+from hetu_bn.ir import Kernel, Options, Order, Step, Value
+
+BACKEND = Backend("onednn")
+
+
+class Bindable(Protocol):
+    implementation: str
+    scratch_bytes: int
+
+    def bind(self, arrays: Sequence[Any], scratch: Any) -> Call: ...
+
+
+def require_usable(value: Value) -> None:
+    require(value.dtype == FLOAT32, f"{value.dtype} is not supported")
+    require(value.size, "the tensor is empty")
+    require(value.size < 2**31 and 0 < len(value.shape) <= MAX_RANK, f"shape {value.shape}")
+
+
+def rule(*op_classes: type, checks_types: bool = False) -> Callable[[Rule], Rule]:
+    """Registers a rule that declines whatever oneDNN cannot describe."""
+
+    def register(function: Rule) -> Rule:
+        @functools.wraps(function)
+        def guarded(op: Any, step: Step, options: Options) -> Kernel:
+            if not checks_types:
+                for value in (*step.inputs, *step.outputs):
+                    require_usable(value)
+            try:
+                return function(op, step, options)
+            except OneDNNError as error:
+                raise Declined(str(error)) from None
+
+        return BACKEND.rule(*op_classes)(guarded)
+
+    return register
+
+
+def described(value: Value, order: Order | None = None) -> Desc:
+    return dense(value.shape, order or value.order)
+
+
+def kernel(primitive: Bindable, **details: Any) -> Kernel:
+    """For a primitive that binds the step's inputs and then its output."""
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        return primitive.bind([*inputs, *outputs], scratch)
+
+    return Kernel(bind, primitive.implementation, scratch_bytes=primitive.scratch_bytes, **details)
+
+
+def require_fast(primitive: Bindable) -> None:
+    name = primitive.implementation
+    require(not name.startswith("ref"), f"only its slow reference kernel ({name}) applies")

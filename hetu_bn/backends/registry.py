@@ -1,0 +1,92 @@
+"""The known back ends, each loaded on first use, and the choice among them for a step."""
+
+import dataclasses
+import importlib
+import warnings
+from collections.abc import Sequence
+
+from hetu_bn.backends.base import Backend, Declined
+from hetu_bn.errors import BackendError, BackendWarning
+from hetu_bn.ir import Kernel, Options, Step
+from hetu_bn.placement import HOST
+
+# In order of preference. Each names a module here that has BACKEND, or raises an ImportError that
+# says how to install what it lacks.
+DEFAULTS = {"cudnn": "gpu", "cupy": "gpu", "numba": "cpu", "onednn": "cpu", "numpy": "cpu"}
+_loaded: dict[str, Backend | ImportError] = {}
+_warned: set[str] = set()
+
+
+def register_backend(backend: Backend) -> None:
+    """Makes a back end of your own available to `Executor(backends=...)` under its name."""
+    if backend.name in DEFAULTS:
+        raise BackendError(f"the name {backend.name!r} belongs to a built-in back end")
+    _loaded[backend.name] = backend
+
+
+def load(name: str) -> Backend | ImportError:
+    if name not in _loaded:
+        if name not in DEFAULTS:
+            known = ", ".join(dict.fromkeys([*DEFAULTS, *_loaded]))
+            raise BackendError(f"unknown back end {name!r}; expected one of {known}")
+        try:
+            _loaded[name] = importlib.import_module(f"hetu_bn.backends.{name}").BACKEND
+        except ImportError as error:
+            _loaded[name] = error
+    return _loaded[name]
+
+
+def named_backends(names: Sequence[str] | str) -> tuple[str, ...]:
+    """The user's choice, with NumPy last to take whatever they decline."""
+    chosen = [names] if isinstance(names, str) else list(names)
+    for name in chosen:
+        if isinstance(error := load(name), ImportError):
+            raise BackendError(f"back end {name!r} is not available: {error}") from error
+    return tuple(dict.fromkeys([*chosen, "numpy"]))
+
+
+def warn_about_missing(device_kinds: set[str]) -> None:
+    """One warning for all the default back ends of these devices that cannot load."""
+    names = [name for name, kind in DEFAULTS.items() if kind in device_kinds]
+    missing = [
+        name for name in names if isinstance(load(name), ImportError) and name not in _warned
+    ]
+    if missing:
+        _warned.update(missing)
+        reasons = ". ".join(str(load(name)) for name in missing)
+        warnings.warn(f"Running on slower back ends. {reasons}", BackendWarning, stacklevel=4)
+
+
+def choose(step: Step, options: Options) -> tuple[Kernel, str, str | None]:
+    """The first back end's kernel, that back end's name, and why those before it declined."""
+    reasons = []
+    for name in options.backends:
+        if DEFAULTS.get(name, step.device.kind) != step.device.kind:
+            continue
+        backend = load(name)
+        if isinstance(backend, ImportError):
+            reasons.append(f"{name}: not installed")
+        elif backend.device_kind != step.device.kind:
+            continue
+        elif (rule := backend.rule_for(step.op)) is None:
+            reasons.append(f"{name}: no kernel for this op")
+        else:
+            try:
+                return rule(step.op, step, options), name, "; ".join(reasons) or None
+            except Declined as declined:
+                reasons.append(f"{name}: {declined}")
+    raise step.op.error(NoKernel, "; ".join(reasons) or f"no back end runs on {step.device}")
+
+
+class NoKernel(BackendError):
+    """No back end for the step's device takes it."""
+
+
+def rank(step: Step, options: Options) -> int:
+    """How far down the order of preference this step has to go."""
+    try:
+        return options.backends.index(choose(step, options)[1])
+    except NoKernel:
+        if step.device == HOST:
+            return len(options.backends)
+        return len(options.backends) + rank(dataclasses.replace(step, device=HOST), options)

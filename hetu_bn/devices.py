@@ -1,0 +1,77 @@
+"""Memory on a device. The planner, arena and store reach hardware only through this."""
+
+import contextlib
+import functools
+import importlib
+import operator
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from hetu_bn.dtypes import Array, DType, as_numbers
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.placement import Context
+
+Call = Callable[[], object]
+ALIGNMENT = 64
+
+
+class Device(Protocol):
+    def capacity(self) -> int:
+        """The most bytes that a plan may ask for."""
+
+    def allocate(self, nbytes: int) -> Any:
+        """An aligned, uninitialised array of bytes."""
+
+    def view(self, buffer: Any, offset: int, shape: Shape, dtype: DType, strides: Shape) -> Any:
+        """Offset and strides are in bytes."""
+
+    def accept(self, value: object, dtype: DType) -> Any:
+        """`value` as a contiguous array here, copied only if need be. ValueError if not numbers."""
+
+    def to_host(self, array: Any) -> Array:
+        """A contiguous NumPy copy."""
+
+    def copier(self, target: Any, source: Any) -> Call:
+        """A copy within this device that runs no Python code, so that no interrupt can split it."""
+
+
+class Host:
+    def capacity(self) -> int:
+        limits = [2**47]
+        with contextlib.suppress(AttributeError, ValueError):
+            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return min(limits)
+
+    def allocate(self, nbytes: int) -> Array:
+        raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+        start = -raw.ctypes.data % ALIGNMENT
+        return raw[start : start + nbytes]
+
+    def view(self, buffer: Array, offset: int, shape: Shape, dtype: DType, strides: Shape) -> Array:
+        return np.ndarray(shape, dtype, buffer, offset, strides)
+
+    def accept(self, value: object, dtype: DType) -> Array:
+        array = as_numbers(value)
+        if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+            return array
+        return array.astype(dtype, order="C")
+
+    def to_host(self, array: Array) -> Array:
+        return array.copy(order="C")
+
+    def copier(self, target: Array, source: Array) -> Call:
+        return functools.partial(operator.setitem, target, Ellipsis, source)
+
+
+@functools.cache
+def open_device(ctx: Context) -> Device:
+    if ctx.kind == "cpu":
+        return Host()
+    device: Device = importlib.import_module("hetu_bn.backends.gpu_device").open_gpu(ctx.device_id)
+    return device

@@ -1,0 +1,53 @@
+"""The errors and warnings that hetu_bn raises."""
+
+
+class HetuError(Exception):
+    """The base of every error below."""
+
+
+class GraphError(HetuError, ValueError):
+    """A node was given an argument that it cannot work with."""
+
+
+class GraphTypeError(GraphError, TypeError):
+    """A node was given an argument of the wrong type."""
+
+
+class ShapeError(GraphError):
+    """Shapes or ranks do not fit together."""
+
+
+class FeedError(HetuError, ValueError):
+    """A feed is missing, or is not an array of numbers."""
+
+
+class LabelError(HetuError, ValueError):
+    """A class index is out of range."""
+
+
+class NumericsError(HetuError, FloatingPointError):
+    """`check_numerics=True` met NaN or infinity."""
+
+
+class StateError(HetuError, ValueError):
+    """Values to be loaded do not match the executor's variables."""
+
+
+class BackendError(HetuError, RuntimeError):
+    """A back end cannot be loaded, or one of its kernels failed."""
+
+
+class DeviceError(HetuError, RuntimeError):
+    """A device does not exist or cannot be used."""
+
+
+class OutOfMemoryError(HetuError, MemoryError):
+    """A plan or a variable does not fit in the device's memory."""
+
+
+class BackendWarning(RuntimeWarning):
+    """A fast back end is missing, so a slower one runs."""
+
+
+class BatchNormWarning(RuntimeWarning):
+    """A batch norm left part of its work undone, and says why."""

@@ -1,0 +1,113 @@
+"""Reverse-mode differentiation. Gradients are ordinary nodes, so this applies to them too."""
+
+from collections.abc import Callable, Sequence
+
+from hetu_bn.dtypes import FLOATS
+from hetu_bn.errors import GraphError
+from hetu_bn.graph.node import Op, builders
+from hetu_bn.graph.traversal import as_nodes, topo_sort
+
+
+def gradients(
+    output_node: Op | Sequence[Op],
+    node_list: Sequence[Op],
+    insert_grad: Op | Sequence[Op | None] | None = None,
+) -> list[Op]:
+    """The gradient of the outputs' sum, each weighted by its `insert_grad`, for each node."""
+    outputs = as_nodes(output_node, "output_node")
+    targets = as_nodes(node_list, "node_list")
+    given = list(insert_grad) if isinstance(insert_grad, list | tuple) else [insert_grad]
+    if insert_grad is None:
+        given *= len(outputs)
+    if len(given) != len(outputs):
+        raise GraphError(f"insert_grad must have {len(outputs)} entries, got {len(given)}")
+    for node in (*outputs, *targets):
+        if not node.dtypes:
+            raise node.error(GraphError, "it has no value, so it has no gradient")
+    seeds = []
+    for output, seed in zip(outputs, given, strict=True):
+        with output.deriving("gradient"):
+            seeds.append(builders["seed"](output, seed))
+    found = backpropagate(outputs, seeds, targets)
+    return [
+        _zeros(node) if grad is None else grad for node, grad in zip(targets, found, strict=True)
+    ]
+
+
+def _zeros(node: Op) -> Op:
+    with node.deriving("gradient"):
+        return builders["zeros"](node)
+
+
+def backpropagate(
+    outputs: Sequence[Op],
+    seeds: Sequence[Op | None],
+    targets: Sequence[Op],
+    stop: Callable[[Op], bool] | None = None,
+) -> list[Op | None]:
+    """Like `gradients`, with None for a target that the outputs do not depend on."""
+    # Ids grow as nodes are made. The planner runs nodes in that order too, so going through them
+    # backwards lets each activation die as early as it can.
+    order = sorted(topo_sort(outputs, stop), key=lambda node: node.id)
+    on_path = set(targets)
+    for node in order:
+        if not on_path.isdisjoint(node.value_inputs):
+            on_path.add(node)
+    grads: dict[tuple[Op, int], Op] = {}
+
+    def accumulate(node: Op, index: int, grad: Op | None) -> None:
+        if grad is not None and node.dtypes[index] in FLOATS:
+            if grad.dtype != node.dtypes[index]:
+                grad = builders["cast"](grad, node.dtypes[index])
+            grads[node, index] = grads[node, index] + grad if (node, index) in grads else grad
+
+    for output, seed in zip(outputs, seeds, strict=True):
+        with output.deriving("gradient"):
+            accumulate(output, 0, seed)
+    for node in reversed(order):
+        incoming = [grads.get((node, index)) for index in range(len(node.dtypes))]
+        wanted = [
+            source in on_path and i not in node.shape_inputs for i, source in enumerate(node.inputs)
+        ]
+        if not any(wanted) or all(grad is None for grad in incoming):
+            continue
+        with node.deriving("gradient"):
+            outgoing = _pull_back(node, incoming, wanted)
+            for source, grad, want in zip(node.inputs, outgoing, wanted, strict=True):
+                if want:
+                    accumulate(source, node.output_index, grad)
+    return [grads.get((node, 0)) for node in targets]
+
+
+def _pull_back(node: Op, grads: list[Op | None], wanted: list[bool]) -> Sequence[Op | None]:
+    result: object = node.pullback(grads, wanted)
+    if result is None:
+        return [None] * len(node.inputs)
+    if (
+        not isinstance(result, list | tuple)
+        or len(result) != len(node.inputs)
+        or not all(grad is None or isinstance(grad, Op) for grad in result)
+    ):
+        expected = f"a list with a node or None for each of its {len(node.inputs)} inputs"
+        raise node.error(GraphError, f"gradient() must return {expected}, got {result!r}")
+    return result
+
+
+def pull_back_through(
+    function: Callable[[list[Op]], Sequence[Op | None]],
+    inputs: Sequence[Op],
+    grads: Sequence[Op | None],
+    wanted: Sequence[bool],
+) -> list[Op | None]:
+    """The pullback of a fused op, from a `function` that says what it is in simpler ops."""
+    # Stand-ins make these partial derivatives even where one input depends on another.
+    stand_ins = [builders["identity"](node) for node in inputs]
+    pairs = [
+        (output, grad)
+        for output, grad in zip(function(stand_ins), grads, strict=False)
+        if output is not None and grad is not None
+    ]
+    targets = [node for node, want in zip(stand_ins, wanted, strict=True) if want]
+    outputs, seeds = [output for output, _ in pairs], [grad for _, grad in pairs]
+    found = iter(backpropagate(outputs, seeds, targets, set(stand_ins).__contains__))
+    return [next(found) if want else None for want in wanted]

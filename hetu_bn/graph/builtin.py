@@ -1,0 +1,75 @@
+"""The base of the ops that ship with hetu_bn."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.placement import Ctx
+
+_T = TypeVar("_T")
+
+
+class Builtin(Op):
+    """Keywords become attributes, which a subclass declares by annotation.
+
+    Shapes are checked here as far as they are known, and again by the planner.
+    """
+
+    # Inputs that are variables; the op's first outputs are their new values.
+    writes: tuple[int, ...] = ()
+    # Whether the op runs even though nothing reads its outputs.
+    always_runs: ClassVar[bool] = False
+    # Names for the inputs of an op that has optional ones.
+    roles: tuple[str, ...] = ()
+
+    def __init__(
+        self, *inputs: Op, ctx: Ctx = None, name: str | None = None, **attributes: Any
+    ) -> None:
+        self.attributes = attributes
+        self.__dict__.update(attributes)
+        super().__init__(type(self), inputs, ctx, name=name)
+        shapes = self.static_input_shapes()
+        self.static_shapes = None if shapes is None else self.checked_shapes(shapes)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if "static_shapes" in self.__dict__:
+            raise AttributeError(f"nodes are immutable: cannot set {name} of {self.name}")
+        object.__setattr__(self, name, value)
+
+    def static_input_shapes(self) -> list[Shape] | None:
+        shapes = [node.static_shapes for node in self.inputs]
+        known = [(found or ((),))[0] for found in shapes if found is not None]
+        return known if len(known) == len(shapes) else None
+
+    def by_role(self, values: Sequence[_T]) -> dict[str, _T]:
+        return dict(zip(self.roles, values, strict=True))
+
+    def variant(self, inputs: Sequence[Op] | None = None, **attributes: Any) -> Self:
+        """A copy for the planner, with other attributes; it keeps this node's name and line."""
+        other = copy.copy(self)
+        other.__dict__.update(attributes, attributes={**self.attributes, **attributes})
+        if inputs is not None:
+            other.__dict__["inputs"] = tuple(inputs)
+        return other
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        """What stands for this node once shapes and mode are known."""
+        return self
+
+    def updates(self) -> "Builtin | None":
+        """The write to variables that goes with computing this (resolved) node."""
+        return None
+
+    # The NumPy reference: a method `evaluate(out, *inputs)`, without the shape-only inputs.
+    evaluate: Callable[..., None]
+
+    def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        """The NumPy reference for several outputs; one that nothing needs is None."""
+        self.evaluate(outputs[0], *inputs)
+
+
+def present(**inputs: _T | None) -> dict[str, _T]:
+    """The optional inputs that were given, by role."""
+    return {role: node for role, node in inputs.items() if node is not None}

@@ -1,0 +1,172 @@
+"""Op, the node of a graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+from hetu_bn.dtypes import DType, promote
+from hetu_bn.errors import GraphError, GraphTypeError, ShapeError
+from hetu_bn.graph.origin import Origin, current_origin, with_origin
+from hetu_bn.graph.shapes import FREE, Shape
+from hetu_bn.placement import Context, Ctx, as_context, context, get_current_context
+
+_Error = TypeVar("_Error", bound=Exception)
+_ids = itertools.count()
+
+# The few ops that operators and autodiff build. `hetu_bn.ops` fills this in, being a layer above.
+builders: dict[str, Callable[..., Op]] = {}
+
+
+class Op:
+    """A node: inputs, attributes and a name. It never changes and holds no run-time state.
+
+    Subclass it with `infer_shape`, `gradient` and `compute` to add an op of your own.
+    """
+
+    # Inputs that are read for their shape alone: they need no value and get no gradient.
+    shape_inputs: tuple[int, ...] = ()
+    # Inputs that are variables which the op keeps up to date itself, so no optimizer should.
+    state_inputs: tuple[int, ...] = ()
+    # Which output of its first input the op reads. A node stands for its own output 0.
+    output_index: ClassVar[int] = 0
+    # Whether a run that holds this op is a training run.
+    implies_training: ClassVar[bool] = False
+
+    __array_ufunc__ = None  # `array + node` comes to __radd__
+    _FIXED = frozenset({"inputs", "ctx", "op_type", "id", "origin", "dtypes", "static_shapes"})
+
+    static_shapes: tuple[Shape, ...] | None = None
+
+    def __init__(
+        self, op_type: type, inputs: Sequence[Op], ctx: Ctx = None, *, name: str | None = None
+    ) -> None:
+        self.id = next(_ids)
+        self.op_type = op_type.__name__
+        self.name = f"{self.op_type}_{self.id}" if name is None else str(name)
+        self.origin: Origin = current_origin(self)
+        self.ctx: Context | None = get_current_context() if ctx is None else as_context(ctx)
+        self.inputs = tuple(inputs)
+        for position, node in enumerate(self.inputs):
+            if not isinstance(node, Op):
+                found = type(node).__name__
+                raise self.error(GraphTypeError, f"input {position} must be a node, got {found}")
+            if not node.dtypes and position not in self.shape_inputs:
+                raise self.error(GraphError, f"input {position}, {node.name}, has no value")
+        self.dtypes: tuple[DType, ...] = self.output_dtypes()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self._FIXED and name in self.__dict__:
+            raise AttributeError(f"nodes are immutable: cannot set {name} of {self.name}")
+        super().__setattr__(name, value)
+
+    # What a subclass defines.
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        raise self.error(GraphError, "the class must define infer_shape(input_shapes)")
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        """A node, or None, for each input."""
+        raise self.error(GraphError, "the class must define gradient(output_grad)")
+
+    def compute(
+        self, input_vals: Sequence[Any], output_val: Any, stream_handle: Any = None
+    ) -> None:
+        raise self.error(GraphError, "the class must define compute(input_vals, output_val)")
+
+    # The same rules in their general form, for ops with several outputs or none.
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (promote(node.dtype for node in self.value_inputs),)
+
+    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        return (self.infer_shape(input_shapes),)
+
+    def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
+        """From each output's gradient to each input's; only the `wanted` ones are used."""
+        assert grads[0] is not None
+        return self.gradient(grads[0])
+
+    # What a node says about itself.
+
+    @property
+    def dtype(self) -> DType:
+        return self.dtypes[0]
+
+    @property
+    def value_inputs(self) -> list[Op]:
+        return [node for i, node in enumerate(self.inputs) if i not in self.shape_inputs]
+
+    @property
+    def static_shape(self) -> tuple[int | None, ...] | None:
+        """The shape as far as it is known without feeds: None for a free axis, or for all of it."""
+        if not self.static_shapes:
+            return None
+        return tuple(None if size is FREE else size for size in self.static_shapes[0])
+
+    def checked_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        try:
+            return self.output_shapes(input_shapes)
+        except ShapeError as error:
+            raise self.error(ShapeError, str(error)) from None
+
+    def error(self, kind: type[_Error], problem: str) -> _Error:
+        """An exception that names this node and the line that defined it."""
+        label = self.name if self.op_type in self.name else f"{self.op_type} {self.name!r}"
+        return kind(f"{label}: {problem}\n  {self.origin}")
+
+    @contextmanager
+    def deriving(self, part: str | None = None) -> Iterator[None]:
+        """Nodes made inside point to this node's line, and take its device."""
+        origin = self.origin
+        if part is not None:
+            origin = origin._replace(part=part, source=origin.source or self.name)
+        with with_origin(origin), context(self.ctx):
+            yield
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __bool__(self) -> NoReturn:
+        raise self.error(GraphTypeError, "a node has no truth value; run it, or use where_op")
+
+    def __add__(self, other: object) -> Op:
+        return builders["+"](self, other)
+
+    def __radd__(self, other: object) -> Op:
+        return builders["+"](other, self)
+
+    def __sub__(self, other: object) -> Op:
+        return builders["-"](self, other)
+
+    def __rsub__(self, other: object) -> Op:
+        return builders["-"](other, self)
+
+    def __mul__(self, other: object) -> Op:
+        return builders["*"](self, other)
+
+    def __rmul__(self, other: object) -> Op:
+        return builders["*"](other, self)
+
+    def __truediv__(self, other: object) -> Op:
+        return builders["/"](self, other)
+
+    def __rtruediv__(self, other: object) -> Op:
+        return builders["/"](other, self)
+
+    def __matmul__(self, other: object) -> Op:
+        return builders["@"](self, other)
+
+    def __rmatmul__(self, other: object) -> Op:
+        return builders["@"](other, self)
+
+    def __pow__(self, other: object) -> Op:
+        return builders["**"](self, other)
+
+    def __rpow__(self, other: object) -> Op:
+        return builders["**"](other, self)
+
+    def __neg__(self) -> Op:
+        return builders["*"](self, -1)

@@ -1,0 +1,178 @@
+"""The leaves of a graph: variables, feed slots, and values that an executor draws for each run."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from hetu_bn.dtypes import Array, DType, as_dtype, as_numbers
+from hetu_bn.errors import GraphError, GraphTypeError, ShapeError
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import FREE, Shape, is_known
+from hetu_bn.placement import Ctx
+
+Sampler = Callable[[np.random.Generator, Shape], Any]
+
+
+@dataclass(frozen=True)
+class Initializer:
+    """A shape, and how to draw first values of that shape."""
+
+    shape: Shape
+    sample: Sampler
+
+
+def zero_sampler(rng: np.random.Generator, shape: Shape) -> float:
+    return 0.0
+
+
+def as_shape(shape: Any, free_axes: bool = False) -> Shape:
+    try:
+        sizes = shape if isinstance(shape, Iterable) else [shape]
+        result = tuple(FREE if free_axes and s is None else operator.index(s) for s in sizes)
+    except TypeError:
+        raise ShapeError(f"shape must be a sequence of integers, got {shape!r}") from None
+    if any(size < 0 for size in result):
+        raise ShapeError(f"shape must have no negative size, got {shape!r}")
+    return result
+
+
+class Leaf(Builtin):
+    element_type: DType
+    declared_shape: Shape | None = None
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (self.element_type,)
+
+    def static_input_shapes(self) -> list[Shape] | None:
+        return None if self.declared_shape is None else []
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        assert self.declared_shape is not None
+        return self.declared_shape
+
+    @property
+    def shape(self) -> tuple[int | None, ...] | None:
+        return self.static_shape
+
+
+class PlaceholderOp(Leaf):
+    """A slot that `feed_dict` fills."""
+
+    trainable = False
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What a drawn value may depend on."""
+
+    name: str  # the fetch group
+    position: int  # how many batches that group has taken
+    seed: int
+    rank: int = 0
+    ranks: int = 1
+
+
+class DrawnOp(Leaf):
+    """A feed slot that fills itself."""
+
+    takes_batches: ClassVar[bool] = False
+
+    def draw(self, run: Draw) -> Array:
+        raise NotImplementedError
+
+    def batch_count(self, run: Draw) -> int:
+        """Batches in an epoch, for a node that takes batches."""
+        raise NotImplementedError
+
+
+class VariableOp(Leaf):
+    """State. The values live in an executor's store; the node says how they start."""
+
+    sample: Sampler
+    trainable: bool = False
+    # "weight", "statistic", "slot" (an optimizer's), or "random", which state_dict leaves out.
+    kind: str = "weight"
+    # The variable whose name this one's is stored under, as in "w/velocity".
+    owner: "VariableOp | None" = None
+
+
+class PerChannelVariableOp(VariableOp):
+    """A vector as long as one axis of its input, which a feed may be the first to tell."""
+
+    shape_inputs = (0,)
+    axis: int
+
+    def static_input_shapes(self) -> list[Shape] | None:
+        return Builtin.static_input_shapes(self) if self.declared_shape is None else []
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        if self.declared_shape is not None:
+            return self.declared_shape
+        (shape,) = input_shapes
+        # A wrong rank is left for the op that reads this variable to report.
+        return (shape[self.axis] if len(shape) > 1 else 0,)
+
+
+def Variable(
+    name: str,
+    value: Any = None,
+    initializer: Initializer | None = None,
+    trainable: bool = True,
+    dtype: Any = np.float32,
+    ctx: Ctx = None,
+    *,
+    shape: Sequence[int | None] | None = None,
+) -> Leaf:
+    """A variable that starts at `value` or from `initializer`; with neither, a feed slot."""
+    dtype = as_dtype(dtype)
+    declared = None if shape is None else as_shape(shape, free_axes=True)
+    if value is None and initializer is None:
+        return PlaceholderOp(ctx=ctx, name=name, element_type=dtype, declared_shape=declared)
+    if initializer is None:
+        initializer = _copy_of(name, value, dtype)
+    elif value is not None:
+        raise GraphError(f"Variable {name!r}: give value or initializer, not both")
+    elif not isinstance(initializer, Initializer):
+        found = type(initializer).__name__
+        raise GraphTypeError(f"Variable {name!r}: initializer must come from ht.init, got {found}")
+    node = VariableOp(
+        ctx=ctx,
+        name=name,
+        element_type=dtype,
+        declared_shape=initializer.shape,
+        sample=initializer.sample,
+        trainable=bool(trainable),
+    )
+    if declared is not None and declared != initializer.shape:
+        raise node.error(ShapeError, f"expected shape {declared}, got {initializer.shape}")
+    return node
+
+
+placeholder_op = Variable
+
+
+def _copy_of(name: str, value: Any, dtype: DType) -> Initializer:
+    try:
+        array = as_numbers(value).astype(dtype)
+    except ValueError as error:
+        raise GraphTypeError(f"Variable {name!r}: value: {error}") from None
+    return Initializer(array.shape, lambda rng, shape: array)
+
+
+def known_shape(variable: VariableOp) -> Shape | None:
+    shapes = variable.static_shapes
+    return shapes[0] if shapes and is_known(shapes[0]) else None
+
+
+def parameters(order: Sequence[Op]) -> list[VariableOp]:
+    """The trainable variables among these nodes, less any that serve as running statistics."""
+    kept_by_ops = {node.inputs[i] for node in order for i in node.state_inputs}
+    return [
+        node
+        for node in order
+        if isinstance(node, VariableOp) and node.trainable and node not in kept_by_ops
+    ]

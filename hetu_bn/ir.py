@@ -1,0 +1,161 @@
+"""What the planner, the back ends and the runtime pass to each other: values, steps, kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hetu_bn.devices import Call
+from hetu_bn.dtypes import DType
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.placement import Context
+
+Order = tuple[int, ...]  # the axes as they lie in memory, outermost first
+CHANNELS_LAST: Order = (0, 2, 3, 1)
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A library's private format. Kernels get such a value as an array of bytes."""
+
+    name: str
+    nbytes: int
+    details: Any
+
+
+Layout = Order | Opaque
+Home = Literal["arena", "feed", "variable", "prepared", "result"]
+
+
+def plain(shape: Shape) -> Order:
+    return tuple(range(len(shape)))
+
+
+def strides(shape: Shape, order: Order, itemsize: int) -> Shape:
+    result, step = [0] * len(shape), itemsize
+    for axis in reversed(order):
+        result[axis] = step
+        step *= shape[axis]
+    return tuple(result)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """One tensor of a plan. A view has a `base`, whose memory it covers whole."""
+
+    shape: Shape
+    dtype: DType
+    device: Context
+    node: Op
+    layout: Layout
+    producer: Step | None = None
+    base: Value | None = None
+    home: Home = "arena"
+    offset: int = 0
+
+    @property
+    def root(self) -> Value:
+        return self.base or self
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        if isinstance(self.layout, Opaque):
+            return self.layout.nbytes
+        return self.size * self.dtype.itemsize
+
+    @property
+    def order(self) -> Order:
+        """The layout; for an opaque one, the plain order that it would be converted to."""
+        return plain(self.shape) if isinstance(self.layout, Opaque) else self.layout
+
+    def lies_as(self, layout: Layout) -> bool:
+        if isinstance(layout, Opaque) or isinstance(self.layout, Opaque):
+            return layout == self.layout
+        if layout == self.layout or self.size == 0:
+            return True
+        # Where an axis of size 1 stands makes no difference.
+        ours, theirs = ([a for a in order if self.shape[a] != 1] for order in (self.layout, layout))
+        return ours == theirs
+
+    def sibling(self, layout: Layout, device: Context | None = None) -> Value:
+        """A new value of this shape and type."""
+        return Value(self.shape, self.dtype, device or self.device, self.node, layout)
+
+
+@dataclass
+class Kernel:
+    """A back end's offer to run one step."""
+
+    # (inputs, outputs, scratch) -> call. Arrays have the value's shape and its layout's strides;
+    # an output that nothing needs is None. Binding again replaces the earlier binding.
+    bind: Callable[[Sequence[Any], Sequence[Any], Any], Call]
+    implementation: str = ""
+    # By position. An input that is not listed may have any axis order; such an output is plain.
+    input_layouts: Mapping[int, Layout] = field(default_factory=dict)
+    output_layouts: Mapping[int, Layout] = field(default_factory=dict)
+    scratch_bytes: int = 0
+    # For an output, the inputs whose memory it may take when nothing reads them later.
+    overwrites: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    # The call cannot fail and runs no Python code, so it may write variables where they are.
+    atomic: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One kernel call. `op` gives its attributes; `inputs` leaves out the shape-only ones."""
+
+    op: Op
+    inputs: list[Value]
+    outputs: list[Value]
+    device: Context
+    nodes: list[Op]  # the user's nodes that this computes
+    position: float = 0  # steps run in this order
+    like: Value | None = None  # a shape-only input, whose layout suits the output
+    derived: bool = False  # from weights alone, it may run once per change of them
+    needed: list[bool] = field(default_factory=list)  # by output
+    # "prepare" runs when variables have changed; "commit" writes them, after all of "run".
+    phase: Literal["prepare", "run", "commit"] = "run"
+    backend: str = ""
+    fallback_reason: str | None = None
+    kernel: Kernel | None = None
+    scratch: Value | None = None
+
+    def __post_init__(self) -> None:
+        self.needed = self.needed or [True] * len(self.outputs)
+
+    @property
+    def op_type(self) -> str:
+        return self.op.op_type
+
+    @property
+    def implementation(self) -> str:
+        return self.kernel.implementation if self.kernel else ""
+
+    @property
+    def results(self) -> list[Value]:
+        return [value for value, needed in zip(self.outputs, self.needed, strict=True) if needed]
+
+    def __repr__(self) -> str:
+        return f"<{self.op_type} {self.op.name} on {self.backend or self.device}>"
+
+
+@dataclass(frozen=True)
+class Options:
+    """Everything but the graph and the feeds' shapes that a plan depends on."""
+
+    device: Context
+    backends: tuple[str, ...]
+    threads: int
+    optimize: bool = True
+    allow_tf32: bool = False
+    # Keep every write to a variable out of the steps, so that they can be watched or repeated.
+    staged: bool = False
+    # Batch norms whose `inplace=True` proved unsafe.
+    keep_input: frozenset[Op] = frozenset()

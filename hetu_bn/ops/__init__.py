@@ -1,0 +1,3 @@
+"""The built-in ops, one file per family: shape rule, gradient, NumPy reference, `*_op` function."""
+
+from hetu_bn.ops import operators as operators

@@ -1,0 +1,138 @@
+"""Ops that pass a value on, or make one from nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hetu_bn.dtypes import Array, DType, as_dtype
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.placement import Ctx
+
+
+class SameShapeOp(Builtin):
+    """The output has the shape of the first input."""
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        return input_shapes[0]
+
+
+class IdentityOp(SameShapeOp):
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [output_grad]
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self.inputs[0]
+
+
+class StopGradientOp(IdentityOp):
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [None]
+
+
+class CastOp(SameShapeOp):
+    to: DType
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (self.to,)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [output_grad]  # autodiff casts each gradient to its node's type
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self.inputs[0] if self.inputs[0].dtype == self.to else self
+
+    def evaluate(self, out: Array, x: Array) -> None:
+        out[...] = x
+
+
+class FillOp(SameShapeOp):
+    """One number, in the shape and type of the input."""
+
+    shape_inputs = (0,)
+    value: float
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (self.inputs[0].dtype,)
+
+    def evaluate(self, out: Array) -> None:
+        out[...] = self.value
+
+
+class ConstantOp(Builtin):
+    """An array that appeared in an expression. Unlike a variable it is no part of the state."""
+
+    value: Array
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (self.value.dtype,)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        return self.value.shape
+
+    def evaluate(self, out: Array) -> None:
+        out[...] = self.value
+
+
+class SelectOp(Builtin):
+    """One output of a node that has several. It costs no kernel and no copy.
+
+    A subclass sets `output_index`. A second input gives the shape to hand the output back in.
+    """
+
+    shape_inputs = (1,)
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (self.inputs[0].dtypes[self.output_index],)
+
+    def static_input_shapes(self) -> list[Shape] | None:
+        shapes, source = super().static_input_shapes(), self.inputs[0].static_shapes
+        if shapes is None or source is None:
+            return None
+        return [source[self.output_index], *shapes[1:]]
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        return input_shapes[-1]
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [output_grad, None][: len(self.inputs)]
+
+
+class SecondOutputOp(SelectOp):
+    output_index = 1
+
+
+class ThirdOutputOp(SelectOp):
+    output_index = 2
+
+
+class ModeSwitchOp(SameShapeOp):
+    """The first input in training and the second in inference; `training` overrides the run."""
+
+    training: bool | None
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        zeros = zeroslike_op(output_grad)
+        return [
+            ModeSwitchOp(output_grad, zeros, training=self.training),
+            ModeSwitchOp(zeros, output_grad, training=self.training),
+        ]
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self.inputs[0 if (training if self.training is None else self.training) else 1]
+
+
+def stop_gradient_op(node: Op, ctx: Ctx = None) -> Op:
+    return StopGradientOp(node, ctx=ctx)
+
+
+def cast_op(node: Op, dtype: Any, ctx: Ctx = None) -> Op:
+    return CastOp(node, to=as_dtype(dtype), ctx=ctx)
+
+
+def oneslike_op(node: Op, ctx: Ctx = None) -> Op:
+    return FillOp(node, value=1.0, ctx=ctx)
+
+
+def zeroslike_op(node: Op, ctx: Ctx = None) -> Op:
+    return FillOp(node, value=0.0, ctx=ctx)

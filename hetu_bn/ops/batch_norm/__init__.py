@@ -1,0 +1,1 @@
+"""Batch norm: its nodes, running statistics, NumPy reference and decomposition."""

@@ -1,0 +1,71 @@
+"""Batch norm and its derivatives in simpler ops, in float64: the source of every higher order.
+
+Inputs come by role. Each function returns its op's outputs, in order.
+"""
+
+from collections.abc import Mapping
+
+from hetu_bn.dtypes import FLOAT64
+from hetu_bn.graph.autodiff import pull_back_through
+from hetu_bn.graph.node import Op
+from hetu_bn.ops.arithmetic import where_op
+from hetu_bn.ops.basic import ModeSwitchOp, cast_op, oneslike_op, zeroslike_op
+from hetu_bn.ops.batch_norm.settings import Settings
+from hetu_bn.ops.reduction import SumToOp
+from hetu_bn.ops.reshaping import AlongAxisOp, array_reshape_op
+from hetu_bn.ops.slicing import concatenate_op
+from hetu_bn.ops.unary import clamp_op, rsqrt_op
+
+
+def forward(settings: Settings, given: Mapping[str, Op]) -> list[Op | None]:
+    x = cast_op(given["x"], FLOAT64)
+
+    def per_channel(role: str) -> Op:
+        return AlongAxisOp(cast_op(given[role], FLOAT64), x, axis=settings.axis)
+
+    running_mean, running_var = per_channel("mean"), per_channel("var")
+
+    def masked(values: Op) -> Op:
+        return where_op(given["mask"], values, zeroslike_op(x)) if "mask" in given else values
+
+    def total(values: Op) -> Op:
+        return SumToOp(values, running_mean)
+
+    count = total(masked(oneslike_op(x)))
+    share = 1 / clamp_op(count, min=1)
+    batch_mean = total(masked(x)) * share
+    deviation = masked(x - batch_mean)
+    batch_var = total(deviation * deviation) * share
+    mean = ModeSwitchOp(batch_mean, running_mean, training=settings.training)
+    var = ModeSwitchOp(batch_var, running_var, training=settings.training)
+    y = (x - mean) * rsqrt_op(var + settings.eps)
+    if "scale" in given:
+        y = y * per_channel("scale")
+    if "bias" in given:
+        y = y + per_channel("bias")
+    return [y, concatenate_op([array_reshape_op(row, (1, -1)) for row in (mean, var, count)])]
+
+
+def _flat(node: Op | None) -> Op | None:
+    return None if node is None else array_reshape_op(node, (-1,))
+
+
+def backward(settings: Settings, given: Mapping[str, Op]) -> list[Op | None]:
+    def y(inputs: list[Op]) -> list[Op | None]:
+        return forward(settings, {**given, "x": inputs[0], "scale": inputs[1], "bias": inputs[2]})
+
+    scale = given["scale"] if "scale" in given else oneslike_op(given["mean"])
+    inputs = [given["x"], scale, zeroslike_op(scale)]
+    dx, dscale, dbias = pull_back_through(y, inputs, [given["dy"]], [True] * 3)
+    return [dx, _flat(dscale), _flat(dbias)]
+
+
+def double_backward(settings: Settings, given: Mapping[str, Op]) -> list[Op | None]:
+    def first_order(inputs: list[Op]) -> list[Op | None]:
+        return backward(settings, {**given, "x": inputs[0], "scale": inputs[1], "dy": inputs[2]})
+
+    scale = given["scale"] if "scale" in given else oneslike_op(given["mean"])
+    inputs = [given["x"], scale, given["dy"]]
+    seeds = [given.get(role) for role in ("ddx", "ddscale", "ddbias")]
+    grad_x, grad_scale, grad_dy = pull_back_through(first_order, inputs, seeds, [True] * 3)
+    return [grad_x, _flat(grad_scale), grad_dy]

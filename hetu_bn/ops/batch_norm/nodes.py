@@ -1,0 +1,286 @@
+"""The batch norm nodes. Their optional inputs are named by `roles`.
+
+The second output of the forward node is `stats`: float64 rows of mean, biased variance and count.
+The derivative nodes read it as a cache of what they could compute from x, so it gets no gradient.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from hetu_bn.dtypes import FLOAT64, Array, DType, widened
+from hetu_bn.errors import ShapeError
+from hetu_bn.graph.autodiff import pull_back_through
+from hetu_bn.graph.builtin import Builtin, present
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape, require_broadcasts_to
+from hetu_bn.ops.basic import SecondOutputOp, SelectOp, ThirdOutputOp, cast_op
+from hetu_bn.ops.batch_norm import decomposition, reference
+from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
+from hetu_bn.ops.batch_norm.settings import ARGUMENT_NAMES, FULL_SIZE_ROLES, Settings
+from hetu_bn.ops.reshaping import ReshapeLikeOp, array_reshape_op
+from hetu_bn.ops.slicing import slice_op
+
+_RUNNING_ROLES = ("mean", "var", "mean_batches", "var_batches")
+
+
+class BatchNormPass(Builtin):
+    settings: Settings
+    # Set by fusion: a ReLU with this slope below zero follows the batch norm.
+    slope: float | None = None
+    decompose: ClassVar[Callable[[Settings, Mapping[str, Op]], list[Op | None]]]
+
+    def __init__(self, given: Mapping[str, Op], **attributes: Any) -> None:
+        super().__init__(*given.values(), roles=tuple(given), **attributes)
+
+    @property
+    def given(self) -> dict[str, Op]:
+        return self.by_role(self.inputs)
+
+    def _checked(self, input_shapes: Sequence[Shape]) -> tuple[Shape, int]:
+        """The shape of x and its channel count, once every input fits them."""
+        shapes = self.by_role(input_shapes)
+        x = shapes["x"]
+        channels = self.settings.channels(x)
+        for role, shape in shapes.items():
+            if role in ("stats", "sums"):
+                if shape[1] != channels:
+                    raise ShapeError(f"forward_node has {shape[1]} channels, but in_node is {x}")
+            elif role not in FULL_SIZE_ROLES:
+                self.settings.require_per_channel(role, shape, x)
+            elif shape != x:
+                name = ARGUMENT_NAMES.get(role, role)
+                raise ShapeError(f"{name} must have the input's shape {x}, got {shape}")
+        return x, channels
+
+    def _parameter_dtype(self, role: str) -> DType:
+        return widened(self.given.get(role, self.given["x"]).dtype)
+
+    def _without(self, roles: Sequence[str], training: bool, **attributes: Any) -> Op:
+        kept = {role: node for role, node in self.given.items() if role not in roles}
+        settings = dataclasses.replace(self.settings, training=training)
+        return self.variant(list(kept.values()), roles=tuple(kept), settings=settings, **attributes)
+
+    def _trains(self, training: bool) -> bool:
+        return training if self.settings.training is None else self.settings.training
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        if "mean" not in self.roles:
+            return self
+        return self._without(_RUNNING_ROLES, self._trains(training))
+
+    def _decomposed_pullback(
+        self, grads: Sequence[Op | None], wanted: Sequence[bool]
+    ) -> list[Op | None]:
+        def plain(inputs: list[Op]) -> list[Op | None]:
+            return type(self).decompose(self.settings, self.by_role(inputs))
+
+        return pull_back_through(plain, self.inputs, grads, wanted)
+
+    def _wants_running(self, wanted: Sequence[bool]) -> bool:
+        """The fused kernels give no gradient for the running statistics."""
+        by_role = self.by_role(wanted)
+        return by_role["mean"] or by_role["var"]
+
+    @staticmethod
+    def _store(outputs: Sequence[Array | None], results: Sequence[Array]) -> None:
+        for out, result in zip(outputs, results, strict=True):
+            if out is not None:
+                out[...] = result
+
+
+class BatchNormOp(BatchNormPass):
+    """Outputs: y, stats. Built by `batch_normalization_op`."""
+
+    decompose = decomposition.forward
+    momentum: float | None
+    unbiased_running_var: bool
+    inplace: bool
+    # On the planner's resolved copy: the node that the user holds.
+    layer: "BatchNormOp | None" = None
+
+    @property
+    def eps(self) -> float:
+        return self.settings.eps
+
+    @property
+    def running_mean(self) -> Op:
+        return self.given["mean"]
+
+    @property
+    def running_var(self) -> Op:
+        return self.given["var"]
+
+    @functools.cached_property
+    def stats(self) -> Op:
+        with self.deriving():
+            return SecondOutputOp(self)
+
+    @functools.cached_property
+    def save_mean(self) -> Op:
+        return self._saved(0)
+
+    @functools.cached_property
+    def save_var(self) -> Op:
+        return self._saved(1)
+
+    def _saved(self, row: int) -> Op:
+        with self.deriving():
+            values = array_reshape_op(slice_op(self.stats, (row, 0), (1, -1)), (-1,))
+            return cast_op(values, widened(self.dtype))
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return self.inputs[0].dtype, FLOAT64
+
+    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        x, channels = self._checked(input_shapes)
+        return x, (3, channels)
+
+    def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
+        dy, dstats = grads
+        if dy is None or self._wants_running(wanted):
+            return self._decomposed_pullback(grads, wanted)
+        given = self.given
+        fused = gradient_node(self, dy, given["x"], given.get("scale"), self.settings)
+        found: dict[str, Op] = {"x": BatchNormGradientOfDataOp(fused, given["x"])}
+        if "scale" in given:
+            found["scale"] = BatchNormGradientOfScaleOp(fused, given["scale"])
+        if "bias" in given:
+            found["bias"] = BatchNormGradientOfBiasOp(fused, given["bias"])
+        if dstats is not None and wanted[0]:
+            found["x"] += self._decomposed_pullback([None, dstats], wanted)[0]
+        return [found.get(role) for role in self.roles]
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        if self.layer is not None:
+            return self
+        trains = self._trains(training)
+        unused = _RUNNING_ROLES if trains else ("mask", *_RUNNING_ROLES[2:])
+        return self._without(unused, trains, layer=self)
+
+    def updates(self) -> Builtin | None:
+        layer = self.layer
+        if layer is None or not self.settings.training:
+            return None
+        variables = [node for role, node in layer.given.items() if role in _RUNNING_ROLES]
+        return RunningStatisticsOp(
+            *variables,
+            layer.stats,
+            writes=tuple(range(len(variables))),
+            momentum=self.momentum,
+            unbiased=self.unbiased_running_var,
+            layer=layer,
+        )
+
+    def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        self._store(outputs, reference.forward(self.settings, self.by_role(inputs), self.slope))
+
+
+class BatchNormGradientOp(BatchNormPass):
+    """Outputs: dx, dscale, dbias, and two for the planner: the gated dy, and the float64 sums.
+
+    Fusion may add `dy2`, which is added to dy, and a ReLU's gradient. That takes its sign from `y`
+    if given, and otherwise recomputes it with `bias`. With `inverted`, role x holds the forward
+    output. Given `sums`, dx uses those in place of the node's own.
+    """
+
+    decompose = decomposition.backward
+    implies_training = True
+    inverted: bool = False
+    bias_dtype: DType
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        data = self.inputs[0].dtype
+        return data, self._parameter_dtype("scale"), self.bias_dtype, data, FLOAT64
+
+    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        x, channels = self._checked(input_shapes)
+        return x, (channels,), (channels,), x, (2, channels)
+
+    def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
+        if self._wants_running(wanted):
+            return self._decomposed_pullback(grads, wanted)
+        incoming = present(ddx=grads[0], ddscale=grads[1], ddbias=grads[2])
+        fused = BatchNormDoubleGradientOp({**self.given, **incoming}, settings=self.settings)
+        found: dict[str, Op] = {"x": fused, "dy": ThirdOutputOp(fused)}
+        if "scale" in self.roles:
+            found["scale"] = ReshapeLikeOp(SecondOutputOp(fused), self.given["scale"])
+        return [found.get(role) for role in self.roles]
+
+    def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        given = self.by_role(inputs)
+        self._store(outputs, reference.backward(self.settings, given, self.slope, self.inverted))
+
+
+class BatchNormDoubleGradientOp(BatchNormPass):
+    """From any of `ddx`, `ddscale` and `ddbias`, the gradients of x, scale and dy, and sums."""
+
+    decompose = decomposition.double_backward
+    implies_training = True
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        data = self.inputs[0].dtype
+        return data, self._parameter_dtype("scale"), data, FLOAT64
+
+    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        x, channels = self._checked(input_shapes)
+        return x, (channels,), x, (5, channels)
+
+    def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
+        return self._decomposed_pullback(grads, wanted)
+
+    def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        self._store(outputs, reference.double_backward(self.settings, self.by_role(inputs)))
+
+
+class _GradientSelector(SelectOp):
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        own, asked = input_shapes
+        if math.prod(own) != math.prod(asked) or (self.output_index == 0 and own != asked):
+            raise ShapeError(f"the gradient has shape {own}, but its node has shape {asked}")
+        return asked
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [array_reshape_op(output_grad, (-1,)) if self.output_index else output_grad, None]
+
+
+class BatchNormGradientOfDataOp(_GradientSelector):
+    output_index = 0
+
+
+class BatchNormGradientOfScaleOp(_GradientSelector):
+    output_index = 1
+
+
+class BatchNormGradientOfBiasOp(_GradientSelector):
+    output_index = 2
+
+
+class BatchNormMaskOp(Builtin):
+    """The user's mask as 0 and 1, in the shape and type of the second input."""
+
+    shape_inputs = (1,)
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (self.inputs[1].dtype,)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        require_broadcasts_to(input_shapes[0], input_shapes[1], "mask")
+        return input_shapes[1]
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [None, None]
+
+    def evaluate(self, out: Array, mask: Array) -> None:
+        out[...] = mask != 0
+
+
+def gradient_node(
+    forward: BatchNormOp, dy: Op, x: Op, scale: Op | None, settings: Settings
+) -> BatchNormGradientOp:
+    shared = {role: forward.given.get(role) for role in ("mask", "mean", "var")}
+    given = present(x=x, dy=dy, scale=scale, stats=forward.stats, **shared)
+    bias_dtype = forward._parameter_dtype("bias")
+    return BatchNormGradientOp(given, settings=settings, bias_dtype=bias_dtype)

@@ -1,0 +1,188 @@
+"""Softmax and the cross-entropies."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from hetu_bn.dtypes import FLOAT32, Array, DType, floating
+from hetu_bn.errors import LabelError, ShapeError
+from hetu_bn.graph.autodiff import pull_back_through
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.ops.arguments import integer
+from hetu_bn.ops.basic import SameShapeOp
+from hetu_bn.ops.reduction import reduce_sum_op
+from hetu_bn.ops.reshaping import AppendAxisOp
+from hetu_bn.ops.unary import exp_op, sigmoid_op
+from hetu_bn.placement import Ctx
+
+
+def _log_softmax(x: Array) -> Array:
+    shifted = x - x.max(axis=-1, keepdims=True)
+    result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return result
+
+
+def _softmax(x: Array) -> Array:
+    powers: Array = np.exp(x - x.max(axis=-1, keepdims=True))
+    powers /= powers.sum(axis=-1, keepdims=True)
+    return powers
+
+
+def _row_sums(node: Op) -> Op:
+    return reduce_sum_op(node, -1, keepdims=True)
+
+
+class _OverClasses(Builtin):
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (floating(self.inputs[0].dtype),)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        logits = input_shapes[0]
+        if not logits or logits[-1] < 1:
+            raise ShapeError(f"the logits must end in an axis of classes, got shape {logits}")
+        return logits
+
+
+class SoftmaxOp(_OverClasses):
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [self * (output_grad - _row_sums(output_grad * self))]
+
+    def evaluate(self, out: Array, x: Array) -> None:
+        out[...] = _softmax(x)
+
+
+class LogSoftmaxOp(_OverClasses):
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [output_grad - exp_op(self) * _row_sums(output_grad)]
+
+    def evaluate(self, out: Array, x: Array) -> None:
+        out[...] = _log_softmax(x)
+
+
+class SoftmaxCrossEntropyOp(_OverClasses):
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        logits, labels = super().infer_shape(input_shapes), input_shapes[1]
+        if labels != logits:
+            raise ShapeError(
+                f"the labels must have the logits' shape {logits}, got {labels}; "
+                "class indices go to softmaxcrossentropy_sparse_op"
+            )
+        return logits[:-1] or (1,)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        logits, labels = self.inputs
+        grad = AppendAxisOp(output_grad, logits)
+        return [SoftmaxCrossEntropyGradientOp(logits, labels, grad), -grad * log_softmax_op(logits)]
+
+    def evaluate(self, out: Array, logits: Array, labels: Array) -> None:
+        # A class masked out with a logit of -inf must not turn its zero label into NaN.
+        out[...] = np.where(labels != 0, _log_softmax(logits) * -1 * labels, 0).sum(axis=-1)
+
+
+class SoftmaxCrossEntropyGradientOp(_OverClasses):
+    def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
+        def plain(inputs: list[Op]) -> list[Op]:
+            logits, labels, grad = inputs
+            return [(softmax_op(logits) * _row_sums(labels) - labels) * grad]
+
+        return pull_back_through(plain, self.inputs, grads, wanted)
+
+    def evaluate(self, out: Array, logits: Array, labels: Array, grad: Array) -> None:
+        np.multiply(_softmax(logits) * labels.sum(axis=-1, keepdims=True) - labels, grad, out=out)
+
+
+class OneHotOp(Builtin):
+    num_classes: int
+    ignored_index: int | None = None
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (FLOAT32,)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        return (*input_shapes[0], self.num_classes)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [None] * len(self.inputs)
+
+    def bad_label(self, label: float, classes: int) -> LabelError:
+        return self.error(
+            LabelError, f"labels must be integers from 0 to {classes - 1}, got {label:g}"
+        )
+
+    def evaluate(self, out: Array, labels: Array) -> None:
+        classes = out.shape[-1]
+        labels = labels.reshape(*out.shape[:-1], 1)
+        hits = labels == np.arange(classes, like=labels)
+        valid = hits.any(axis=-1, keepdims=True)
+        if self.ignored_index is not None:
+            hits &= labels != self.ignored_index
+            valid |= labels == self.ignored_index
+        if not valid.all():
+            raise self.bad_label(float(labels[~valid][0]), classes)
+        out[...] = hits
+
+
+class SparseLabelsOp(OneHotOp):
+    """Class indices, one-hot in the shape and type of the logits. An ignored index gives zeros."""
+
+    shape_inputs = (1,)
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (floating(self.inputs[1].dtype),)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        labels, logits = input_shapes
+        rows = logits[:-1]
+        if labels not in (rows, (*rows, 1)) and (rows or math.prod(labels) != 1):
+            raise ShapeError(f"the labels must have shape {rows} for logits {logits}, got {labels}")
+        return logits
+
+
+class BinaryCrossEntropyWithLogitsOp(SameShapeOp):
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (floating(self.inputs[0].dtype),)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        logits, targets = input_shapes
+        if logits != targets:
+            raise ShapeError(f"targets must have the logits' shape {logits}, got {targets}")
+        return logits
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        logits, targets = self.inputs
+        return [output_grad * (sigmoid_op(logits) - targets), -output_grad * logits]
+
+    def evaluate(self, out: Array, logits: Array, targets: Array) -> None:
+        out[...] = np.maximum(logits, 0) - logits * targets + np.log1p(np.exp(-np.abs(logits)))
+
+
+def softmax_op(node: Op, ctx: Ctx = None) -> Op:
+    return SoftmaxOp(node, ctx=ctx)
+
+
+def log_softmax_op(node: Op, ctx: Ctx = None) -> Op:
+    return LogSoftmaxOp(node, ctx=ctx)
+
+
+def one_hot_op(node: Op, num_classes: int, ctx: Ctx = None) -> Op:
+    return OneHotOp(node, num_classes=integer("num_classes", num_classes, 1), ctx=ctx)
+
+
+def softmaxcrossentropy_op(node_A: Op, node_B: Op, use_cudnn: bool = True, ctx: Ctx = None) -> Op:
+    """One loss per sample. `use_cudnn` is there for Hetu scripts: the planner picks the kernel."""
+    return SoftmaxCrossEntropyOp(node_A, node_B, ctx=ctx)
+
+
+def softmaxcrossentropy_sparse_op(
+    node_A: Op, node_B: Op, ignored_index: int = -1, ctx: Ctx = None
+) -> Op:
+    ignored = integer("ignored_index", ignored_index)
+    labels = SparseLabelsOp(node_B, node_A, ignored_index=ignored, ctx=ctx)
+    return SoftmaxCrossEntropyOp(node_A, labels, ctx=ctx)
+
+
+def binarycrossentropywithlogits_op(inputs: Op, targets: Op, ctx: Ctx = None) -> Op:
+    return BinaryCrossEntropyWithLogitsOp(inputs, targets, ctx=ctx)

@@ -1,0 +1,46 @@
+"""Ops that only the planner makes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hetu_bn.dtypes import Array, DType
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.shapes import Shape
+
+
+class PlannedOp(Builtin):
+    """It has no input nodes: the step that holds it says what it reads and writes."""
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return ()
+
+    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        return ()
+
+
+class ReorderOp(PlannedOp):
+    """A copy, usually into another layout."""
+
+    def evaluate(self, out: Array, x: Array) -> None:
+        out[...] = x
+
+
+class TransferOp(PlannedOp):
+    """A copy of a plain array to another device."""
+
+
+class FoldBatchNormOp(PlannedOp):
+    """The filter and bias of a convolution that has a frozen batch norm folded in."""
+
+    eps: float
+
+    def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        given = self.by_role(inputs)
+        weight = given.pop("weight")
+        vectors = {role: value.astype(np.float64).ravel() for role, value in given.items()}
+        gain = vectors.get("scale", 1) / np.sqrt(vectors["var"] + self.eps)
+        outputs[0][...] = weight * gain.reshape(-1, 1, 1, 1)
+        shifted = vectors.get("conv_bias", 0) - vectors["mean"]
+        outputs[1][...] = shifted * gain + vectors.get("bias", 0)

@@ -1,0 +1,167 @@
+"""Sums and means, and the broadcasts that are their gradients."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from hetu_bn.dtypes import FLOAT32, FLOATS, Array, DType, floating
+from hetu_bn.errors import ShapeError
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape, axis_index, axis_indices, require_broadcasts_to
+from hetu_bn.ops.arguments import bad_argument, integer, integers
+from hetu_bn.ops.reshaping import AlongAxisOp, ReshapeOp
+from hetu_bn.placement import Ctx
+
+
+class _OverAxes(Builtin):
+    axes: tuple[int, ...] | None
+    keepdims: bool | tuple[bool, ...]
+    mean: bool
+
+    def reduced_axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(rank)) if self.axes is None else axis_indices(self.axes, rank)
+
+    def kept_shape(self, shape: Sequence[int]) -> Shape:
+        axes = self.reduced_axes(len(shape))
+        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+    def count(self, shape: Sequence[int]) -> int:
+        return math.prod(shape[axis] for axis in self.reduced_axes(len(shape)))
+
+
+class ReduceSumOp(_OverAxes):
+    mean = False
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        dtype = self.inputs[0].dtype
+        return (floating(dtype) if self.mean or dtype in FLOATS else np.dtype(np.int64),)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        (shape,) = input_shapes
+        axes = self.reduced_axes(len(shape))
+        keep = [self.keepdims] * len(axes) if isinstance(self.keepdims, bool) else self.keepdims
+        if len(keep) != len(axes):
+            raise ShapeError(f"keepdims must have one entry for each of {len(axes)} axes")
+        dropped = {axis for axis, kept in zip(axes, keep, strict=True) if not kept}
+        sizes = enumerate(self.kept_shape(shape))
+        return tuple(size for axis, size in sizes if axis not in dropped) or (1,)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [SpreadOp(output_grad, self.inputs[0], mean=self.mean, **self.attributes)]
+
+    def evaluate(self, out: Array, x: Array) -> None:
+        wide = np.float64 if out.dtype.kind == "f" else np.int64
+        total = x.sum(axis=self.reduced_axes(x.ndim), dtype=wide)
+        out[...] = (total / self.count(x.shape) if self.mean else total).reshape(out.shape)
+
+
+class ReduceMeanOp(ReduceSumOp):
+    mean = True
+
+
+class SpreadOp(_OverAxes):
+    """A reduction's gradient: the first input, repeated to the shape of the second."""
+
+    shape_inputs = (1,)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        return input_shapes[1]
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        reduce = ReduceMeanOp if self.mean else ReduceSumOp
+        return [reduce(output_grad, axes=self.axes, keepdims=self.keepdims), None]
+
+    def evaluate(self, out: Array, x: Array) -> None:
+        x = x.reshape(self.kept_shape(out.shape))
+        out[...] = x / self.count(out.shape) if self.mean else x
+
+
+class BroadcastToOp(Builtin):
+    shape_inputs = (1,)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        require_broadcasts_to(input_shapes[0], input_shapes[1], self.inputs[0].name)
+        return input_shapes[1]
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [SumToOp(output_grad, self.inputs[0]), None]
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self.inputs[0] if input_shapes[0] == shape else self
+
+    def evaluate(self, out: Array, x: Array) -> None:
+        out[...] = x
+
+
+class SumToOp(Builtin):
+    """Undoes broadcasting: the first input, summed down to the shape of the second."""
+
+    shape_inputs = (1,)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        require_broadcasts_to(input_shapes[1], input_shapes[0], self.inputs[1].name)
+        return input_shapes[1]
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [BroadcastToOp(output_grad, self.inputs[0]), None]
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        node, full = self.inputs[0], input_shapes[0]
+        padded = (1,) * (len(full) - len(shape)) + shape
+        if axes := [axis for axis, size in enumerate(full) if size != padded[axis]]:
+            node = reduce_sum_op(node, axes, keepdims=True)
+        return node if padded == shape else ReshapeOp(node, to=shape)
+
+
+class ArgmaxOp(Builtin):
+    dim: int
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (FLOAT32,)  # as in Hetu, where class indices are floats
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        (shape,) = input_shapes
+        axis = axis_index(self.dim, len(shape))
+        if shape[axis] < 1:
+            raise ShapeError(f"axis {axis} must not be empty, got shape {shape}")
+        return shape[:axis] + shape[axis + 1 :] or (1,)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [None]
+
+    def evaluate(self, out: Array, x: Array) -> None:
+        out[...] = x.argmax(axis=self.dim)
+
+
+Axes = int | Sequence[int] | None
+KeepDims = bool | Sequence[bool]
+
+
+def _reduce(kind: type[ReduceSumOp], node: Op, axes: Axes, keepdims: KeepDims, ctx: Ctx) -> Op:
+    flags = tuple(map(bool, keepdims)) if isinstance(keepdims, Sequence) else bool(keepdims)
+    indices = None if axes is None else integers("axes", axes)
+    if indices is not None and isinstance(flags, tuple) and len(flags) != len(indices):
+        raise bad_argument("keepdims", "a bool, or one bool for each axis", keepdims)
+    return kind(node, axes=indices, keepdims=flags, ctx=ctx)
+
+
+def reduce_sum_op(node: Op, axes: Axes, keepdims: KeepDims = False, ctx: Ctx = None) -> Op:
+    return _reduce(ReduceSumOp, node, axes, keepdims, ctx)
+
+
+def reduce_mean_op(node: Op, axes: Axes, keepdims: KeepDims = False, ctx: Ctx = None) -> Op:
+    return _reduce(ReduceMeanOp, node, axes, keepdims, ctx)
+
+
+def broadcastto_op(node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
+    return BroadcastToOp(node_A, node_B, ctx=ctx)
+
+
+def conv2d_broadcastto_op(node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
+    return BroadcastToOp(AlongAxisOp(node_A, node_B, axis=1, ctx=ctx), node_B, ctx=ctx)
+
+
+def argmax_op(node: Op, dim: int = 0, ctx: Ctx = None) -> Op:
+    return ArgmaxOp(node, dim=integer("dim", dim), ctx=ctx)

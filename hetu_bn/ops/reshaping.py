@@ -1,0 +1,94 @@
+"""Reshapes and transposes. The planner makes them views: no kernel, and a copy only if needed."""
+
+import math
+from collections.abc import Sequence
+
+from hetu_bn.errors import ShapeError
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape, axis_indices
+from hetu_bn.ops.arguments import bad_argument, integers
+from hetu_bn.placement import Ctx
+
+
+class ReshapeOp(Builtin):
+    to: Shape
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        size = math.prod(input_shapes[0])
+        known = math.prod(length for length in self.to if length != -1)
+        rest = size // known if known else 0
+        shape = tuple(rest if length == -1 else length for length in self.to)
+        if math.prod(shape) != size:
+            raise ShapeError(f"cannot reshape {input_shapes[0]} to {self.to}")
+        return shape
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [ReshapeLikeOp(output_grad, self.inputs[0]), None][: len(self.inputs)]
+
+
+class ReshapeLikeOp(ReshapeOp):
+    shape_inputs = (1,)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        shape, target = input_shapes
+        if math.prod(shape) != math.prod(target):
+            raise ShapeError(f"cannot reshape {shape} to {target}")
+        return target
+
+
+class AppendAxisOp(ReshapeOp):
+    """One value per row of the second input, shaped to broadcast along those rows."""
+
+    shape_inputs = (1,)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        return (*input_shapes[1][:-1], 1)
+
+
+class AlongAxisOp(ReshapeOp):
+    """A vector, shaped to broadcast along one axis of the second input."""
+
+    shape_inputs = (1,)
+    axis: int
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        vector, full = input_shapes
+        (axis,) = axis_indices([self.axis], len(full))
+        if math.prod(vector) != full[axis]:
+            raise ShapeError(
+                f"expected {full[axis]} values for axis {axis} of {full}, got {vector}"
+            )
+        return tuple(size if i == axis else 1 for i, size in enumerate(full))
+
+
+class TransposeOp(Builtin):
+    perm: tuple[int, ...] | None
+
+    def permutation(self, rank: int) -> tuple[int, ...]:
+        if self.perm is None:
+            return tuple(reversed(range(rank)))
+        if len(self.perm) != rank:
+            raise ShapeError(f"perm must list all {rank} axes, got {list(self.perm)}")
+        return axis_indices(self.perm, rank)
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        (shape,) = input_shapes
+        return tuple(shape[axis] for axis in self.permutation(len(shape)))
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        if self.perm is None:
+            return [transpose_op(output_grad)]
+        perm = self.permutation(len(self.perm))
+        return [transpose_op(output_grad, [perm.index(axis) for axis in range(len(perm))])]
+
+
+def array_reshape_op(node: Op, output_shape: Sequence[int], ctx: Ctx = None) -> Op:
+    shape = integers("output_shape", output_shape, low=-1)
+    if shape.count(-1) > 1:
+        raise bad_argument("output_shape", "a shape with at most one -1", output_shape)
+    return ReshapeOp(node, to=shape, ctx=ctx)
+
+
+def transpose_op(node_A: Op, perm: Sequence[int] | None = None, ctx: Ctx = None) -> Op:
+    return TransposeOp(node_A, perm=None if perm is None else integers("perm", perm), ctx=ctx)

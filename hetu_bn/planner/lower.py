@@ -1,0 +1,162 @@
+"""Turns nodes into steps: resolves the mode, infers shapes, and folds away shape-only edges."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+
+from hetu_bn.errors import FeedError, GraphError, ShapeError
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.graph.traversal import topo_sort
+from hetu_bn.graph.variables import Leaf, VariableOp
+from hetu_bn.ir import Options, Step, Value, plain
+from hetu_bn.ops.basic import ConstantOp, SelectOp
+from hetu_bn.ops.optimizer import OptimizerOp
+from hetu_bn.ops.reshaping import ReshapeOp
+from hetu_bn.placement import Context, device_of
+from hetu_bn.planner.memory import require_fits
+from hetu_bn.planner.plan import Plan
+from hetu_bn.planner.rewrite import prune, writes_of
+
+
+def lower(
+    fetches: Sequence[Op], shapes: Mapping[Op, Shape], inference: bool | None, options: Options
+) -> Plan:
+    """`shapes` covers the feeds, and the variables that exist already."""
+    order = topo_sort(fetches, shapes.__contains__)
+    training = any(node.implies_training for node in order) if inference is None else not inference
+    plan = Plan(options, training)
+    lowering = _Lowering(plan, shapes)
+    for node in sorted(order, key=lambda node: node.id):
+        lowering.add(node, node)
+    plan.results = [next(iter(lowering.values[node]), None) for node in fetches]
+    lowering.add_updates()
+    return plan
+
+
+class _Lowering:
+    def __init__(self, plan: Plan, shapes: Mapping[Op, Shape]) -> None:
+        self.plan = plan
+        self.shapes = shapes
+        self.values: dict[Op, list[Value]] = {}
+
+    def device(self, node: Op) -> Context:
+        return device_of(node.ctx or self.plan.options.device)
+
+    def add(self, node: Op, owner: Op) -> None:
+        """`owner` is the user's node on whose behalf this one is there."""
+        if isinstance(node, Leaf):
+            self.values[node] = [self._leaf(node)]
+            return
+        input_shapes = self._input_shapes(node)
+        shapes = self._output_shapes(node, input_shapes)
+        if isinstance(node, SelectOp):
+            self._select(node, shapes[0], owner)
+        elif isinstance(node, OptimizerOp):
+            for update in node.inputs[1:]:
+                self._credit(self.values[update][0], owner)
+            self.values[node] = []
+        elif (stand_in := self._resolve(node, input_shapes, shapes)) is not node:
+            self.values[node] = self._add_subgraph(stand_in, owner)
+            self._credit(self.values[node][0], owner)
+        else:
+            inputs = [self.values[source][0] for source in node.value_inputs]
+            self.values[node] = self._emit(node, inputs, shapes, owner)
+
+    def add_updates(self) -> None:
+        """Adds the writes that go with the live steps, and chains writes to the same variable."""
+        plan = self.plan
+        writers = {step: step.op.id for step in plan.steps if writes_of(step)}
+        everything, plan.steps = plan.steps, prune(plan.steps, plan.kept_values())
+        for step in list(plan.steps):
+            if isinstance(step.op, Builtin):
+                with step.op.deriving("update"):
+                    update = step.op.updates()
+                if update is not None:
+                    self._add_subgraph(update, update)
+                    writers[plan.steps[-1]] = step.op.id
+        for rank, step in enumerate(sorted(writers, key=writers.__getitem__)):
+            step.position = len(everything) + len(plan.steps) + rank
+            for index, output in zip(writes_of(step), step.outputs, strict=False):
+                variable = step.inputs[index]
+                step.inputs[index] = plan.writes.get(variable, variable)
+                plan.writes[variable] = output
+            plan.reports += step.outputs[len(writes_of(step)) :]
+        plan.steps = prune(plan.steps, plan.kept_values())
+
+    def _add_subgraph(self, root: Op, owner: Op) -> list[Value]:
+        for node in topo_sort([root], self.values.__contains__):
+            if node not in self.values:
+                self.add(node, owner)
+        return self.values[root]
+
+    def _resolve(self, node: Op, input_shapes: list[Shape], shapes: Sequence[Shape]) -> Op:
+        if not isinstance(node, Builtin):
+            return node
+        with node.deriving():
+            return node.resolve(input_shapes, shapes[0], self.plan.training)
+
+    def _input_shapes(self, node: Op) -> list[Shape]:
+        shapes = [values[0].shape if values else () for values in map(self.values.get, node.inputs)]
+        if node.output_index:
+            shapes[0] = self.values[node.inputs[0]][node.output_index].shape
+        return shapes
+
+    def _output_shapes(self, node: Op, input_shapes: list[Shape]) -> Sequence[Shape]:
+        if isinstance(node, Builtin):
+            return node.checked_shapes(input_shapes)
+        try:
+            shapes = [_as_sizes(shape) for shape in node.output_shapes(input_shapes)]
+        except GraphError:
+            raise
+        except (AssertionError, ValueError, TypeError, IndexError) as error:
+            problem = f"infer_shape({input_shapes}) gave no shape: {error!r}"
+            raise node.error(ShapeError, problem) from error
+        return shapes
+
+    def _leaf(self, node: Leaf) -> Value:
+        is_variable = isinstance(node, VariableOp)
+        if node in self.shapes:
+            shape = self.shapes[node]
+        elif is_variable:
+            (shape,) = node.checked_shapes(self._input_shapes(node))
+        else:
+            raise node.error(FeedError, "this run needs a value for it in feed_dict")
+        if node.declared_shape is not None and node.declared_shape != shape:
+            raise node.error(ShapeError, f"expected shape {node.declared_shape}, got {shape}")
+        value = Value(shape, node.dtype, self.device(node), node, plain(shape))
+        value.home = "variable" if is_variable else "feed"
+        if not is_variable:
+            self.plan.feeds[node] = value
+        return value
+
+    def _select(self, node: SelectOp, shape: Shape, owner: Op) -> None:
+        value = self.values[node.inputs[0]][node.output_index]
+        self._credit(value, owner)
+        if value.shape != shape:
+            with node.deriving():
+                (value,) = self._emit(ReshapeOp(node, to=shape), [value], [shape], owner)
+        self.values[node] = [value]
+
+    def _credit(self, value: Value, owner: Op) -> None:
+        if value.producer is not None and value.producer.nodes[-1] is not owner:
+            value.producer.nodes.append(owner)
+
+    def _emit(self, op: Op, inputs: list[Value], shapes: Sequence[Shape], owner: Op) -> list[Value]:
+        device = self.device(op)
+        step = Step(op, inputs, [], device, [owner], position=len(self.plan.steps))
+        for shape, dtype in zip(shapes, op.dtypes, strict=True):
+            step.outputs.append(Value(shape, dtype, device, owner, plain(shape), step))
+        require_fits(step.outputs[0])
+        models = (op.inputs[i] for i in op.shape_inputs if i < len(op.inputs))
+        step.like = next((self.values[node][0] for node in models), None)
+        step.derived = isinstance(op, ConstantOp)
+        self.plan.steps.append(step)
+        return step.outputs
+
+
+def _as_sizes(shape: Iterable[int]) -> Shape:
+    sizes = tuple(map(operator.index, shape))
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"{sizes} has a negative size")
+    return sizes

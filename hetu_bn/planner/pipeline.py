@@ -1,0 +1,25 @@
+"""The planner's passes, in order. Each takes time linear in the graph."""
+
+from collections.abc import Mapping, Sequence
+
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.ir import Options
+from hetu_bn.planner.fuse import fuse
+from hetu_bn.planner.lower import lower
+from hetu_bn.planner.memory import place
+from hetu_bn.planner.plan import Plan
+from hetu_bn.planner.select import select
+from hetu_bn.planner.simplify import simplify
+
+
+def make_plan(
+    fetches: Sequence[Op], shapes: Mapping[Op, Shape], inference: bool | None, options: Options
+) -> Plan:
+    plan = lower(fetches, shapes, inference, options)
+    if options.optimize:
+        simplify(plan)
+        fuse(plan)
+    select(plan)
+    place(plan)
+    return plan

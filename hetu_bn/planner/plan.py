@@ -1,0 +1,36 @@
+"""The plan: the steps of one kind of run, and where every value lives."""
+
+from dataclasses import dataclass, field
+
+from hetu_bn.graph.node import Op
+from hetu_bn.ir import Options, Step, Value
+from hetu_bn.placement import Context
+from hetu_bn.planner.table import plan_table
+
+
+@dataclass(eq=False)
+class Plan:
+    options: Options
+    training: bool
+    steps: list[Step] = field(default_factory=list)
+    # Steps that derive values from weights, and run again only when variables change.
+    prepare: list[Step] = field(default_factory=list)
+    feeds: dict[Op, Value] = field(default_factory=dict)
+    results: list[Value | None] = field(default_factory=list)
+    # For each variable that the run writes, its new value.
+    writes: dict[Value, Value] = field(default_factory=dict)
+    # Outputs that say what to warn about; their step's op has `warnings(array)`.
+    reports: list[Value] = field(default_factory=list)
+    arena_bytes: dict[Context, int] = field(default_factory=dict)
+    # The memory that a run needs beside its feeds and variables.
+    peak_bytes: int = 0
+
+    def kept_values(self) -> list[Value]:
+        """The values that are read after the last step."""
+        fetched = [value for value in self.results if value is not None]
+        return [*fetched, *self.writes.values(), *self.reports]
+
+    def __str__(self) -> str:
+        mode = "training" if self.training else "inference"
+        summary = f"{mode}, {len(self.steps)} steps, peak {self.peak_bytes:,} bytes"
+        return f"{plan_table([*self.prepare, *self.steps])}\n{summary}"

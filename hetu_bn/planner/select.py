@@ -1,0 +1,125 @@
+"""Gives each step a kernel and each value a layout, with copies wherever neighbours disagree."""
+
+from hetu_bn.backends.registry import choose
+from hetu_bn.graph.node import Op
+from hetu_bn.ir import Layout, Opaque, Step, Value, plain
+from hetu_bn.ops.planned import ReorderOp, TransferOp
+from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
+from hetu_bn.placement import Context
+from hetu_bn.planner.memory import is_small
+from hetu_bn.planner.plan import Plan
+from hetu_bn.planner.rewrite import writes_of
+
+
+def select(plan: Plan) -> None:
+    steps, plan.steps = plan.steps, []
+    selector = _Selector(plan)
+    for step in steps:
+        if isinstance(step.op, ReshapeOp | TransposeOp):
+            selector.add_view(step)
+        else:
+            selector.add(step)
+    plan.results = [value and selector.as_result(value) for value in plan.results]
+    for variable, value in plan.writes.items():
+        plan.writes[variable] = selector.convert(value, variable.layout, variable.device)
+    if plan.options.optimize and not plan.options.staged:
+        _write_variables_in_place(plan)
+
+
+class _Selector:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.copies: dict[Value, list[Value]] = {}
+        self.prepares = plan.options.optimize and not plan.writes
+
+    def add(self, step: Step) -> None:
+        is_copy = isinstance(step.op, ReorderOp | TransferOp)
+        if not is_copy:
+            step.inputs = [self.convert(value, value.order, step.device) for value in step.inputs]
+        step.kernel, step.backend, step.fallback_reason = choose(step, self.plan.options)
+        if not is_copy:
+            for index, layout in step.kernel.input_layouts.items():
+                step.inputs[index] = self.convert(step.inputs[index], layout, step.device)
+            for index, layout in step.kernel.output_layouts.items():
+                step.outputs[index].layout = layout
+        from_weights = all(value.root.home in ("variable", "prepared") for value in step.inputs)
+        if self.prepares and step.derived and from_weights:
+            step.phase = "prepare"
+            for value in step.outputs:
+                value.home = "prepared"
+        (self.plan.prepare if step.phase == "prepare" else self.plan.steps).append(step)
+
+    def add_view(self, step: Step) -> None:
+        (source,), (view,) = step.inputs, step.outputs
+        if isinstance(step.op, TransposeOp):
+            source = self.convert(source, source.order, step.device)
+            permutation = step.op.permutation(len(view.shape))
+            view.layout = tuple(permutation.index(axis) for axis in source.order)
+        else:
+            source = self.convert(source, plain(source.shape), step.device)
+        view.base = source.root
+        view.producer = source.producer
+        if source.producer is not None:
+            known = source.producer.nodes[-len(step.nodes) :]
+            source.producer.nodes += [node for node in step.nodes if node not in known]
+
+    def convert(self, value: Value, layout: Layout, device: Context) -> Value:
+        """The value in this layout on this device. Each copy is made once for all its readers."""
+        if value.device != device:
+            layout_there = plain(value.shape)
+            source = self.convert(value, layout_there, value.device)
+            value = self._shared_copy(TransferOp, source, layout_there, device)
+        if value.lies_as(layout):
+            return value
+        if isinstance(layout, Opaque) and isinstance(value.layout, Opaque):
+            value = self.convert(value, value.order, device)
+        return self._shared_copy(ReorderOp, value, layout, device)
+
+    def as_result(self, value: Value) -> Value:
+        """A large result is computed straight into the caller's array, which nothing may share."""
+        value = self.convert(value, plain(value.shape), value.device)
+        if is_small(value):
+            return value
+        if value.root.home != "arena":
+            value = self._copy(ReorderOp, value, value.layout, value.device, derived=False)
+        value.root.home = "result"
+        return value
+
+    def _shared_copy(self, kind: type[Op], value: Value, layout: Layout, device: Context) -> Value:
+        copies = self.copies.setdefault(value, [])
+        for copy in copies:
+            if copy.device == device and copy.lies_as(layout):
+                return copy
+        copies.append(self._copy(kind, value, layout, device, derived=True))
+        return copies[-1]
+
+    def _copy(
+        self, kind: type, value: Value, layout: Layout, device: Context, derived: bool
+    ) -> Value:
+        copy = value.sibling(layout, device)
+        with value.node.deriving():
+            op = kind(name=value.node.name)
+        # A transfer is the business of whichever side is not the CPU.
+        runs_on = value.device if device.kind == "cpu" else device
+        copy.producer = Step(op, [value], [copy], runs_on, [], derived=derived)
+        self.add(copy.producer)
+        return copy
+
+
+def _write_variables_in_place(plan: Plan) -> None:
+    """Moves updates that cannot fail or be interrupted to the commit, which saves a copy."""
+    variable_of = {value: variable for variable, value in plan.writes.items()}
+    for step in plan.steps:
+        written = writes_of(step)
+        if not (written and step.kernel and step.kernel.atomic):
+            continue
+        if not all(value in variable_of for value in step.outputs):
+            continue
+        # Another part of the commit could change a variable under this step's feet.
+        others = (value for index, value in enumerate(step.inputs) if index not in written)
+        if any(value.root in plan.writes for value in others):
+            continue
+        step.phase = "commit"
+        for value in step.outputs:
+            value.base = variable_of[value]
+    plan.steps.sort(key=lambda step: step.phase == "commit")

@@ -1,0 +1,1 @@
+"""Running plans: the variable store, the bound program and the Executor."""

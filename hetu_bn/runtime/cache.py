@@ -1,0 +1,25 @@
+"""A dict that forgets the entry used longest ago."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+_V = TypeVar("_V")
+
+
+class Cache(Generic[_V]):
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.entries: OrderedDict[Hashable, _V] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], _V]) -> _V:
+        try:
+            self.entries.move_to_end(key)
+        except KeyError:
+            pass
+        else:
+            return self.entries[key]
+        value = self.entries[key] = make()
+        while len(self.entries) > self.limit:
+            self.entries.popitem(last=False)
+        return value

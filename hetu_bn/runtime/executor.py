@@ -1,0 +1,223 @@
+"""The Executor: named lists of nodes over one set of variables."""
+
+import functools
+import importlib
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hetu_bn import random
+from hetu_bn.backends import registry
+from hetu_bn.backends.threads import usable_threads
+from hetu_bn.devices import open_device
+from hetu_bn.dtypes import Array
+from hetu_bn.errors import GraphError, GraphTypeError
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.traversal import as_nodes, topo_sort
+from hetu_bn.graph.variables import Draw, DrawnOp, Leaf, VariableOp, as_shape, parameters
+from hetu_bn.ir import Options, Value
+from hetu_bn.ndarray import NDArray, as_result
+from hetu_bn.ops.arguments import bad_argument, integer
+from hetu_bn.placement import HOST, Context, Ctx, as_context, device_of, get_current_context
+from hetu_bn.planner.plan import Plan
+from hetu_bn.runtime import feeds as feeding
+from hetu_bn.runtime import numerics
+from hetu_bn.runtime.cache import Cache
+from hetu_bn.runtime.program import Observer
+from hetu_bn.runtime.runner import PLAN_LIMIT, Runner
+from hetu_bn.runtime.store import Store
+
+
+@dataclass(frozen=True)
+class Config:
+    """What executors share when one is given another's `config`."""
+
+    context: Context
+    store: Store
+    nrank: int | None = None
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """What a list of nodes takes from outside."""
+
+    slots: list[Leaf]
+    loaders: list[DrawnOp]
+
+
+class Executor:
+    def __init__(
+        self,
+        eval_node_dict: Sequence[Op] | Mapping[str, Sequence[Op]],
+        config: Config | None = None,
+        *,
+        ctx: Ctx = None,
+        seed: int | None = None,
+        backends: Sequence[str] | None = None,
+        optimize: bool = True,
+        num_threads: int | None = None,
+        check_numerics: bool = False,
+        allow_tf32: bool = False,
+    ) -> None:
+        groups = (
+            eval_node_dict if isinstance(eval_node_dict, Mapping) else {"default": eval_node_dict}
+        )
+        self._groups = {name: tuple(as_nodes(nodes, f"{name!r}")) for name, nodes in groups.items()}
+        self.topo_order = topo_sort(node for nodes in self._groups.values() for node in nodes)
+        self.param_nodes = parameters(self.topo_order)
+        if config is not None and not isinstance(config, Config):
+            raise bad_argument("config", "another executor's config", config, wrong_type=True)
+        default = config.context if config else get_current_context() or HOST
+        self.ctx = as_context(ctx or default)
+        self.rank: int | None = None
+        self.local_rank: int | None = None
+
+        devices = {device_of(node.ctx or self.ctx) for node in self.topo_order} | {self.ctx}
+        for device in devices:
+            open_device(device)
+        if backends is None:
+            registry.warn_about_missing({device.kind for device in devices})
+        names = tuple(registry.DEFAULTS) if backends is None else registry.named_backends(backends)
+        wanted = None if num_threads is None else integer("num_threads", num_threads, 1)
+        threads = usable_threads(wanted)
+        options = Options(device_of(self.ctx), names, threads, bool(optimize), bool(allow_tf32))
+
+        self.config = config or Config(self.ctx, Store(self.ctx, random.executor_seed(seed)))
+        self._store = self.config.store
+        self._runner = Runner(self._store, options)
+        self._variables: dict[VariableOp, None] = {}
+        self._inputs: Cache[_Inputs] = Cache(PLAN_LIMIT + len(self._groups))
+        self._positions = dict.fromkeys(self._groups, 0)  # batches that each name has taken
+        self._latest: dict[str, Plan] = {}
+        self._observer: Observer | None = numerics.guard if check_numerics else None
+        with self._store.lock:
+            self._declare(self.topo_order)
+
+    def run(
+        self,
+        name: str = "default",
+        eval_node_list: Sequence[Op] | None = None,
+        feed_dict: Mapping[Op, Any] | None = None,
+        convert_to_numpy_ret_vals: bool = False,
+        inference: bool | None = None,
+    ) -> list[Any]:
+        """A value for each node, in order; None for an optimizer."""
+        plan, arrays = self._run(name, eval_node_list, feed_dict, inference, self._observer)
+        wrap = _as_numpy if convert_to_numpy_ret_vals else _as_ndarray
+        return [
+            value and wrap(value, array) for value, array in zip(plan.results, arrays, strict=True)
+        ]
+
+    def plan(
+        self, name: str = "default", feed_shapes: Mapping[Op, Sequence[int]] | None = None
+    ) -> Plan:
+        """The plan for these shapes; without any, that of this name's latest run."""
+        fetches = self._fetches(name, None)
+        with self._store.lock:
+            if feed_shapes is None and name in self._latest:
+                return self._latest[name]
+            given = feeding.require_slots({} if feed_shapes is None else feed_shapes)
+            shapes = {}
+            for node in self._inputs_of(fetches).slots:
+                if node in given:
+                    shapes[node] = as_shape(given[node])
+                elif isinstance(node, DrawnOp):
+                    shapes[node] = node.draw(self._draw(name)).shape
+                elif node.shape is not None and None not in node.shape:
+                    shapes[node] = as_shape(node.shape)
+            return self._runner.plan(fetches, dict(shapes.items()), None)
+
+    def get_batch_num(self, name: str = "default") -> int | None:
+        """Batches in one pass over this name's loaders; None if it has no loader."""
+        with self._store.lock:
+            loaders = self._inputs_of(self._fetches(name, None)).loaders
+            counts = {node: node.batch_count(self._draw(name)) for node in loaders}
+        if len(set(counts.values())) > 1:
+            raise GraphError(
+                f"the loaders of {name!r} must have equally many batches, got {counts}"
+            )
+        return next(iter(counts.values()), None)
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the parameters, running statistics and optimizer slots, by name."""
+        with self._store.lock:
+            return self._store.read(self._visible_variables())
+
+    def load_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        if not isinstance(state_dict, Mapping):
+            raise GraphTypeError(f"state_dict must be a dict, got {type(state_dict).__name__}")
+        with self._store.lock:
+            self._store.write(self._visible_variables(), state_dict, strict)
+
+    def save(self, file_path: str | os.PathLike[str], file_name: str) -> None:
+        """Writes a checkpoint into the directory `file_path`."""
+        with self._store.lock:
+            importlib.import_module("hetu_bn.checkpoint").save(self, file_path, file_name)
+
+    def load(self, file_path: str | os.PathLike[str], file_name: str) -> None:
+        with self._store.lock:
+            importlib.import_module("hetu_bn.checkpoint").load(self, file_path, file_name)
+
+    def _run(
+        self,
+        name: str,
+        eval_node_list: Sequence[Op] | None,
+        feed_dict: Mapping[Op, Any] | None,
+        inference: bool | None,
+        observer: Observer | None = None,
+        commit: bool = True,
+    ) -> tuple[Plan, list[Any]]:
+        fetches = self._fetches(name, eval_node_list)
+        given = {} if feed_dict is None else feeding.require_slots(feed_dict)
+        mode = None if inference is None else bool(inference)
+        with self._store.lock:
+            inputs, draw = self._inputs_of(fetches), self._draw(name)
+            feeds = feeding.gather(inputs.slots, given, draw, self.ctx)
+            advance = []
+            if any(node not in given for node in inputs.loaders):
+                advance = [
+                    functools.partial(operator.setitem, self._positions, name, draw.position + 1)
+                ]
+            plan, arrays = self._runner.run(
+                fetches, feeds, mode, observer, advance if commit else None
+            )
+            if commit:
+                self._latest[name] = plan
+            return plan, arrays
+
+    def _fetches(self, name: str, eval_node_list: Sequence[Op] | None) -> tuple[Op, ...]:
+        if not isinstance(name, str) or name not in self._groups:
+            raise bad_argument("name", f"one of {list(self._groups)}", name)
+        # Hetu's own default is an empty list.
+        nodes = () if eval_node_list is None else tuple(as_nodes(eval_node_list, "eval_node_list"))
+        return nodes or self._groups[name]
+
+    def _draw(self, name: str) -> Draw:
+        return Draw(name, self._positions[name], self._store.seed)
+
+    def _declare(self, order: Sequence[Op]) -> None:
+        variables = [node for node in order if isinstance(node, VariableOp)]
+        self._store.declare(variables)
+        self._variables.update(dict.fromkeys(variables))
+
+    def _visible_variables(self) -> list[VariableOp]:
+        return [variable for variable in self._variables if variable.kind != "random"]
+
+    def _inputs_of(self, fetches: tuple[Op, ...]) -> _Inputs:
+        def find() -> _Inputs:
+            order = topo_sort(fetches)
+            self._declare(order)
+            slots = [n for n in order if isinstance(n, Leaf) and not isinstance(n, VariableOp)]
+            return _Inputs(slots, [n for n in slots if isinstance(n, DrawnOp) and n.takes_batches])
+
+        return self._inputs.get(fetches, find)
+
+
+def _as_numpy(value: Value, array: Any) -> Array:
+    return as_result(array if value.device == HOST else open_device(value.device).to_host(array))
+
+
+def _as_ndarray(value: Value, array: Any) -> NDArray:
+    return NDArray(array, value.device)

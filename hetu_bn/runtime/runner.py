@@ -1,0 +1,138 @@
+"""Plans, binds and runs one list of nodes, keeping each stage for the next time."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hetu_bn.backends.threads import set_threads, usable_threads
+from hetu_bn.devices import Call
+from hetu_bn.errors import BatchNormWarning, HetuError
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.ir import Options
+from hetu_bn.ops.batch_norm.inplace import NotInvertible
+from hetu_bn.planner.pipeline import make_plan
+from hetu_bn.planner.plan import Plan
+from hetu_bn.runtime.buffers import Arenas, ResultPool
+from hetu_bn.runtime.cache import Cache
+from hetu_bn.runtime.commit import run_atomically
+from hetu_bn.runtime.program import Observer, Program
+from hetu_bn.runtime.store import Store
+
+PLAN_LIMIT = 32
+
+
+@dataclass(eq=False)
+class _Entry:
+    plan: Plan
+    program: Program | None = None
+
+
+class Runner:
+    """The caller holds the store's lock."""
+
+    def __init__(self, store: Store, options: Options) -> None:
+        self.store = store
+        self.options = options
+        self._entries: Cache[_Entry] = Cache(PLAN_LIMIT)
+        self._arenas = Arenas()
+        self._pool = ResultPool()
+        self._said: set[str] = set()
+        self._running = False
+
+    def plan(
+        self, fetches: tuple[Op, ...], shapes: Mapping[Op, Shape], inference: bool | None
+    ) -> Plan:
+        previous = self._use_threads()
+        try:
+            return self._entry(fetches, shapes, inference, staged=False).plan
+        finally:
+            set_threads(previous)
+
+    def run(
+        self,
+        fetches: tuple[Op, ...],
+        feeds: Mapping[Op, Any],
+        inference: bool | None,
+        observer: Observer | None = None,
+        commit: Sequence[Call] | None = (),
+    ) -> tuple[Plan, list[Any]]:
+        """`commit` lists writes to make along with the variables'. None: write nothing at all."""
+        if self._running:
+            raise HetuError("an executor cannot be run from inside one of its own steps")
+        shapes = {node: array.shape for node, array in feeds.items()}
+        previous = self._use_threads()
+        try:
+            self._running = True
+            while True:
+                entry = self._entry(fetches, shapes, inference, staged=observer is not None)
+                try:
+                    return entry.plan, self._execute(self._program(entry), feeds, observer, commit)
+                except NotInvertible as unsafe:
+                    kept = self.options.keep_input | {unsafe.layer}
+                    self.options = dataclasses.replace(self.options, keep_input=kept)
+                    self._entries.entries.clear()
+                    warnings.warn(unsafe.layer.error(BatchNormWarning, str(unsafe)), stacklevel=3)
+        finally:
+            self._running = False
+            set_threads(previous)
+
+    def _use_threads(self) -> int:
+        threads = usable_threads(self.options.threads)
+        if threads != self.options.threads:  # in a forked child
+            self.options = dataclasses.replace(self.options, threads=threads)
+            self._entries.entries.clear()
+        return set_threads(threads)
+
+    def _entry(
+        self,
+        fetches: tuple[Op, ...],
+        shapes: Mapping[Op, Shape],
+        inference: bool | None,
+        staged: bool,
+    ) -> _Entry:
+        def make() -> _Entry:
+            known = dict(shapes)
+            known.update((node, array.shape) for node, array in self.store.arrays.items())
+            options = dataclasses.replace(self.options, staged=staged)
+            return _Entry(make_plan(fetches, known, inference, options))
+
+        key = fetches, tuple(shapes.items()), inference, staged, len(self.store.arrays)
+        return self._entries.get(key, make)
+
+    def _program(self, entry: _Entry) -> Program:
+        if entry.program is None:
+            if not self._arenas.fits(entry.plan.arena_bytes):
+                for other in self._entries.entries.values():
+                    other.program = None
+                self._arenas.grow(entry.plan.arena_bytes)
+            entry.program = Program(entry.plan, self.store, self._arenas)
+        return entry.program
+
+    def _execute(
+        self,
+        program: Program,
+        feeds: Mapping[Op, Any],
+        observer: Observer | None,
+        commit: Sequence[Call] | None,
+    ) -> list[Any]:
+        try:
+            with np.errstate(
+                all="ignore"
+            ):  # NaN and inf are values here, as on the other back ends
+                results = program.compute(feeds, self._pool, observer)
+            if commit is not None:
+                # Before the commit, since a warning filter can make these raise.
+                for warning, once in program.warnings():
+                    if str(warning) not in self._said:
+                        warnings.warn(warning, stacklevel=4)
+                        self._said.update([str(warning)] * once)
+                self.store.version += bool(program.plan.writes)
+                run_atomically([*program.commit_calls(), *commit])
+            return results
+        finally:
+            program.release()

@@ -1,0 +1,155 @@
+"""The variables' values, under names that depend only on the graph's structure."""
+
+import functools
+import hashlib
+import math
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from hetu_bn.devices import open_device
+from hetu_bn.dtypes import Array
+from hetu_bn.errors import OutOfMemoryError, StateError
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.graph.variables import VariableOp, known_shape
+from hetu_bn.ndarray import accept
+from hetu_bn.placement import Context, device_of
+from hetu_bn.runtime.commit import run_atomically
+
+
+class Store:
+    """Hold `lock` to read or write. An array never moves, since kernels are bound to it."""
+
+    def __init__(self, device: Context, seed: int) -> None:
+        self.device = device
+        self.seed = seed
+        self.lock = threading.RLock()
+        self.names: dict[VariableOp, str] = {}
+        # A variable whose size only a feed can tell has a name here before it has an array.
+        self.arrays: dict[VariableOp, Any] = {}
+        # Grows with each write, so that whatever was derived from the variables can tell.
+        self.version = 0
+        self._repeats: Counter[str] = Counter()
+        _stores.add(self)
+
+    def device_of(self, variable: VariableOp) -> Context:
+        return device_of(variable.ctx or self.device)
+
+    def declare(self, variables: Iterable[VariableOp]) -> None:
+        """Names the new ones in the order given, and fills those whose shape is known."""
+        taken = set(self.names.values())
+        for variable in variables:
+            if variable not in self.names:
+                self._name(variable, taken)
+            if (shape := known_shape(variable)) is not None:
+                self.array(variable, shape)
+
+    def array(self, variable: VariableOp, shape: Shape) -> Any:
+        if variable not in self.arrays:
+            # A stream per name: one variable's values do not depend on which others exist.
+            digest = hashlib.sha256(self.names[variable].encode(errors="replace")).digest()
+            rng = np.random.default_rng([self.seed, int.from_bytes(digest[:8])])
+            array = self._allocate(variable, shape)
+            array[...] = accept(
+                variable.sample(rng, shape), self.device_of(variable), variable.dtype
+            )
+            self.arrays[variable] = array
+        return self.arrays[variable]
+
+    def read(self, variables: Iterable[VariableOp]) -> dict[str, Array]:
+        return {
+            self.names[variable]: open_device(self.device_of(variable)).to_host(
+                self.arrays[variable]
+            )
+            for variable in variables
+            if variable in self.arrays
+        }
+
+    def write(
+        self, variables: Iterable[VariableOp], values: Mapping[str, Any], strict: bool
+    ) -> None:
+        """All of `values` or none. Unless `strict`, missing and extra names are passed over."""
+        by_name = {self.names[variable]: variable for variable in variables}
+        problems = []
+        if strict:
+            sized = (name for name, variable in by_name.items() if variable in self.arrays)
+            problems += [f"{name!r} is missing" for name in sized if name not in values]
+            problems += [f"{name!r} is no variable here" for name in values if name not in by_name]
+        staged = {}
+        for name, variable in by_name.items():
+            if name in values:
+                try:
+                    staged[variable] = self._checked(variable, values[name])
+                except ValueError as error:
+                    problems.append(f"{name!r}: {error}")
+        if problems:
+            raise StateError("nothing was loaded:\n  " + "\n  ".join(problems))
+        fresh = {
+            v: self._allocate(v, new.shape) for v, new in staged.items() if v not in self.arrays
+        }
+        targets = {**self.arrays, **fresh}
+        copies = [
+            open_device(self.device_of(v)).copier(targets[v], new) for v, new in staged.items()
+        ]
+        self.version += 1
+        run_atomically([*copies, functools.partial(self.arrays.update, fresh)])
+
+    def _checked(self, variable: VariableOp, value: object) -> Any:
+        array = accept(value, self.device_of(variable), variable.dtype)
+        if variable not in self.arrays and array.ndim != 1:
+            raise ValueError(f"expected a vector, got shape {array.shape}")
+        if variable in self.arrays and array.shape != self.arrays[variable].shape:
+            raise ValueError(f"expected shape {self.arrays[variable].shape}, got {array.shape}")
+        return array
+
+    def _allocate(self, variable: VariableOp, shape: Shape) -> Any:
+        device = open_device(self.device_of(variable))
+        nbytes = math.prod(shape) * variable.dtype.itemsize
+        if nbytes > 2**28 and nbytes > device.capacity():
+            raise variable.error(
+                OutOfMemoryError, f"shape {shape} needs {nbytes:,} bytes of memory"
+            )
+        return device.allocate(nbytes).view(variable.dtype).reshape(shape)
+
+    def _name(self, variable: VariableOp, taken: set[str]) -> None:
+        stem = variable.name
+        if variable.owner is not None:
+            if variable.owner not in self.names:
+                self._name(variable.owner, taken)
+            stem = f"{self.names[variable.owner]}/{stem}"
+        name = stem
+        while name in taken:
+            self._repeats[stem] += 1
+            name = f"{stem}:{self._repeats[stem]}"
+        self.names[variable] = name
+        taken.add(name)
+
+
+# A fork waits for runs in other threads, so that the child gets whole variables and free locks.
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+_forking = threading.Lock()
+_held: list[Any] = []
+
+
+def _hold_locks() -> None:
+    _forking.acquire()
+    for store in list(_stores):
+        store.lock.acquire()
+        _held.append(store.lock)
+
+
+def _release_locks() -> None:
+    while _held:
+        _held.pop().release()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_hold_locks, after_in_parent=_release_locks, after_in_child=_release_locks
+    )

@@ -1,0 +1,184 @@
+"""The op case table: every built-in op, with an independent float64 answer."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import hetu_bn as ht
+from hetu_bn.dtypes import Array
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
+
+# A shape stands for standard normal values.
+Input = Shape | Callable[[np.random.Generator], Array]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable[..., Op]
+    expected: Callable[..., Array]
+    inputs: Sequence[Input]
+    # The CPU back ends, beside NumPy, that have a kernel for it in float32.
+    fast: tuple[str, ...] = ()
+    # The inputs that have a gradient; None for all.
+    wrt: tuple[int, ...] | None = None
+
+    def arrays(self, dtype: Any) -> list[Array]:
+        rng = np.random.default_rng(0)
+        made = (make(rng) if callable(make) else rng.standard_normal(make) for make in self.inputs)
+        return [np.asarray(array).astype(dtype) for array in made]
+
+
+def _positive(*shape: int) -> Input:
+    return lambda rng: rng.uniform(0.5, 2, shape)
+
+
+def _indices(low: int, high: int, *shape: int) -> Input:
+    return lambda rng: rng.permutation(np.arange(math.prod(shape)) % (high - low) + low).reshape(
+        shape
+    )
+
+
+def _windows(x: Array, size: Shape, padding: Shape, stride: Shape, fill: float = 0) -> Array:
+    padded = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in padding)], constant_values=fill)
+    return sliding_window_view(padded, size, (2, 3))[:, :, :: stride[0], :: stride[1]]
+
+
+def _conv(
+    x: Array, w: Array, padding: Shape, stride: Shape, gap: int = 1, groups: int = 1
+) -> Array:
+    reach = tuple((size - 1) * gap + 1 for size in w.shape[2:])
+    windows = _windows(x, reach, padding, stride)[..., ::gap, ::gap]
+    pairs = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
+    return np.concatenate([np.einsum("nchwij,ocij->nohw", a, b) for a, b in pairs], 1)
+
+
+def _log_softmax(x: Array) -> Any:
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def _standardized(x: Array, axes: Shape, eps: float) -> Any:
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + eps)
+
+
+def _masked_norm(x: Array, mask: Array) -> Any:
+    kept = x[mask[:, 0] != 0]
+    return (x - kept.mean(0)) / np.sqrt(kept.var(0) + 1e-5)
+
+
+_DNN, _BOTH = ("onednn",), ("numba", "onednn")
+_M, _IMAGE = (5, 7), (2, 6, 7, 5)
+_erf = np.vectorize(math.erf)
+
+# fmt: off
+CASES = [
+    Case("add", ht.add_op, np.add, [_M, _M], _DNN),
+    Case("add_bias", ht.add_op, np.add, [(7,), _M], _DNN),
+    Case("add_outer", ht.add_op, np.add, [(5, 1), (1, 7)]),
+    Case("minus", ht.minus_op, np.subtract, [_M, _M], _DNN),
+    Case("mul", ht.mul_op, np.multiply, [_IMAGE, (1, 6, 1, 1)], _DNN),
+    Case("div", ht.div_op, np.divide, [_M, _positive(*_M)], _DNN),
+    Case("sum", lambda *xs: ht.sum_op(xs), lambda a, b, c: a + b + c, [_M] * 3, _DNN),
+    Case("add_const", lambda x: ht.addbyconst_op(x, 2.5), lambda x: x + 2.5, [_M], _DNN),
+    Case("mul_const", lambda x: ht.mul_byconst_op(x, -3), lambda x: x * -3, [_M], _DNN),
+    Case("const_minus", lambda x: ht.minus_byconst_op(x, 2), lambda x: 2 - x, [_M], _DNN),
+    Case("const_div", lambda x: ht.div_const_op(2, x), lambda x: 2 / x, [_positive(*_M)]),
+    Case("array_operand", lambda x: x * np.arange(7), lambda x: x * np.arange(7), [_M], _DNN),
+    Case("node_power", lambda a, b: a**b, np.power, [_positive(*_M), _M]),
+    Case("opposite", ht.opposite_op, np.negative, [_M], _DNN),
+    Case("relu", ht.relu_op, lambda x: np.maximum(x, 0), [_M], _DNN),
+    Case("leaky_relu", lambda x: ht.leaky_relu_op(x, 0.1),
+         lambda x: np.maximum(x, x / 10), [_M], _DNN),
+    Case("leaky_relu_negative", lambda x: ht.leaky_relu_op(x, -1), np.abs, [_M], _DNN),
+    Case("sigmoid", ht.sigmoid_op, lambda x: 1 / (1 + np.exp(-x)), [_M], _DNN),
+    Case("tanh", ht.tanh_op, np.tanh, [_M], _DNN),
+    Case("gelu", ht.gelu_op, lambda x: x * (1 + _erf(x / 2**0.5)) / 2, [_M], _DNN),
+    Case("exp", ht.exp_op, np.exp, [_M]),
+    Case("log", lambda x: ht.log_op(x, 0.25), lambda x: np.log(np.maximum(x, 0.25)), [_M]),
+    Case("sqrt", ht.sqrt_op, np.sqrt, [_positive(*_M)], _DNN),
+    Case("rsqrt", ht.rsqrt_op, lambda x: 1 / np.sqrt(x), [_positive(*_M)]),
+    Case("abs", ht.abs_op, np.abs, [_M], _DNN),
+    Case("power", lambda x: ht.power_op(x, 3), lambda x: x * x * x, [_M]),
+    Case("clamp", lambda x: ht.clamp_op(x, min=-0.5, max=1), lambda x: x.clip(-0.5, 1), [_M]),
+    Case("where", ht.where_op, np.where, [_indices(0, 2, 5, 1), _M, (7,)], wrt=(1, 2)),
+    Case("cast", lambda x: ht.cast_op(x, np.int32), np.trunc, [_M], wrt=()),
+    Case("stop_gradient", lambda x: ht.stop_gradient_op(x) + 1, lambda x: x + 1, [_M], _DNN, ()),
+    Case("ones_like", ht.oneslike_op, np.ones_like, [_M]),
+    Case("zeros_like", ht.zeroslike_op, np.zeros_like, [_M]),
+    Case("broadcast", ht.broadcastto_op, lambda a, b: a + 0 * b, [(7, 1), _IMAGE]),
+    Case("broadcast_channels", ht.conv2d_broadcastto_op,
+         lambda a, b: a[:, None, None] + 0 * b, [(6,), _IMAGE]),
+    Case("reshape", lambda x: ht.array_reshape_op(x + 1, (-1, 10)),
+         lambda x: x.reshape(-1, 10) + 1, [_IMAGE], _DNN),
+    Case("transpose", lambda x: ht.transpose_op(x + 1, (2, 0, 3, 1)),
+         lambda x: x.transpose(2, 0, 3, 1) + 1, [_IMAGE], _DNN),
+    Case("slice", lambda x: ht.slice_op(x, (1, 2), (3, -1)), lambda x: x[1:4, 2:], [_M]),
+    Case("concatenate", lambda *xs: ht.concatenate_op(xs, -1),
+         lambda *xs: np.concatenate(xs, -1), [_M, (5, 2), (5, 3)]),
+    Case("pad", lambda x: ht.pad_op(x, [(1, 2), (0, 3)], constant_values=4),
+         lambda x: np.pad(x, [(0, 0), (0, 0), (1, 2), (0, 3)], constant_values=4), [_IMAGE]),
+    Case("sum_all", lambda x: ht.reduce_sum_op(x, None), lambda x: x.sum()[None], [_M], ("numba",)),
+    Case("sum_channels", lambda x: ht.reduce_sum_op(x, [0, 2, 3]),
+         lambda x: x.sum((0, 2, 3)), [_IMAGE], ("numba",)),
+    Case("sum_keepdims", lambda x: ht.reduce_sum_op(x, [3, 1], [False, True]),
+         lambda x: x.sum((1, 3))[:, None], [_IMAGE]),
+    Case("mean_image", lambda x: ht.reduce_mean_op(x, [2, 3]),
+         lambda x: x.mean((2, 3)), [_IMAGE], _BOTH),
+    Case("argmax", lambda x: ht.argmax_op(x, 1), lambda x: x.argmax(1), [_M], wrt=()),
+    Case("one_hot", lambda x: ht.one_hot_op(x, 4),
+         lambda x: np.eye(4)[x.astype(int)], [_indices(0, 4, 6)], wrt=()),
+    Case("matmul", ht.matmul_op, np.matmul, [_M, (7, 3)], _DNN),
+    Case("matmul_transposed", lambda a, b: ht.matmul_op(a, b, True, True),
+         lambda a, b: a.T @ b.T, [_M, (3, 5)], _DNN),
+    Case("linear", ht.linear_op, lambda a, b, c: a @ b + c, [_M, (7, 3), (3,)], _DNN),
+    Case("batch_matmul", lambda a, b: ht.batch_matmul_op(a, b, trans_B=True),
+         lambda a, b: a @ b.swapaxes(1, 2), [(2, 5, 7), (2, 3, 7)], _DNN),
+    Case("conv", lambda x, w: ht.conv2d_op(x, w, 1),
+         lambda x, w: _conv(x, w, (1, 1), (1, 1)), [_IMAGE, (4, 6, 3, 3)], _DNN),
+    Case("conv_bias_strided", lambda x, w, b: ht.conv2d_add_bias_op(x, w, b, (0, 2), (2, 3)),
+         lambda x, w, b: _conv(x, w, (0, 2), (2, 3)) + b[:, None, None],
+         [_IMAGE, (4, 6, 2, 3), (4,)], _DNN),
+    Case("conv_grouped_dilated", lambda x, w: ht.conv2d_op(x, w, 2, dilation=2, groups=2),
+         lambda x, w: _conv(x, w, (2, 2), (1, 1), 2, 2), [_IMAGE, (4, 3, 3, 3)], _DNN),
+    Case("conv_depthwise", lambda x, w: ht.conv2d_op(x, w, 1, 2, groups=6),
+         lambda x, w: _conv(x, w, (1, 1), (2, 2), 1, 6), [_IMAGE, (6, 1, 3, 3)], _DNN),
+    Case("max_pool", lambda x: ht.max_pool2d_op(x, 3, 2, 1, 2),
+         lambda x: _windows(x, (3, 2), (1, 1), (2, 2), -np.inf).max((4, 5)), [_IMAGE], _DNN),
+    Case("avg_pool", lambda x: ht.avg_pool2d_op(x, 3, 2, 1, 2),
+         lambda x: _windows(x, (3, 2), (1, 1), (2, 2)).mean((4, 5)), [_IMAGE], _DNN),
+    Case("softmax", ht.softmax_op, lambda x: np.exp(_log_softmax(x)), [_M]),
+    Case("log_softmax", ht.log_softmax_op, _log_softmax, [_M]),
+    Case("cross_entropy", ht.softmaxcrossentropy_op,
+         lambda x, y: -(y * _log_softmax(x)).sum(1), [_M, _positive(*_M)]),
+    Case("cross_entropy_sparse", ht.softmaxcrossentropy_sparse_op,
+         lambda x, y: -_log_softmax(x)[range(5), y.astype(int)] * (y >= 0),
+         [_M, _indices(-1, 7, 5)], wrt=(0,)),
+    Case("binary_cross_entropy", ht.binarycrossentropywithlogits_op,
+         lambda x, y: np.log1p(np.exp(x)) - x * y, [_M, _positive(*_M)]),
+    Case("dropout_keeping_all", lambda x: ht.dropout_op(x, 1), lambda x: x, [_M], _DNN),
+    Case("layer_norm", ht.layer_normalization_op,
+         lambda x, a, b: _standardized(x, (1,), 0.01) * a + b, [_M, (7,), (7,)], _DNN),
+    Case("instance_norm", ht.instance_normalization2d_op,
+         lambda x: _standardized(x, (2, 3), 0.01), [_IMAGE]),
+    Case("batch_norm", ht.batch_normalization_op,
+         lambda x, a, b: _standardized(x, (0, 2, 3), 1e-5) * a + b,
+         [_IMAGE, (1, 6, 1, 1), (6, 1, 1)], _BOTH),
+    Case("batch_norm_channels_last",
+         lambda x, a, b: ht.batch_normalization_op(x, a, b, data_format="NHWC"),
+         lambda x, a, b: _standardized(x, (0, 1, 2), 1e-5) * a + b, [_IMAGE, (5,), (5,)], _BOTH),
+    Case("batch_norm_frozen", lambda x, a: ht.batch_normalization_op(x, a, None, training=False),
+         lambda x, a: x * a / np.sqrt(1 + 1e-5), [_M, (7,)], _BOTH),
+    Case("batch_norm_masked", lambda x, mask: ht.batch_normalization_op(x, None, None, mask=mask),
+         _masked_norm, [(8, 3), _indices(0, 2, 8, 1)], ("numba",), (0,)),
+    Case("batch_norm_saved_variance", lambda x: ht.batch_normalization_op(x, None, None).save_var,
+         lambda x: x.var(0), [_M]),
+    Case("batch_norm_with_stats", ht.batch_norm_with_stats_op,
+         lambda x, m, v, b, a: (x - m) / np.sqrt(v + 1e-5) * a + b,
+         [_IMAGE, (5,), _positive(7, 1), (6, 1, 1), (2, 1, 1, 5)]),
+]
+# fmt: on

@@ -1,0 +1,32 @@
+"""What the tests share."""
+
+import numpy as np
+
+import hetu_bn as ht
+
+CPU_BACKENDS = ["numba", "onednn", "numpy"]
+
+
+def error(got, exact):
+    """max |got - exact| / max |exact|."""
+    got, exact = np.asarray(got, np.float64), np.asarray(exact, np.float64)
+    assert got.shape == exact.shape
+    return np.abs(got - exact).max(initial=0) / (np.abs(exact).max(initial=0) or 1)
+
+
+def slots(*arrays):
+    """A feed slot for each array, and the feed_dict."""
+    nodes = [ht.placeholder_op(f"in{i}", dtype=array.dtype) for i, array in enumerate(arrays)]
+    return nodes, dict(zip(nodes, arrays, strict=True))
+
+
+def run(nodes, feeds=None, inference=None, **options):
+    """The values, and the executor that computed them."""
+    executor = ht.Executor(nodes, **options)
+    return executor.run(
+        feed_dict=feeds, convert_to_numpy_ret_vals=True, inference=inference
+    ), executor
+
+
+def backends_of(executor, op_type, name="default"):
+    return {step.backend for step in executor.plan(name).steps if step.op_type == op_type}

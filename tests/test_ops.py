@@ -1,0 +1,82 @@
+"""The op case table on every CPU back end."""
+
+import inspect
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import CPU_BACKENDS, error, run, slots
+
+import hetu_bn as ht
+from hetu_bn.testing.cases import CASES
+
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def built(case, dtype):
+    arrays = case.arrays(dtype)
+    inputs, feeds = slots(*arrays)
+    wrt = inputs if case.wrt is None else [inputs[index] for index in case.wrt]
+    expected = case.expected(*(array.astype(np.float64) for array in arrays))
+    return case.build(*inputs), feeds, wrt, expected
+
+
+@each_case
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_float32_value_and_back_end(case, backend):
+    node, feeds, _, expected = built(case, np.float32)
+    (value,), executor = run([node], feeds, inference=False, backends=[backend])
+    assert value.dtype == node.dtype
+    assert error(value, expected) < 2e-6
+    step = [step for step in executor.plan().steps if node in step.nodes][-1]
+    if backend in case.fast:
+        assert step.backend == backend
+    elif case.name not in MIXED:
+        assert step.backend == "numpy"
+        assert backend == "numpy" or step.fallback_reason.startswith(f"{backend}: ")
+
+
+# Several steps, whose last one's back end depends on the oneDNN build.
+MIXED = {"instance_norm", "batch_norm_with_stats"}
+
+
+@each_case
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, ml_dtypes.bfloat16])
+def test_other_types(case, dtype):
+    node, feeds, _, expected = built(case, dtype)
+    (value,), _ = run([node], feeds, inference=False)
+    assert value.dtype == node.dtype
+    assert error(value, expected) < max(2 * float(ml_dtypes.finfo(dtype).eps), 1e-14)
+
+
+@each_case
+def test_gradients_to_third_order_match_finite_differences(case):
+    node, feeds, wrt, _ = built(case, np.float64)
+    if wrt:
+        ht.testing.check_gradients(node**3, feeds, wrt, order=3)
+    else:
+        grads, _ = run(ht.gradients(node, list(feeds)), feeds)
+        assert not any(grad.any() for grad in grads)
+
+
+@each_case
+@pytest.mark.parametrize("backend", ["numba", "onednn"])
+def test_float32_first_and_second_derivatives_match_float64(case, backend):
+    results = []
+    for dtype, name in [(np.float32, backend), (np.float64, "numpy")]:
+        node, feeds, _, expected = built(case, dtype)
+        weights = np.random.default_rng(1).standard_normal(expected.shape)
+        first = ht.gradients(node**3 * weights, list(feeds))
+        second = ht.gradients([grad * grad for grad in first], list(feeds))
+        values, executor = run([node, *first, *second], feeds, inference=False, backends=[name])
+        results.append(values)
+        assert name not in case.fast or name in {step.backend for step in executor.plan().steps}
+    for got, exact in zip(*results, strict=True):
+        assert error(got, exact) < 1e-4
+
+
+def test_every_op_function_has_a_row():
+    table = inspect.getsource(ht.testing.cases)
+    elsewhere = {"placeholder_op", "dataloader_op", "concat_op"}
+    names = {name for name in ht.__all__ if name.endswith("_op") and "_gradient_o" not in name}
+    assert [name for name in names - elsewhere if f"ht.{name}" not in table] == []
