@@ -8,7 +8,10 @@ from hetu_bn.errors import (
     BackendError,
     BackendWarning,
     BatchNormWarning,
+    CheckpointError,
+    DataError,
     DeviceError,
+    DownloadError,
     FeedError,
     GraphError,
     GraphTypeError,
@@ -18,6 +21,7 @@ from hetu_bn.errors import (
     OutOfMemoryError,
     ShapeError,
     StateError,
+    UnsupportedError,
 )
 from hetu_bn.graph.autodiff import gradients
 from hetu_bn.graph.node import Op
@@ -120,8 +124,11 @@ __all__ = [
     "Batch_Normalization_Gradient_of_BiasOp",
     "Batch_Normalization_Gradient_of_DataOp",
     "Batch_Normalization_Gradient_of_ScaleOp",
+    "CheckpointError",
+    "DataError",
     "Dataloader",
     "DeviceError",
+    "DownloadError",
     "Executor",
     "FeedError",
     "GraphError",
@@ -134,6 +141,7 @@ __all__ = [
     "OutOfMemoryError",
     "ShapeError",
     "StateError",
+    "UnsupportedError",
     "Variable",
     "abs_op",
     "add_op",

@@ -33,6 +33,22 @@ class StateError(HetuError, ValueError):
     """Values to be loaded do not match the executor's variables."""
 
 
+class CheckpointError(StateError):
+    """A file is not a checkpoint, is damaged, or comes from a newer release."""
+
+
+class DataError(HetuError, ValueError):
+    """A data file is damaged, too large, or holds something other than what was expected."""
+
+
+class DownloadError(HetuError, OSError):
+    """A data file is missing and could not be downloaded."""
+
+
+class UnsupportedError(HetuError, NotImplementedError):
+    """A feature of Hetu that hetu_bn lacks."""
+
+
 class BackendError(HetuError, RuntimeError):
     """A back end cannot be loaded, or one of its kernels failed."""
 

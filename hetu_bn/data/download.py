@@ -1,0 +1,83 @@
+"""Fetching a file whose hash is known, and taking known files out of an archive."""
+
+import hashlib
+import http.client
+import os
+import shutil
+import sys
+import tarfile
+import urllib.request
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hetu_bn.data import streams
+from hetu_bn.errors import DataError, DownloadError
+from hetu_bn.files import replacing
+
+MAX_DOWNLOAD = 2**28
+TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Source:
+    url: str
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "hetu_bn"
+
+
+def fetch(source: Source, folder: Path) -> Path:
+    """The file in `folder`, downloaded unless it is there. A bad download leaves nothing."""
+    path = folder / source.name
+    if path.is_file():
+        return path
+    try:
+        if os.environ.get("HETU_BN_OFFLINE", "0") not in ("", "0"):
+            raise OSError("HETU_BN_OFFLINE is set")
+        print(f"Downloading {source.url} to {folder}", file=sys.stderr)
+        with (
+            urllib.request.urlopen(source.url, timeout=TIMEOUT_SECONDS) as response,
+            replacing(path) as file,
+        ):
+            digest = hashlib.sha256()
+            for chunk in streams.chunks(response, MAX_DOWNLOAD):
+                digest.update(chunk)
+                file.write(chunk)
+            if digest.hexdigest() != source.sha256:
+                raise OSError(f"its SHA-256 is {digest.hexdigest()}, not {source.sha256}")
+    except (OSError, http.client.HTTPException) as error:
+        raise DownloadError(
+            f"{source.name} could not be downloaded: {error}\n"
+            f"  Get it from {source.url}\n  and put it at {path.absolute()}"
+        ) from error
+    return path
+
+
+def unpack(archive: Path, names: Sequence[str], folder: Path) -> None:
+    """Writes these regular files and no others, so the archive has no say in where they go."""
+    missing = set(names)
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                name = member.name.removeprefix("./")
+                if name in missing and member.isfile() and not member.issparse():
+                    if member.size > streams.MAX_BYTES:
+                        limit = f"the limit of {streams.MAX_BYTES:,} bytes"
+                        raise DataError(f"{archive}: {name} claims more than {limit}")
+                    contents = tar.extractfile(member)
+                    assert contents is not None
+                    with replacing(folder / name) as file:
+                        shutil.copyfileobj(contents, file)
+                    missing.remove(name)
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise DataError(f"{archive} is damaged; delete it to download it again: {error}") from None
+    if missing:
+        raise DataError(f"{archive} has no regular file named {', '.join(sorted(missing))}")

@@ -1,0 +1,168 @@
+"""Learning rate schedules. Give one to an optimizer as its `learning_rate`, and call `step()`."""
+
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from hetu_bn.errors import StateError
+from hetu_bn.ops.arguments import bad_argument, integer, integers, number
+
+__all__ = [
+    "CosineScheduler",
+    "ExponentialScheduler",
+    "FixedScheduler",
+    "MultiStepScheduler",
+    "ReduceOnPlateauScheduler",
+    "StepScheduler",
+]
+
+
+def _amount(name: str, value: Any, high: float = sys.float_info.max) -> float:
+    return number(name, value, 0, high)
+
+
+def _choice(name: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise bad_argument(name, " or ".join(map(repr, choices)), value)
+    return value
+
+
+class _Scheduler:
+    # The attributes that `step` changes. Checkpoints store them under these names.
+    _progress: ClassVar[tuple[str, ...]] = ("learning_rate", "steps")
+
+    def __init__(self, learning_rate: float, ending: float = 0.0) -> None:
+        self.learning_rate = _amount("learning_rate", learning_rate)
+        self.ending = _amount("ending", ending, self.learning_rate)
+        self.steps = 0
+
+    def get(self) -> float:
+        """The rate that `step` last returned; before any call, the rate for step 0."""
+        return self.learning_rate
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the schedule has come. Its settings stay those of the constructor."""
+        return {name: getattr(self, name) for name in self._progress}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if set(state) != set(self._progress) or not all(
+            isinstance(value, int | float) for value in state.values()
+        ):
+            expected = f"{type(self).__name__} needs numbers for {list(self._progress)}"
+            raise StateError(f"{expected}, got {dict(state)}")
+        vars(self).update(state)
+
+    def _decay(self, factor: float) -> None:
+        self.learning_rate = max(self.learning_rate * factor, self.ending)
+
+
+class FixedScheduler(_Scheduler):
+    def __init__(self, learning_rate: float) -> None:
+        super().__init__(learning_rate)
+
+    def step(self) -> float:
+        """Call k, counting from 0, returns the rate for step k."""
+        self._move_to(self.steps)
+        self.steps += 1
+        return self.learning_rate
+
+    def _move_to(self, step: int) -> None:
+        pass
+
+
+class StepScheduler(FixedScheduler):
+    def __init__(
+        self, learning_rate: float, step_size: int, gamma: float = 0.1, ending: float = 1e-8
+    ) -> None:
+        _Scheduler.__init__(self, learning_rate, ending)
+        self.step_size = integer("step_size", step_size, 1)
+        self.gamma = _amount("gamma", gamma)
+
+    def _move_to(self, step: int) -> None:
+        if step and step % self.step_size == 0:
+            self._decay(self.gamma)
+
+
+class ExponentialScheduler(StepScheduler):
+    def __init__(self, learning_rate: float, gamma: float = 0.9, ending: float = 1e-8) -> None:
+        super().__init__(learning_rate, 1, gamma, ending)
+
+
+class MultiStepScheduler(FixedScheduler):
+    def __init__(self, learning_rate: float, milestones: Iterable[int], gamma: float = 0.1) -> None:
+        super().__init__(learning_rate)
+        self.milestones = integers("milestones", milestones, 1)
+        self.gamma = _amount("gamma", gamma)
+
+    def _move_to(self, step: int) -> None:
+        for _ in range(self.milestones.count(step)):
+            self._decay(self.gamma)
+
+
+class CosineScheduler(FixedScheduler):
+    """A straight climb to `learning_rate`, then half a cosine down to `ending` at `total_steps`."""
+
+    def __init__(
+        self, learning_rate: float, total_steps: int, warmup_steps: int = 0, ending: float = 0.0
+    ) -> None:
+        _Scheduler.__init__(self, learning_rate, ending)
+        self.peak = self.learning_rate
+        self.warmup_steps = integer("warmup_steps", warmup_steps, 0)
+        self.total_steps = integer("total_steps", total_steps, max(self.warmup_steps, 1))
+        self._move_to(0)
+
+    def _move_to(self, step: int) -> None:
+        if step < self.warmup_steps:
+            self.learning_rate = self.peak * (step + 1) / self.warmup_steps
+        elif step < self.total_steps:
+            angle = math.pi * (step - self.warmup_steps) / (self.total_steps - self.warmup_steps)
+            self.learning_rate = self.ending + (self.peak - self.ending) * (1 + math.cos(angle)) / 2
+        else:
+            self.learning_rate = self.ending
+
+
+class ReduceOnPlateauScheduler(_Scheduler):
+    """Decays after `patience + 1` values in a row that are clearly worse than the best."""
+
+    _progress = (*_Scheduler._progress, "best", "worse", "resting")
+
+    def __init__(
+        self,
+        learning_rate: float,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        ending: float = 1e-8,
+    ) -> None:
+        super().__init__(learning_rate, ending)
+        self.mode = _choice("mode", mode, "min", "max")
+        self.factor = _amount("factor", factor)
+        self.patience = integer("patience", patience, 0)
+        self.threshold = _amount("threshold", threshold)
+        self.threshold_mode = _choice("threshold_mode", threshold_mode, "rel", "abs")
+        self.cooldown = integer("cooldown", cooldown, 0)
+        self.best = math.inf if mode == "min" else -math.inf
+        self.worse = 0  # values in a row
+        self.resting = 0  # calls of cooldown left
+
+    def step(self, value: Any) -> float:
+        """`value` is a number or a one-element result. NaN counts as worse."""
+        try:
+            value = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError):
+            raise bad_argument("value", "one number", value, wrong_type=True) from None
+        loss = value - self.best if self.mode == "min" else self.best - value
+        margin = self.threshold * (abs(self.best) if self.threshold_mode == "rel" else 1)
+        if loss < 0:
+            self.best = value
+        self.worse = 0 if self.resting or loss < 0 or loss <= margin else self.worse + 1
+        self.resting = max(self.resting - 1, 0)
+        if self.worse > self.patience:
+            self._decay(self.factor)
+            self.worse, self.resting = 0, self.cooldown
+        self.steps += 1
+        return self.learning_rate
