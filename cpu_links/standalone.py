@@ -57,7 +57,8 @@ class _Problem:
         return work
 
     def run(self, sweep: Any, **arrays: Array | None) -> None:
-        sweep.bind({"x": self.x, **arrays}, np.empty(self.tiling.scratch_bytes, np.uint8))()
+        scratch = np.empty(self.tiling.scratch_bytes, np.uint8)  # must outlive the call
+        sweep.bind({"x": self.x, **arrays}, scratch)()
 
     def normalize(self, measures: bool, **arrays: Array | None) -> None:
         element = self.x.dtype.name

@@ -79,7 +79,7 @@ class BatchNorm:
 
     def moments(self, x: Array, scratch: Array) -> tuple[Array, Array]:
         """Mean and biased variance."""
-        center = _single(x[:: max(1, self._rows // 61)].mean(axis=0, dtype=np.float64))
+        center = self._near_mean(x)
         mean, var = np.empty_like(center), np.empty_like(center)
         first, second = np.zeros((2, len(center)))
         for work in self._each(scratch):
@@ -112,17 +112,28 @@ class BatchNorm:
             if accumulate:
                 work.run(work.block.add, rows, work.temporary, rows)
 
-    def sums(self, x: Array, dy: Array, center: Array, scratch: Array) -> tuple[Array, Array]:
-        """The sums of dy and of dy * (x - center)."""
+    def sums(
+        self, x: Array, dy: Array, center: Array, scratch: Array, is_mean: bool
+    ) -> tuple[Array, Array]:
+        """The sums of dy and of dy * (x - center).
+
+        If `center` is x's own mean, dy's mean adds nothing to the second, and is taken out first.
+        """
         high = _single(center)
+        level = self._near_mean(dy) if is_mean else np.zeros_like(high)
         plain, weighted = np.empty_like(high), np.empty_like(high)
         first, second = np.zeros((2, len(high)))
         for work in self._each(scratch):
-            inputs = x[work.rows], dy[work.rows], high, self._ones, self._ones
+            work.run(work.block.subtract, dy[work.rows], level, work.temporary)
+            inputs = x[work.rows], work.temporary, high, self._ones, self._ones
             work.run(work.block.sums, *inputs, work.temporary, weighted, plain)
             first += plain
             second += weighted
-        return first, second - (center - high) * first
+        return first + self._rows * level.astype(np.float64), second - (center - high) * first
+
+    def _near_mean(self, values: Array) -> Array:
+        sample = values[:: max(1, self._rows // 61)].mean(axis=0, dtype=np.float64)
+        return _single(np.nan_to_num(sample, posinf=0, neginf=0))
 
     def _each(self, scratch: Array) -> Iterator[_Work]:
         temporary, rest = scratch[: self._temporary_bytes], scratch[self._temporary_bytes :]

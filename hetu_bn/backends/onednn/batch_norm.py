@@ -84,7 +84,8 @@ def backward(op: BatchNormGradientOp, step: Step, options: Options) -> Kernel:
     ) -> None:
         x, dy, (mean, var, count) = given["x"], given["dy"], given["stats"]
         r, zeros = 1 / np.sqrt(var + op.settings.eps), np.zeros_like(mean)
-        sum_dy, sum_dy_centered = primitives.sums(x, dy, mean, scratch)
+        is_mean = bool(op.settings.training) and not op.settings.sync
+        sum_dy, sum_dy_centered = primitives.sums(x, dy, mean, scratch, is_mean)
         sums = [sum_dy, sum_dy_centered * r]
         _store(rest, sums[1], sums[0], None, sums)
         if dx is None:
