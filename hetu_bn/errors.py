@@ -49,6 +49,10 @@ class UnsupportedError(HetuError, NotImplementedError):
     """A feature of Hetu that hetu_bn lacks."""
 
 
+class OnnxError(HetuError, ValueError):
+    """A graph cannot be written as ONNX, or an ONNX model cannot be read."""
+
+
 class BackendError(HetuError, RuntimeError):
     """A back end cannot be loaded, or one of its kernels failed."""
 

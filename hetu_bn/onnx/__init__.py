@@ -1,0 +1,11 @@
+"""ONNX models in and out. docs/onnx.md lists the ops."""
+
+import importlib.util
+
+if importlib.util.find_spec("onnx") is None:
+    raise ModuleNotFoundError("ht.onnx needs its extra: pip install 'hetu_bn[onnx]'", name="onnx")
+
+from hetu_bn.errors import OnnxError
+from hetu_bn.onnx.exporter import export
+
+__all__ = ["OnnxError", "export"]

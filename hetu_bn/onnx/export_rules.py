@@ -1,0 +1,230 @@
+"""Each of our ops in ONNX's. A rule emits nodes and returns the name of its result."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import numpy_helper
+
+from hetu_bn.dtypes import FLOAT32, DType, widened
+from hetu_bn.graph.node import Op
+from hetu_bn.onnx.writer import Writer
+from hetu_bn.ops import arithmetic, basic, losses, matmul, reduction, reshaping, slicing, unary
+from hetu_bn.ops.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.convolution import Conv2dOp
+from hetu_bn.ops.pooling import AvgPool2dOp, MaxPool2dOp
+from hetu_bn.ops.window import Window
+
+OPSET = 20
+_INT64: DType = np.dtype(np.int64)
+
+Rule = Callable[[Writer, Any], str]
+
+
+def _same_as(op_type: str) -> Rule:
+    return lambda w, node: w.emit(op_type, *w.operands(node))
+
+
+def _operand(w: Writer, node: Op) -> str:
+    return w.operands(node)[0]
+
+
+def _scale_shift(w: Writer, node: arithmetic.ScaleShiftOp) -> str:
+    x = _operand(w, node)
+    if node.scale != 1:
+        x = w.emit("Mul", x, w.constant(node.scale, node.dtype))
+    return w.emit("Add", x, w.constant(node.shift, node.dtype)) if node.shift else x
+
+
+def _div_const(w: Writer, node: arithmetic.DivConstOp) -> str:
+    return w.emit("Div", w.constant(node.numerator, node.dtype), _operand(w, node))
+
+
+def _power(w: Writer, node: unary.PowerOp) -> str:
+    return w.emit("Pow", _operand(w, node), w.constant(node.p, node.dtype))
+
+
+def _clamp(w: Writer, node: unary.ClampOp) -> str:
+    limits = (w.constant(limit, node.dtype) for limit in (node.low, node.high))
+    return w.emit("Clip", _operand(w, node), *limits)
+
+
+def _where(w: Writer, node: Op) -> str:
+    cond, *choices = node.inputs
+    values = (w.value(choice, node.dtype) for choice in choices)
+    return w.emit("Where", w.value(cond, np.dtype(bool)), *values)
+
+
+def _fill(w: Writer, node: basic.FillOp) -> str:
+    value = numpy_helper.from_array(np.full(1, node.value, node.dtype))
+    return w.emit("ConstantOfShape", w.shape_of(node.inputs[0]), value=value)
+
+
+def _broadcast(w: Writer, node: Op) -> str:
+    return w.emit("Expand", _operand(w, node), w.shape_of(node.inputs[1]))
+
+
+def _matmul(w: Writer, node: matmul.BatchMatMulOp) -> str:
+    a, b, *bias = w.operands(node)
+    ranks = [w.rank(source) for source in node.inputs[:2]]
+    if ranks == [2, 2] and node.dtype.kind not in "iu":
+        return w.emit("Gemm", a, b, *bias, transA=int(node.trans_A), transB=int(node.trans_B))
+    a, b = (
+        w.emit("Transpose", name, perm=[*range(rank - 2), rank - 1, rank - 2]) if flip else name
+        for name, rank, flip in zip((a, b), ranks, (node.trans_A, node.trans_B), strict=True)
+    )
+    product = w.emit("MatMul", a, b)
+    return w.emit("Add", product, *bias) if bias else product
+
+
+def _window(window: Window) -> dict[str, Any]:
+    return {"pads": window.padding * 2, "strides": window.stride}
+
+
+def _conv(w: Writer, node: Conv2dOp) -> str:
+    window = _window(node.window) | {"dilations": node.window.dilation}
+    return w.emit("Conv", *w.operands(node), group=node.groups, **window)
+
+
+def _pool(op_type: str, **attributes: int) -> Rule:
+    return lambda w, node: w.emit(
+        op_type, _operand(w, node), kernel_shape=node.kernel, **_window(node.window), **attributes
+    )
+
+
+def _batch_norm(w: Writer, node: BatchNormOp) -> str:
+    assert node.layer is not None
+    given, rank, wide = node.layer.given, w.rank(node.inputs[0]), widened(node.dtype)
+    channels = math.prod(w.shapes[given["mean"]])
+
+    def vector(role: str) -> str:
+        if role not in given:
+            return w.constant(np.full(channels, role == "scale"), wide)
+        name = w.value(given[role], wide)
+        return name if w.rank(given[role]) == 1 else w.reshape(name, (-1,))
+
+    x = w.value(given["x"], wide)
+    channels_last = node.settings.axis % rank != 1
+    if channels_last:
+        x = w.emit("Transpose", x, perm=[0, rank - 1, *range(1, rank - 1)])
+    attributes: dict[str, float] = {"epsilon": node.eps}
+    if node.momentum is not None:
+        attributes["momentum"] = 1 - node.momentum  # ONNX weighs the old value
+    if node.settings.training:
+        attributes["training_mode"] = 1
+    vectors = map(vector, ("scale", "bias", "mean", "var"))
+    y = w.emit("BatchNormalization", x, *vectors, **attributes)
+    if node.settings.training:
+        w.nodes[-1].output.extend(w.unique(f"{y}/{role}") for role in ("mean", "var"))
+    if channels_last:
+        y = w.emit("Transpose", y, perm=[0, *range(2, rank), 1])
+    return w.cast(y, wide, node.dtype)
+
+
+def _never_scalar(w: Writer, name: str, rank: int) -> str:
+    """What ONNX reduces to a scalar has shape (1,) here."""
+    return name if rank else w.reshape(name, (1,))
+
+
+def _reduce(w: Writer, node: reduction.ReduceSumOp) -> str:
+    x, rank = _operand(w, node), w.rank(node.inputs[0])
+    axes = node.reduced_axes(rank)
+    keep = [node.keepdims] * len(axes) if isinstance(node.keepdims, bool) else node.keepdims
+    dropped = [axis for axis, kept in zip(axes, keep, strict=True) if not kept]
+    if axes:
+        op_type = "ReduceMean" if node.mean else "ReduceSum"
+        x = w.emit(op_type, x, w.constant(axes), keepdims=int(any(keep)))
+    if dropped and any(keep):
+        x = w.emit("Squeeze", x, w.constant(dropped))
+    return _never_scalar(w, x, rank - len(dropped))
+
+
+def _argmax(w: Writer, node: reduction.ArgmaxOp) -> str:
+    (x,) = node.inputs
+    index = w.emit("ArgMax", w.names[x], axis=node.dim, keepdims=int(w.rank(x) == 1))
+    return w.cast(index, _INT64, node.dtype)
+
+
+def _along_axis(w: Writer, node: reshaping.AlongAxisOp) -> str:
+    rank = w.rank(node)
+    shape = tuple(-1 if axis == node.axis % rank else 1 for axis in range(rank))
+    return w.reshape(_operand(w, node), shape)
+
+
+def _transpose(w: Writer, node: reshaping.TransposeOp) -> str:
+    x, perm = _operand(w, node), node.permutation(w.rank(node))
+    return w.emit("Transpose", x, perm=perm) if perm else x
+
+
+def _slice(w: Writer, node: slicing.SliceOp) -> str:
+    spans = zip(node.begin, node.size, strict=True)
+    ends = [np.iinfo(np.int64).max if size == -1 else start + size for start, size in spans]
+    return w.emit("Slice", _operand(w, node), w.constant(node.begin), w.constant(ends))
+
+
+def _pad(w: Writer, node: slicing.PadOp) -> str:
+    leading = (0,) * (w.rank(node) - len(node.begin))
+    pads = w.constant(leading + node.begin + leading + node.end)
+    return w.emit("Pad", _operand(w, node), pads, w.constant(node.fill, node.dtype))
+
+
+def _one_hot(w: Writer, node: losses.OneHotOp) -> str:
+    indices = w.value(node.inputs[0], _INT64)
+    return w.emit("OneHot", indices, w.constant(node.num_classes), w.constant([0, 1], FLOAT32))
+
+
+# By exact class: a subclass may mean something else.
+RULES: dict[type[Op], Rule] = {
+    arithmetic.AddOp: _same_as("Add"),
+    arithmetic.MinusOp: _same_as("Sub"),
+    arithmetic.MulOp: _same_as("Mul"),
+    arithmetic.DivOp: _same_as("Div"),
+    arithmetic.WhereOp: _where,
+    arithmetic.ScaleShiftOp: _scale_shift,
+    arithmetic.DivConstOp: _div_const,
+    basic.IdentityOp: _operand,
+    basic.StopGradientOp: _operand,
+    basic.CastOp: _operand,
+    basic.FillOp: _fill,
+    basic.ConstantOp: lambda w, node: w.constant(node.value, node.dtype),
+    unary.ReluOp: _same_as("Relu"),
+    unary.LeakyReluOp: lambda w, node: w.emit("LeakyRelu", _operand(w, node), alpha=node.slope),
+    unary.SigmoidOp: _same_as("Sigmoid"),
+    unary.TanhOp: _same_as("Tanh"),
+    unary.GeluOp: _same_as("Gelu"),
+    unary.ExpOp: _same_as("Exp"),
+    unary.LogOp: _same_as("Log"),
+    unary.SqrtOp: _same_as("Sqrt"),
+    unary.AbsOp: _same_as("Abs"),
+    unary.PowerOp: _power,
+    unary.ClampOp: _clamp,
+    losses.SoftmaxOp: _same_as("Softmax"),
+    losses.LogSoftmaxOp: _same_as("LogSoftmax"),
+    losses.OneHotOp: _one_hot,
+    matmul.MatMulOp: _matmul,
+    matmul.BatchMatMulOp: _matmul,
+    Conv2dOp: _conv,
+    MaxPool2dOp: _pool("MaxPool"),
+    AvgPool2dOp: _pool("AveragePool", count_include_pad=1),
+    BatchNormOp: _batch_norm,
+    reduction.ReduceSumOp: _reduce,
+    reduction.ReduceMeanOp: _reduce,
+    reduction.BroadcastToOp: _broadcast,
+    reduction.ArgmaxOp: _argmax,
+    reshaping.ReshapeOp: lambda w, node: w.reshape(_operand(w, node), node.to),
+    reshaping.AlongAxisOp: _along_axis,
+    reshaping.TransposeOp: _transpose,
+    slicing.SliceOp: _slice,
+    slicing.PadOp: _pad,
+    slicing.ConcatenateOp: lambda w, node: w.emit("Concat", *w.operands(node), axis=node.axis),
+}
+
+
+def unsupported(node: Op) -> str | None:
+    """What to call the node in an error, if ONNX cannot express it."""
+    if isinstance(node, BatchNormOp) and "mask" in node.roles:
+        return "BatchNormOp with a mask and training=True"
+    if isinstance(node, basic.SelectOp) and isinstance(node.inputs[0], BatchNormOp):
+        return "a batch norm's save_mean or save_var"
+    return None if type(node) in RULES else node.op_type

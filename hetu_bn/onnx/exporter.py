@@ -1,0 +1,203 @@
+"""Writes an inference graph, with an executor's present variables, as an ONNX model."""
+
+import contextlib
+import itertools
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from onnx import checker, helper, numpy_helper
+
+from hetu_bn import __version__
+from hetu_bn.dataloader import DataloaderOp
+from hetu_bn.dtypes import Array
+from hetu_bn.errors import OnnxError, ShapeError
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import FREE, Shape, is_known
+from hetu_bn.graph.traversal import as_nodes, topo_sort
+from hetu_bn.graph.variables import Draw, Leaf, VariableOp
+from hetu_bn.onnx.export_rules import OPSET, RULES, unsupported
+from hetu_bn.onnx.writer import Writer, element_type
+from hetu_bn.ops.arguments import bad_argument
+from hetu_bn.ops.basic import IdentityOp, ModeSwitchOp
+from hetu_bn.ops.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.dropout import DropoutOp
+from hetu_bn.runtime.executor import Executor
+from hetu_bn.runtime.store import Store
+
+_IR_VERSION = 9  # the one that came with OPSET; runtimes refuse any newer than their own
+
+
+def export(
+    executor: Executor,
+    inputs: Op | Sequence[Op],
+    outputs: Op | Sequence[Op],
+    path: str | os.PathLike[str],
+) -> None:
+    """The model takes `inputs`, with any size on their first axis, and gives `outputs`."""
+    if not isinstance(executor, Executor):
+        raise bad_argument("executor", "an Executor", executor, wrong_type=True)
+    if not isinstance(path, str | os.PathLike):
+        raise bad_argument("path", "a path", path, wrong_type=True)
+    sources, results = as_nodes(inputs, "inputs"), as_nodes(outputs, "outputs")
+    if not results:
+        raise bad_argument("outputs", "a list of one node or more", outputs)
+    if len(set(sources)) != len(sources):
+        raise bad_argument("inputs", "a list of distinct nodes", inputs)
+    graph = _inference_graph(sources, results)
+    _require_exportable(graph, executor._store)
+    with executor._store.lock:
+        shapes = _shapes(executor, sources, graph)
+        weights = _weights(executor._store, graph, shapes)
+    _write(_model(sources, results, graph, shapes, weights).SerializeToString(), Path(path))
+
+
+def _inference_graph(inputs: Sequence[Op], outputs: Sequence[Op]) -> dict[Op, Op]:
+    """The nodes that inference needs beyond `inputs`, in order, each with what stands for it."""
+    given, needed = set(inputs), set(outputs)
+    graph = {}
+    for node in reversed(topo_sort(outputs, given.__contains__)):
+        if node in given or node not in needed:
+            continue
+        graph[node] = node
+        if isinstance(node, BatchNormOp):
+            graph[node] = node.resolve((), (), training=False)
+            needed.update([node.running_mean, node.running_var])
+        elif isinstance(node, DropoutOp | ModeSwitchOp):
+            graph[node] = IdentityOp(node.resolve((), (), training=False))
+        if not isinstance(node, Leaf):
+            needed.update(graph[node].inputs)
+    return dict(reversed(graph.items()))
+
+
+def _require_exportable(graph: Mapping[Op, Op], store: Store) -> None:
+    lacking: dict[str, Op] = {}
+    for node, op in graph.items():
+        if not isinstance(op, Leaf) and (label := unsupported(op)):
+            lacking.setdefault(label, node)
+    if lacking:
+        lines = (f"\n  {label}, {node.origin}" for label, node in lacking.items())
+        raise OnnxError("these ops cannot be exported to ONNX:" + "".join(lines))
+    for node in graph:
+        if isinstance(node, Leaf) and not isinstance(node, VariableOp):
+            raise node.error(OnnxError, "the outputs depend on it, so it must be among the inputs")
+        if isinstance(node, VariableOp) and node not in store.names:
+            raise node.error(OnnxError, "it is no variable of this executor")
+
+
+def _seen_shape(executor: Executor, node: Op) -> Shape | None:
+    """As declared, or else as fed in a latest run, or as its loader serves it."""
+    if node.static_shapes:
+        return node.static_shapes[0]
+    for plan in executor._latest.values():
+        if node in plan.feeds:
+            return plan.feeds[node].shape
+    if isinstance(node, DataloaderOp):
+        return node.draw(Draw(next(iter(node.dataloaders)), 0, 0)).shape
+    return None
+
+
+def _shapes(executor: Executor, inputs: Sequence[Op], graph: Mapping[Op, Op]) -> dict[Op, Shape]:
+    known = {v: array.shape for v, array in executor._store.arrays.items() if v in graph}
+    given: dict[Op, Shape] = dict(known.items())
+    for node in inputs:
+        if (shape := _seen_shape(executor, node)) is not None:
+            given[node] = (FREE, *shape[1:]) if shape else ()
+    unknown = [node for node in inputs if node not in given]
+    if not unknown:
+        return _propagate(given, graph)
+    # ONNX needs only the rank, and a convolution or a matrix product leaves one choice.
+    fitting = []
+    for ranks in itertools.product(range(1, 6), repeat=len(unknown)) if len(unknown) < 4 else ():
+        guess = {node: (FREE,) * rank for node, rank in zip(unknown, ranks, strict=True)}
+        with contextlib.suppress(ShapeError):
+            fitting.append(_propagate(given | guess, graph))
+    if len(fitting) != 1:
+        raise _unknown_shape(unknown[0])
+    return fitting[0]
+
+
+def _unknown_shape(node: Op) -> OnnxError:
+    problem = "its shape is not known: declare the inputs with shape=, or run the executor once"
+    return node.error(OnnxError, problem)
+
+
+def _propagate(given: Mapping[Op, Shape], graph: Mapping[Op, Op]) -> dict[Op, Shape]:
+    shapes = dict(given)
+    for node, op in graph.items():
+        if node not in shapes:
+            shapes[node] = op.checked_shapes([shapes.get(source, ()) for source in op.inputs])[0]
+    return shapes
+
+
+def _weights(
+    store: Store, graph: Mapping[Op, Op], shapes: Mapping[Op, Shape]
+) -> dict[Op, tuple[str, Array]]:
+    variables = [node for node in graph if isinstance(node, VariableOp)]
+    for variable in variables:
+        if not is_known(shapes[variable]):
+            raise _unknown_shape(variable)
+        store.array(variable, shapes[variable])
+    values = store.read(variables)
+    if (total := sum(value.nbytes for value in values.values())) >= checker.MAXIMUM_PROTOBUF:
+        raise OnnxError(f"the variables take {total:,} bytes, but an ONNX file holds under 2 GiB")
+    return {v: (store.names[v], values[store.names[v]]) for v in variables}
+
+
+def _model(
+    inputs: Sequence[Op],
+    outputs: Sequence[Op],
+    graph: Mapping[Op, Op],
+    shapes: Mapping[Op, Shape],
+    weights: Mapping[Op, tuple[str, Array]],
+) -> Any:
+    w = Writer(shapes)
+    w.names.update({node: w.unique(node.name) for node in inputs})
+    w.names.update({node: w.unique(name) for node, (name, _) in weights.items()})
+    output_names = [w.unique(node.name) for node in outputs]
+    for node, op in graph.items():
+        if node not in weights:
+            w.stem = node.name
+            w.names[node] = RULES[type(op)](w, op)
+    for node, name in zip(outputs, output_names, strict=True):
+        w.nodes.append(helper.make_node("Identity", [w.names[node]], [name]))
+
+    def describe(node: Op, name: str) -> Any:
+        # Runtimes take axes of one name to be equally long, which only the user could promise.
+        sizes = [
+            size if size is not FREE else f"{name}_{axis or 'batch'}"
+            for axis, size in enumerate(shapes[node])
+        ]
+        return helper.make_tensor_value_info(name, element_type(node.dtype), sizes)
+
+    body = helper.make_graph(
+        w.nodes,
+        "hetu_bn",
+        [describe(node, w.names[node]) for node in inputs],
+        list(map(describe, outputs, output_names)),
+        [numpy_helper.from_array(value, w.names[node]) for node, (_, value) in weights.items()],
+    )
+    return helper.make_model(
+        body,
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        producer_name="hetu_bn",
+        producer_version=__version__,
+    )
+
+
+def _write(content: bytes, path: Path) -> None:
+    """Whatever goes wrong, a file that was there stays whole."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
