@@ -43,7 +43,9 @@ class Tiling:
 
 def tile(outer: int, channels: int, inner: int, itemsize: int, threads: int) -> Tiling:
     threads = team_size(outer * channels * inner, threads)
-    if channels == 1:  # any cut into rows will do
+    if outer * inner == 0:  # no rows, rather than rows of no width
+        outer, inner = 0, 1
+    elif channels == 1:  # any cut into rows will do
         size = outer * inner
         outer = math.gcd(size, 64) if threads > 1 else 1
         inner = size // outer
