@@ -61,6 +61,10 @@ class DeviceError(HetuError, RuntimeError):
     """A device does not exist or cannot be used."""
 
 
+class DistributedError(HetuError, RuntimeError):
+    """A data-parallel job cannot start, or its ranks have gone different ways."""
+
+
 class OutOfMemoryError(HetuError, MemoryError):
     """A plan or a variable does not fit in the device's memory."""
 

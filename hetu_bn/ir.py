@@ -159,3 +159,6 @@ class Options:
     staged: bool = False
     # Batch norms whose `inplace=True` proved unsafe.
     keep_input: frozenset[Op] = frozenset()
+    # This process's place in a data-parallel job.
+    rank: int = 0
+    ranks: int = 1

@@ -5,21 +5,29 @@ from collections.abc import Mapping, Sequence
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.ir import Options
+from hetu_bn.planner.distribute import announce, distribute
 from hetu_bn.planner.fuse import fuse
 from hetu_bn.planner.lower import lower
 from hetu_bn.planner.memory import place
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.select import select
 from hetu_bn.planner.simplify import simplify
+from hetu_bn.planner.sync import split_batch_norms
 
 
 def make_plan(
     fetches: Sequence[Op], shapes: Mapping[Op, Shape], inference: bool | None, options: Options
 ) -> Plan:
     plan = lower(fetches, shapes, inference, options)
+    if options.ranks > 1:
+        distribute(plan)
+    unfused = {step.op.id: step.position for step in plan.steps}
     if options.optimize:
         simplify(plan)
         fuse(plan)
+    if options.ranks > 1:
+        split_batch_norms(plan, unfused)
+        announce(plan)
     select(plan)
     place(plan)
     return plan

@@ -26,8 +26,17 @@ from hetu_bn.runtime import feeds as feeding
 from hetu_bn.runtime import numerics
 from hetu_bn.runtime.cache import Cache
 from hetu_bn.runtime.program import Observer
+from hetu_bn.runtime.replica import DataParallel, Replica, asks_for_ranks
 from hetu_bn.runtime.runner import PLAN_LIMIT, Runner
 from hetu_bn.runtime.store import Store
+
+# Keywords of Hetu's executor, by the feature that they belong to.
+_HETU_ONLY = {
+    "parameter server": "bsp cache_bound cstable_policy prefetch use_sparse_pull",
+    "pipeline parallelism": "gpipe layer_indices pipedream pipeline use_preduce",
+    "run logger": "log_path logger project run_id run_name timing",
+    "manual scheduling": "dynamic_memory enable_lazy overlap use_nccl_collectives",
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,11 @@ class Config:
 
     context: Context
     store: Store
-    nrank: int | None = None
+    replica: Replica | None = None
+
+    @property
+    def nrank(self) -> int | None:
+        return None if self.replica is None else self.replica.world.size
 
 
 @dataclass(frozen=True)
@@ -55,12 +68,17 @@ class Executor:
         *,
         ctx: Ctx = None,
         seed: int | None = None,
+        comm_mode: str | None = None,
+        dist_strategy: DataParallel | None = None,
         backends: Sequence[str] | None = None,
         optimize: bool = True,
         num_threads: int | None = None,
         check_numerics: bool = False,
         allow_tf32: bool = False,
+        **hetu_only: object,
     ) -> None:
+        _refuse(hetu_only)
+        distributed = asks_for_ranks(comm_mode, dist_strategy)
         groups = (
             eval_node_dict if isinstance(eval_node_dict, Mapping) else {"default": eval_node_dict}
         )
@@ -86,6 +104,14 @@ class Executor:
 
         self.config = config or Config(self.ctx, Store(self.ctx, random.executor_seed(seed)))
         self._store = self.config.store
+        if distributed and self.config.replica is None:
+            with self._store.lock:
+                self.config = Config(self.config.context, self._store, Replica(self._store))
+        self._replica = replica = self.config.replica
+        if replica is not None:
+            self.rank, self.local_rank = replica.world.rank, replica.world.local_rank
+            options = replica.options(options, threads_given=wanted is not None)
+        self._share = options.rank, options.ranks  # of each loader's data
         self._runner = Runner(self._store, options)
         self._variables: dict[VariableOp, None] = {}
         self._inputs: Cache[_Inputs] = Cache(PLAN_LIMIT + len(self._groups))
@@ -94,6 +120,10 @@ class Executor:
         self._observer: Observer | None = numerics.guard if check_numerics else None
         with self._store.lock:
             self._declare(self.topo_order)
+            if replica is not None and distributed:
+                replica.admit(self.topo_order, self._groups)
+            elif replica is not None:
+                replica.admit_if_training(self.topo_order)
 
     def run(
         self,
@@ -152,12 +182,16 @@ class Executor:
             self._store.write(self._visible_variables(), state_dict, strict)
 
     def save(self, file_path: str | os.PathLike[str], file_name: str) -> None:
-        """Writes a checkpoint into the directory `file_path`."""
+        """Writes a checkpoint into the directory `file_path`. Of several ranks, rank 0 does."""
+        if self.rank:
+            return
         with self._store.lock:
             importlib.import_module("hetu_bn.checkpoint").save(self, file_path, file_name)
 
     def load(self, file_path: str | os.PathLike[str], file_name: str) -> None:
         with self._store.lock:
+            if self._replica is not None:  # so that rank 0 has finished saving
+                self._replica.world.agree(["load a checkpoint"], patient=True)
             importlib.import_module("hetu_bn.checkpoint").load(self, file_path, file_name)
 
     def _run(
@@ -180,9 +214,16 @@ class Executor:
                 advance = [
                     functools.partial(operator.setitem, self._positions, name, draw.position + 1)
                 ]
-            plan, arrays = self._runner.run(
-                fetches, feeds, mode, observer, advance if commit else None
-            )
+            try:
+                plan, arrays = self._runner.run(
+                    fetches, feeds, mode, observer, advance if commit else None
+                )
+            except BaseException as error:
+                if self._replica is not None:
+                    self._replica.end_run(error)
+                raise
+            if self._replica is not None:
+                self._replica.end_run(None)
             if commit:
                 self._latest[name] = plan
             return plan, arrays
@@ -195,7 +236,7 @@ class Executor:
         return nodes or self._groups[name]
 
     def _draw(self, name: str) -> Draw:
-        return Draw(name, self._positions[name], self._store.seed)
+        return Draw(name, self._positions[name], self._store.seed, *self._share)
 
     def _declare(self, order: Sequence[Op]) -> None:
         variables = [node for node in order if isinstance(node, VariableOp)]
@@ -209,10 +250,25 @@ class Executor:
         def find() -> _Inputs:
             order = topo_sort(fetches)
             self._declare(order)
+            if self._replica is not None:
+                self._replica.admit_if_training(order)
             slots = [n for n in order if isinstance(n, Leaf) and not isinstance(n, VariableOp)]
             return _Inputs(slots, [n for n in slots if isinstance(n, DrawnOp) and n.takes_batches])
 
         return self._inputs.get(fetches, find)
+
+
+def _refuse(keywords: Mapping[str, object]) -> None:
+    """None and False, with which scripts leave a feature of Hetu off, pass."""
+    for keyword, value in keywords.items():
+        feature = next((key for key, names in _HETU_ONLY.items() if keyword in names.split()), None)
+        if feature is None:
+            raise GraphTypeError(f"Executor got an unexpected keyword argument {keyword!r}")
+        if value is not None and value is not False:
+            raise GraphTypeError(
+                f"Executor: {keyword}={value!r} belongs to Hetu's {feature}, "
+                "which hetu_bn does not have"
+            )
 
 
 def _as_numpy(value: Value, array: Any) -> Array:

@@ -11,6 +11,7 @@ from hetu_bn.graph.node import Op
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import ModeSwitchOp, cast_op, oneslike_op, zeroslike_op
 from hetu_bn.ops.batch_norm.settings import Settings
+from hetu_bn.ops.collective import all_reduce_op
 from hetu_bn.ops.reduction import SumToOp
 from hetu_bn.ops.reshaping import AlongAxisOp, array_reshape_op
 from hetu_bn.ops.slicing import concatenate_op
@@ -29,7 +30,8 @@ def forward(settings: Settings, given: Mapping[str, Op]) -> list[Op | None]:
         return where_op(given["mask"], values, zeroslike_op(x)) if "mask" in given else values
 
     def total(values: Op) -> Op:
-        return SumToOp(values, running_mean)
+        own = SumToOp(values, running_mean)
+        return all_reduce_op(own) if settings.sync and settings.training is not False else own
 
     count = total(masked(oneslike_op(x)))
     share = 1 / clamp_op(count, min=1)

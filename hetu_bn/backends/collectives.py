@@ -1,0 +1,40 @@
+"""Kernels for the collectives: MPI on the host, NCCL on a GPU. Importing this registers them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from hetu_bn.backends import mpi, nccl, numpy
+from hetu_bn.backends.base import Backend
+from hetu_bn.backends.registry import register_backend
+from hetu_bn.devices import Call
+from hetu_bn.ir import Kernel, Options, Step, plain
+from hetu_bn.ops.collective import AgreeOp, CollectiveOp, Peers
+
+NCCL = Backend("nccl", "gpu")
+register_backend(NCCL)
+
+
+def _kernel(op: CollectiveOp, step: Step, peers: Peers, library: str) -> Kernel:
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        return functools.partial(op.exchange, peers, outputs, inputs)
+
+    layouts = {index: plain(value.shape) for index, value in enumerate(step.inputs)}
+    return Kernel(bind, library, input_layouts=layouts)
+
+
+@numpy.BACKEND.rule(CollectiveOp)
+def over_mpi(op: CollectiveOp, step: Step, options: Options) -> Kernel:
+    if options.ranks == 1:
+        return numpy.reference(op, step, options)
+    return _kernel(op, step, mpi.world(), "MPI")
+
+
+@NCCL.rule(CollectiveOp)
+def over_nccl(op: CollectiveOp, step: Step, options: Options) -> Kernel:
+    return _kernel(op, step, nccl.connection(step.device), "NCCL")
+
+
+@numpy.BACKEND.rule(AgreeOp)
+def handshake(op: AgreeOp, step: Step, options: Options) -> Kernel:
+    return Kernel(lambda *arrays: functools.partial(mpi.world().begin_run, op.agenda), "MPI")

@@ -1,0 +1,194 @@
+"""The ranks of the job, reached through mpi4py, and how one's failure ends them all."""
+
+import atexit
+import functools
+import hashlib
+import importlib.util
+import itertools
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from hetu_bn.dtypes import Array
+from hetu_bn.errors import DistributedError
+
+_INSTALL = (
+    'pip install "hetu_bn[mpi]" brings mpi4py; add `pip install mpich` (or conda-forge\'s mpich) '
+    "where the machine has no MPI of its own"
+)
+_EXIT = ("exit, having reached the end of its script or sys.exit",)
+_LARGEST_MESSAGE = 2**30  # counts are C ints before MPI 4
+_yield_core = getattr(os, "sched_yield", lambda: None)
+
+
+class World:
+    """Implements `Peers` for host arrays."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi = mpi
+        self._comm = mpi.COMM_WORLD.Dup()  # the script may use COMM_WORLD for messages of its own
+        self.rank: int = self._comm.Get_rank()
+        self.size: int = self._comm.Get_size()
+        self._machine = self._comm.Split_type(mpi.COMM_TYPE_SHARED)
+        self.local_rank: int = self._machine.Get_rank()
+        self.host = socket.gethostname()
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        # This rank, and those that the launcher did not bind to other cores.
+        self.sharing_cores = sum(bool(cores & other) for other in self._machine.allgather(cores))
+        # Whether the others count on this rank to finish the run that it is in.
+        self.in_run = False
+        self._pending: list[Any] = []
+        self._pid = os.getpid()
+
+    def sum(self, array: Array) -> None:
+        self._wait(self._start_sum(array))
+
+    def start_sum(self, array: Array) -> None:
+        self._pending += self._start_sum(array)
+        self._mpi.Request.Testall(self._pending)  # most libraries move data only inside a call
+
+    def finish(self) -> None:
+        self._wait(self._pending)
+        self._pending.clear()
+
+    def gather(self, array: Array) -> Array:
+        own, everyone = (
+            np.ascontiguousarray(array),
+            np.empty((self.size, *array.shape), array.dtype),
+        )
+        self._wait([self._comm.Iallgather(own, everyone)])
+        return everyone
+
+    def broadcast(self, array: Array) -> None:
+        """Overwrites a contiguous array with rank 0's."""
+        for part in _messages(array.reshape(-1).view(np.uint8)):
+            self._wait([self._comm.Ibcast(part)])
+
+    def from_first(self, value: object) -> Any:
+        """Rank 0's Python object."""
+        return self._comm.bcast(value)
+
+    def from_all(self, value: object) -> list[Any]:
+        return list(self._comm.allgather(value))
+
+    def agree(self, agenda: Sequence[str], patient: bool = False) -> None:
+        """Waits for all ranks, and raises on all of them unless they bring the same agenda.
+
+        Everything that needs the other ranks starts with this, and so does leaving. Ranks that
+        have gone different ways thus meet here, and not in collectives that never match.
+        """
+        digest = _digest(tuple(agenda))
+        extremes = np.array([digest, -digest], np.int64)
+        request = self._comm.Iallreduce(self._mpi.IN_PLACE, extremes, self._mpi.MAX)
+        self._wait([request], functools.partial(time.sleep, 0.005) if patient else _yield_core)
+        if extremes[0] != -extremes[1]:
+            raise DistributedError(_first_difference(self.from_all(tuple(agenda))))
+
+    def begin_run(self, agenda: Sequence[str]) -> None:
+        self.agree(agenda)
+        self.in_run = True
+
+    def abort(self, error: BaseException) -> NoReturn:
+        text = "".join(traceback.format_exception(error))
+        sys.stderr.write(f"Rank {self.rank} of {self.size}, on {self.host}, ends the job:\n{text}")
+        _flush()
+        self._mpi.COMM_WORLD.Abort(1)
+        raise SystemExit(1)  # some libraries return from Abort before the launcher has acted
+
+    def _start_sum(self, array: Array) -> list[Any]:
+        parts = _messages(array.reshape(-1))
+        return [self._comm.Iallreduce(self._mpi.IN_PLACE, part) for part in parts]
+
+    def _wait(self, requests: list[Any], pause: Callable[[], object] = _yield_core) -> None:
+        # MPI's own wait would spin on a core that a late rank may need, and be deaf to Ctrl-C.
+        while not self._mpi.Request.Testall(requests):
+            pause()
+
+    def _guard(self) -> None:
+        previous = sys.excepthook
+
+        def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+            if os.getpid() == self._pid and not self._mpi.Is_finalized():
+                self.abort(error)
+            previous(kind, error, trace)
+
+        sys.excepthook = hook
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        """Tells each rank that still needs this one that it has gone."""
+        _flush()
+        while os.getpid() == self._pid and not self._mpi.Is_finalized():
+            try:
+                return self.agree(_EXIT, patient=True)
+            except DistributedError:
+                continue
+
+
+@functools.cache
+def world() -> World:
+    """Joins the job on first use."""
+    try:
+        mpi = importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:  # the latter: mpi4py found no MPI library
+        raise DistributedError(f"data-parallel runs need MPI: {_INSTALL} ({error})") from error
+    joined = World(mpi)
+    if joined.size > 1:
+        joined._guard()
+    elif _launched_ranks() > 1:
+        raise DistributedError(
+            f"mpiexec started {_launched_ranks()} ranks, but MPI sees this one alone: use the "
+            f"mpiexec of the library that mpi4py loaded, {mpi.get_vendor()[0]}"
+        )
+    return joined
+
+
+def guard_start_up() -> None:
+    """MPICH's launcher overlooks a rank that exits before it joins, unless a signal kills it."""
+    if _launched_ranks() < 2 or importlib.util.find_spec("mpi4py") is None:
+        return
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        previous(kind, error, trace)
+        _flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.excepthook = hook
+
+
+def _launched_ranks() -> int:
+    count = os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or ""
+    return int(count) if count.isdecimal() else 1
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None and not stream.closed:
+            stream.flush()
+
+
+def _messages(flat: Array) -> list[Array]:
+    return [flat[i : i + _LARGEST_MESSAGE] for i in range(0, flat.size, _LARGEST_MESSAGE)]
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(agenda: tuple[str, ...]) -> int:
+    return int.from_bytes(hashlib.sha256(repr(agenda).encode()).digest()[:7])
+
+
+def _first_difference(agendas: Sequence[Sequence[str]]) -> str:
+    other = next(rank for rank, agenda in enumerate(agendas) if agenda != agendas[0])
+    pairs = itertools.zip_longest(agendas[0], agendas[other], fillvalue="do nothing more")
+    first, second = next(pair for pair in pairs if pair[0] != pair[1])
+    return (
+        "all ranks must build the same graph and make the same runs, but\n"
+        f"  rank 0 is about to {first}\n  rank {other} is about to {second}"
+    )

@@ -1,0 +1,29 @@
+"""Data-parallel training over MPI. See docs/distributed.md."""
+
+from hetu_bn.backends.mpi import world as _world
+from hetu_bn.ops.collective import all_reduce_op
+from hetu_bn.runtime.replica import DataParallel
+
+__all__ = ["DataParallel", "all_reduce_op", "local_rank", "nrank", "rank"]
+
+
+def rank() -> int:
+    """This process's number in the job, from 0."""
+    return _world().rank
+
+
+def local_rank() -> int:
+    """Its number among the ranks on its machine."""
+    return _world().local_rank
+
+
+def nrank() -> int:
+    """How many ranks the job has."""
+    return _world().size
+
+
+def __getattr__(name: str) -> object:
+    raise AttributeError(
+        f"module 'hetu_bn.dist' has no attribute {name!r}; of Hetu's strategies it has "
+        "DataParallel alone, and no model parallelism, pipelines or strategy search"
+    )

@@ -1,0 +1,152 @@
+"""What a plan gains when it is one of several ranks' plans.
+
+Ranks may have different shapes, and so different steps. The order of the collectives follows the
+nodes alone, so that it is the same on all of them.
+"""
+
+import bisect
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hetu_bn.dtypes import widened
+from hetu_bn.ir import Step, Value, plain
+from hetu_bn.ops.arithmetic import AddOp
+from hetu_bn.ops.basic import ConstantOp
+from hetu_bn.ops.batch_norm.inplace import CheckInvertibleOp
+from hetu_bn.ops.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.collective import AgreeOp, AllReduceStartOp, AllReduceWaitOp, CollectiveOp
+from hetu_bn.ops.dropout import DropoutMaskOp
+from hetu_bn.ops.optimizer import UpdateOp
+from hetu_bn.placement import HOST
+from hetu_bn.planner.plan import Plan
+from hetu_bn.planner.rewrite import prune, writes_of
+
+# A bucket closes at a quarter of the gradients, so that most are under way before backward ends;
+# but not so small that latency outweighs the bytes, nor so large that the last one takes long.
+_SMALLEST_BUCKET, _LARGEST_BUCKET = 2**18, 25 * 2**20
+_KEYS_PER_RANK = 2**40  # a dropout key grows by one in each run
+
+
+class _Gradient(NamedTuple):
+    node_id: int
+    place: int  # among the update's inputs
+    parameter: str
+
+
+def distribute(plan: Plan) -> None:
+    """Runs before the rewriting passes, which then see the new steps as readers."""
+    _average_gradients(plan)
+    _separate_dropout(plan)
+    _keep_input_under_computed_parameters(plan)
+    plan.steps = prune(plan.steps, plan.kept_values())
+
+
+def _average_gradients(plan: Plan) -> None:
+    updates = [step for step in plan.steps if isinstance(step.op, UpdateOp)]
+    if not updates:
+        return
+    computing = [step for step in plan.steps if not writes_of(step)]
+    owners = [step.nodes[0].id for step in computing]  # rising, since lowering goes by id
+    wait_at = min(step.position for step in plan.steps if writes_of(step)) - 0.25
+    buckets = [(update, bucket) for update in updates for bucket in _buckets(update)]
+    for update, bucket in sorted(buckets, key=lambda pair: pair[1][-1].node_id):
+        done = bisect.bisect_right(owners, bucket[-1].node_id)
+        start_at = (computing[done - 1].position if done else -1) + 0.5
+        plan.steps += _average(update, bucket, start_at, wait_at)
+
+
+def _buckets(update: Step) -> Iterator[list[_Gradient]]:
+    op = update.op
+    assert isinstance(op, UpdateOp)
+    pairs = zip(op.gradient_inputs, op.per_parameter(op.inputs), strict=True)
+    gradients = sorted(_Gradient(op.inputs[i].id, i, state[0].name) for i, state in pairs)
+    total = sum(update.inputs[index].nbytes for index in op.gradient_inputs)
+    limit = min(max(total // 4, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+    bucket, nbytes = [], 0
+    for gradient in gradients:
+        bucket.append(gradient)
+        nbytes += update.inputs[gradient.place].nbytes
+        if nbytes >= limit or gradient is gradients[-1]:
+            yield bucket
+            bucket, nbytes = [], 0
+
+
+def _average(
+    update: Step, bucket: Sequence[_Gradient], start_at: float, wait_at: float
+) -> list[Step]:
+    own = [update.inputs[gradient.place] for gradient in bucket]
+    averaged = [value.sibling(plain(value.shape), update.device) for value in own]
+    for gradient, value in zip(bucket, averaged, strict=True):
+        update.inputs[gradient.place] = value
+    size = sum(value.size for value in own)
+    flat = Value((size,), widened(own[0].dtype), update.device, update.op, (0,))
+    name = bucket[0].parameter + (f" and {len(bucket) - 1} more" if bucket[1:] else "")
+    with update.op.deriving():
+        start = AllReduceStartOp(name=name, subject=f"the gradients of {name}")
+        wait = AllReduceWaitOp(name=name)
+    return [
+        _producing(Step(start, own, [flat], update.device, [], start_at)),
+        _producing(Step(wait, [flat], averaged, update.device, [], wait_at)),
+    ]
+
+
+def _producing(step: Step) -> Step:
+    for value in step.outputs:
+        value.producer = step
+    return step
+
+
+def _separate_dropout(plan: Plan) -> None:
+    """Each rank draws masks of its own, while the stored key stays the same on all."""
+    offset = np.array([plan.options.rank * _KEYS_PER_RANK], np.int64)
+    for step in [step for step in plan.steps if isinstance(step.op, DropoutMaskOp)]:
+        (key,) = step.inputs
+        with step.op.deriving():
+            constant = ConstantOp(value=offset)
+            add = AddOp(step.op.inputs[1], constant)
+        distance, own_key = key.sibling(key.layout), key.sibling(key.layout)
+        step.inputs = [own_key]
+        plan.steps += [
+            _producing(Step(constant, [], [distance], key.device, [], step.position - 0.2)),
+            _producing(Step(add, [key, distance], [own_key], key.device, [], step.position - 0.1)),
+        ]
+
+
+def _keep_input_under_computed_parameters(plan: Plan) -> None:
+    """The guard of `inplace=True` restarts a run, so `announce` must be able to put it first."""
+    layers = set(plan.options.keep_input)
+    for step in plan.steps:
+        if isinstance(op := step.op, BatchNormOp) and op.inplace and op.layer is not None:
+            given = op.by_role(step.inputs)
+            if any(given[role].producer for role in ("scale", "bias") if role in given):
+                layers.add(op.layer)
+    plan.options = dataclasses.replace(plan.options, keep_input=frozenset(layers))
+
+
+def announce(plan: Plan) -> None:
+    """Puts the collectives where a library can run them, and the ranks' handshake before them."""
+    collectives = [step for step in plan.steps if isinstance(step.op, CollectiveOp)]
+    if not collectives:
+        return
+    for step in collectives:
+        if "nccl" not in plan.options.backends or step.device != plan.options.device:
+            step.device = HOST
+            for value in step.outputs:
+                value.device = HOST
+    for step in plan.steps:
+        if isinstance(step.op, CheckInvertibleOp):
+            step.position = -2
+    agenda = tuple(_describe(s) for s in collectives if not isinstance(s.op, AllReduceWaitOp))
+    with collectives[0].op.deriving():
+        agree = AgreeOp(name="handshake", agenda=agenda)
+    plan.steps.insert(0, Step(agree, [], [], HOST, [], collectives[0].position))
+    plan.steps = prune(plan.steps, plan.kept_values())
+
+
+def _describe(step: Step) -> str:
+    assert isinstance(step.op, CollectiveOp)
+    value, library = step.outputs[0], "MPI" if step.device == HOST else "NCCL"
+    return f"exchange {step.op.subject}, {value.dtype} {value.shape}, over {library}"

@@ -1,0 +1,105 @@
+"""An executor's part in a data-parallel job."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from hetu_bn.backends import collectives, mpi, nccl
+from hetu_bn.backends.threads import usable_threads
+from hetu_bn.devices import open_device
+from hetu_bn.errors import DistributedError
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.variables import VariableOp
+from hetu_bn.ir import Options
+from hetu_bn.ndarray import accept
+from hetu_bn.ops.arguments import bad_argument
+from hetu_bn.ops.optimizer import UpdateOp
+from hetu_bn.runtime.outline import outline
+from hetu_bn.runtime.store import Store
+
+mpi.guard_start_up()
+
+
+def _require_all_reduce(argument: str, value: object) -> None:
+    if not isinstance(value, str) or value.lower() not in ("allreduce", "ps", "hybrid", "parallax"):
+        raise bad_argument(argument, '"AllReduce"', value)
+    if value.lower() != "allreduce":
+        raise DistributedError(
+            f"{argument}={value!r} needs Hetu's parameter server, which hetu_bn does not have; "
+            'use "AllReduce"'
+        )
+
+
+class DataParallel:
+    """Every rank holds the whole model and trains on its own share of the data."""
+
+    def __init__(self, aggregate: str | None = None) -> None:
+        _require_all_reduce("aggregate", "allreduce" if aggregate is None else aggregate)
+        self.aggregate = "allreduce"
+
+
+def asks_for_ranks(comm_mode: object, dist_strategy: object) -> bool:
+    if comm_mode is not None:
+        _require_all_reduce("comm_mode", comm_mode)
+    if dist_strategy is not None and not isinstance(dist_strategy, DataParallel):
+        expected = "ht.dist.DataParallel (hetu_bn has no model or pipeline parallelism)"
+        raise bad_argument("dist_strategy", expected, dist_strategy, wrong_type=True)
+    return comm_mode is not None or dist_strategy is not None
+
+
+class Replica:
+    """Keeps one store's variables the same as on the other ranks. Hold the store's lock."""
+
+    def __init__(self, store: Store) -> None:
+        self.world = mpi.world()
+        self._store = store
+        self._shared: set[VariableOp] = set()
+        self._nccl = False
+        if self.world.size > 1:
+            self.world.agree(["make an executor"])
+            store.seed = self.world.from_first(store.seed)
+            self._nccl = nccl.connect(store.device)
+
+    def options(self, options: Options, threads_given: bool) -> Options:
+        threads = options.threads
+        if not threads_given and "OMP_NUM_THREADS" not in os.environ:
+            threads = max(usable_threads(None) // self.world.sharing_cores, 1)
+        uses_nccl = self._nccl and options.device == self._store.device
+        return dataclasses.replace(
+            options,
+            rank=self.world.rank,
+            ranks=self.world.size,
+            threads=threads,
+            backends=(*options.backends, *[collectives.NCCL.name] * uses_nccl),
+        )
+
+    def admit(self, order: Sequence[Op], groups: Mapping[str, Iterable[Op]]) -> None:
+        """On all ranks together: compares the graphs, and hands out rank 0's new variables."""
+        if self.world.size == 1:
+            return
+        self.world.agree(outline(order, groups))
+        # By id, which the comparison has shown to give one order on all ranks.
+        for variable in sorted(self._unshared(order), key=lambda node: node.id):
+            device, array = self._store.device_of(variable), self._store.arrays.get(variable)
+            first = self.world.from_first(None if array is None else array.shape)
+            if first is not None:  # else a feed will tell its size, and it starts from a constant
+                array = self._store.array(variable, first)
+                values = open_device(device).to_host(array)
+                self.world.broadcast(values)
+                array[...] = accept(values, device, variable.dtype)
+            self._shared.add(variable)
+        self._store.version += 1
+
+    def admit_if_training(self, order: Sequence[Op]) -> None:
+        """For nodes that come later. One rank may evaluate alone, but none can train alone."""
+        if self._unshared(order) and any(isinstance(node, UpdateOp) for node in order):
+            self.admit(order, {})
+
+    def end_run(self, error: BaseException | None) -> None:
+        """Once the ranks count on each other, no handler could bring them back into step."""
+        if error is not None and self.world.in_run:
+            self.world.abort(error)
+        self.world.in_run = False
+
+    def _unshared(self, order: Sequence[Op]) -> list[VariableOp]:
+        return [n for n in order if isinstance(n, VariableOp) and n not in self._shared]
