@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import platform
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -15,7 +17,8 @@ PathLike = str | os.PathLike[str]
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once the block has ended and it is on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.partial")
+    _remove_abandoned(path.parent)
+    partial = path.with_name(f"{_partial_prefix()}{os.getpid()}-{secrets.token_hex(4)}.partial")
     try:
         with open(partial, "xb") as file:
             with contextlib.suppress(OSError):
@@ -33,3 +36,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _partial_prefix() -> str:
+    """Names the machine: in a shared folder, another one's process numbers mean nothing here."""
+    return f".hetu_bn-{zlib.crc32(os.fsencode(platform.node())):08x}-"
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Deletes the partial files of processes that were killed while writing."""
+    if os.name != "posix":  # Elsewhere, signal 0 is more than a question.
+        return
+    for partial in folder.glob(f"{_partial_prefix()}*-*.partial"):
+        with contextlib.suppress(OSError, ValueError, OverflowError):
+            try:
+                os.kill(int(partial.name.split("-")[2]), 0)
+            except ProcessLookupError:
+                partial.unlink()

@@ -46,7 +46,7 @@ class Optimizer:
         self.learning_rate = learning_rate
         self._rule = rule
         self._slot_start = slot_start
-        self.get_learning_rate()
+        self._first_rate = self.get_learning_rate()
 
     def get_learning_rate(self) -> float:
         rate: Any = self.learning_rate

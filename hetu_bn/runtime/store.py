@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.devices import open_device
+from hetu_bn.devices import Call, open_device
 from hetu_bn.dtypes import Array
 from hetu_bn.errors import OutOfMemoryError, StateError
 from hetu_bn.graph.shapes import Shape
@@ -51,15 +51,18 @@ class Store:
 
     def array(self, variable: VariableOp, shape: Shape) -> Any:
         if variable not in self.arrays:
-            # A stream per name: one variable's values do not depend on which others exist.
-            digest = hashlib.sha256(self.names[variable].encode(errors="replace")).digest()
-            rng = np.random.default_rng([self.seed, int.from_bytes(digest[:8])])
             array = self._allocate(variable, shape)
             array[...] = accept(
-                variable.sample(rng, shape), self.device_of(variable), variable.dtype
+                self.first_value(variable, shape), self.device_of(variable), variable.dtype
             )
             self.arrays[variable] = array
         return self.arrays[variable]
+
+    def first_value(self, variable: VariableOp, shape: Shape) -> Any:
+        # A stream per name: one variable's values do not depend on which others exist.
+        digest = hashlib.sha256(self.names[variable].encode(errors="replace")).digest()
+        rng = np.random.default_rng([self.seed, int.from_bytes(digest[:8])])
+        return variable.sample(rng, shape)
 
     def read(self, variables: Iterable[VariableOp]) -> dict[str, Array]:
         return {
@@ -71,11 +74,19 @@ class Store:
         }
 
     def write(
-        self, variables: Iterable[VariableOp], values: Mapping[str, Any], strict: bool
+        self,
+        variables: Iterable[VariableOp],
+        values: Mapping[str, Any],
+        strict: bool,
+        problems: Iterable[str] = (),
+        also: Iterable[Call] = (),
     ) -> None:
-        """All of `values` or none. Unless `strict`, missing and extra names are passed over."""
+        """All of `values` or none. Unless `strict`, missing and extra names are passed over.
+
+        The caller's own `problems` stop it too and join its error; the calls in `also` go with it.
+        """
         by_name = {self.names[variable]: variable for variable in variables}
-        problems = []
+        problems = list(problems)
         if strict:
             sized = (name for name, variable in by_name.items() if variable in self.arrays)
             problems += [f"{name!r} is missing" for name in sized if name not in values]
@@ -97,7 +108,7 @@ class Store:
             open_device(self.device_of(v)).copier(targets[v], new) for v, new in staged.items()
         ]
         self.version += 1
-        run_atomically([*copies, functools.partial(self.arrays.update, fresh)])
+        run_atomically([*copies, functools.partial(self.arrays.update, fresh), *also])
 
     def _checked(self, variable: VariableOp, value: object) -> Any:
         array = accept(value, self.device_of(variable), variable.dtype)

@@ -1,0 +1,109 @@
+"""The file: safetensors, with a version, a JSON record and a checksum in its metadata."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from hetu_bn.dtypes import BFLOAT16, Array
+from hetu_bn.errors import CheckpointError
+from hetu_bn.files import PathLike, replacing
+
+FORMAT_VERSION = 1
+_MAX_HEADER = 100_000_000  # safetensors' own limit
+_deserialize: Any = safetensors.deserialize  # which has no annotations
+_TYPES: dict[str, Any] = {
+    "BOOL": np.bool,
+    "BF16": BFLOAT16,
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+}
+
+
+def write_file(path: Path, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
+    for name in arrays:
+        if name == "__metadata__" or name.encode(errors="replace").decode() != name:
+            raise CheckpointError(f"safetensors cannot hold a variable named {name!r}")
+    text = json.dumps(record, default=_plain_number)
+    metadata = {
+        "hetu_bn.version": str(FORMAT_VERSION),
+        "hetu_bn.record": text,
+        "hetu_bn.sha256": _checksum(arrays, text),
+    }
+    contents = safetensors.numpy.save(dict(arrays), metadata)
+    with replacing(Path(os.path.realpath(path))) as file:
+        file.write(contents)
+
+
+def read_file(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
+    with open(path, "rb") as file:
+        metadata = _metadata(file, path)
+        file.seek(0)
+        try:
+            arrays = {
+                name: np.frombuffer(entry["data"], _TYPES[entry["dtype"]]).reshape(entry["shape"])
+                for name, entry in _deserialize(file.read())
+            }
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise CheckpointError(f"{path} is truncated or corrupted: {error}") from None
+    text = metadata.get("hetu_bn.record", "")
+    if _checksum(arrays, text) != metadata.get("hetu_bn.sha256"):
+        raise CheckpointError(f"{path} is corrupted: its contents do not match its checksum")
+    return arrays, json.loads(text)
+
+
+def read(path: PathLike) -> dict[str, Array]:
+    """A checkpoint's arrays, as `state_dict` gave them, for `load_dict` or for other tools."""
+    arrays, record = read_file(Path(path).expanduser())
+    names = (name for name, kind in record["variables"] if kind != "random")
+    return {name: arrays[name] for name in names if name in arrays}
+
+
+def _metadata(file: BinaryIO, path: Path) -> dict[str, Any]:
+    """Read apart from the arrays, so that a newer file is known for one whatever else it holds."""
+    start = file.read(9)
+    if start[8:] != b"{":
+        hint = ""
+        if start.startswith(b"\x80"):
+            hint = "; for Hetu's pickles, use load_dict(ht.data.read_pickle(path), strict=False)"
+        raise CheckpointError(f"{path} is truncated, corrupted or not a checkpoint{hint}")
+    size = int.from_bytes(start[:8], "little")
+    if not 0 < size <= min(os.fstat(file.fileno()).st_size - 8, _MAX_HEADER):
+        raise CheckpointError(f"{path} is truncated or corrupted: its header claims {size:,} bytes")
+    try:
+        metadata = dict(json.loads(b"{" + file.read(size - 1)).get("__metadata__") or {})
+    except (ValueError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"{path} has a corrupted header: {error}") from None
+    version = metadata.get("hetu_bn.version")
+    if version is None:
+        raise CheckpointError(
+            f"{path} is not a checkpoint: it has no format version; for plain weights, "
+            "use load_dict(safetensors.numpy.load_file(path))"
+        )
+    if version != str(FORMAT_VERSION):
+        raise CheckpointError(
+            f"{path} has format version {version}, and this release reads version "
+            f"{FORMAT_VERSION}; a newer file needs a newer hetu_bn"
+        )
+    return metadata
+
+
+def _checksum(arrays: Mapping[str, Array], text: str) -> str:
+    names = sorted(arrays)
+    listing = [[name, arrays[name].dtype.name, arrays[name].shape] for name in names]
+    digest = hashlib.sha256(json.dumps([text, listing]).encode())
+    for name in names:
+        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _plain_number(value: object) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise CheckpointError(f"a scheduler's state must fit in JSON, got {type(value).__name__}")

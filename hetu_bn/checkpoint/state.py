@@ -1,0 +1,153 @@
+"""What of an executor goes into a checkpoint, and whether a checkpoint fits an executor."""
+
+import copy
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetu_bn.checkpoint.file import read_file, write_file
+from hetu_bn.devices import Call
+from hetu_bn.dtypes import FLOATS, Array
+from hetu_bn.errors import StateError
+from hetu_bn.files import PathLike
+from hetu_bn.graph.variables import VariableOp
+from hetu_bn.ops.optimizer import OptimizerOp
+from hetu_bn.optim import Optimizer
+from hetu_bn.runtime.executor import Executor
+
+_MODEL_KINDS = ("weight", "statistic")
+
+
+def save(executor: Executor, file_path: PathLike, file_name: str) -> None:
+    store = executor._store
+    record = {
+        "variables": [[name, variable.kind] for name, variable in _variables(executor).items()],
+        "optimizers": [_describe(optimizer) for optimizer in _optimizers(executor)],
+        "seed": store.seed,
+        "positions": executor._positions,
+    }
+    write_file(Path(file_path, file_name).expanduser(), store.read(executor._variables), record)
+
+
+def load(executor: Executor, file_path: PathLike, file_name: str) -> None:
+    path = Path(file_path, file_name).expanduser()
+    arrays, record = read_file(path)
+    try:
+        _restore(executor, arrays, record)
+    except StateError as error:
+        raise StateError(
+            f"{path} does not match this executor, so {error}\n"
+            "To take what does match, use load_dict(ht.checkpoint.read(path), strict=False)."
+        ) from None
+
+
+def _restore(executor: Executor, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
+    store, optimizers = executor._store, _optimizers(executor)
+    here, saved = _variables(executor), dict(record["variables"])
+    problems: list[str] = []
+    also: list[Call] = []
+    if bool(optimizers) == bool(record["optimizers"]):
+        positions = {k: v for k, v in record["positions"].items() if k in executor._positions}
+        also += [
+            functools.partial(setattr, store, "seed", record["seed"]),
+            functools.partial(executor._positions.update, positions),
+        ]
+        try:
+            also += _rates(optimizers, record["optimizers"])
+        except StateError as error:
+            problems.append(str(error))
+    else:
+        # Between training and inference only the model carries over: the run is another one.
+        here = {name: variable for name, variable in here.items() if variable.kind in _MODEL_KINDS}
+        saved = {name: kind for name, kind in saved.items() if kind in _MODEL_KINDS}
+        if not optimizers:
+            # What only the loss read may be left out, unless that renumbers a repeated name.
+            stems = set(map(_stem, here))
+            saved = {name: kind for name, kind in saved.items() if _stem(name) in stems}
+
+    problems += [f"{name!r} is missing" for name in here if name not in saved]
+    problems += [f"{name!r} is no variable here" for name in saved if name not in here]
+    problems = problems or _swapped(here, saved)
+    values = {}
+    for name, variable in here.items():
+        if name in arrays:
+            values[name] = arrays[name]
+            types = {variable.dtype, arrays[name].dtype}
+            if len(types) > 1 and not types.issubset(FLOATS):
+                problems.append(f"{name!r}: expected {variable.dtype}, got {arrays[name].dtype}")
+        elif name in saved and variable in store.arrays:
+            # Saved before a run had told its size, so it still had its first value.
+            shape = store.arrays[variable].shape
+            values[name] = np.broadcast_to(store.first_value(variable, shape), shape)
+    store.write(here.values(), values, strict=False, problems=problems, also=also)
+
+
+def _variables(executor: Executor) -> dict[str, VariableOp]:
+    """By name, in the order in which they were defined."""
+    ordered = sorted(executor._variables, key=lambda variable: variable.id)
+    return {executor._store.names[variable]: variable for variable in ordered}
+
+
+def _stem(name: str) -> str:
+    return re.sub(r":\d+(?=/|$)", "", name)
+
+
+def _swapped(here: Iterable[str], saved: Iterable[str]) -> list[str]:
+    """Repeated names are numbered as the fetched nodes lead to them, which other fetches change."""
+
+    def by_stem(names: Iterable[str]) -> dict[str, list[str]]:
+        groups = defaultdict(list)
+        for name in names:
+            groups[_stem(name)].append(name)
+        return groups
+
+    theirs = by_stem(saved)
+    return [
+        f"the variables named {stem!r} come in another order than when they were saved; "
+        "fetch the same nodes first, or give them distinct names"
+        for stem, names in by_stem(here).items()
+        if names != theirs[stem] and "/" not in stem
+    ]
+
+
+def _optimizers(executor: Executor) -> list[Optimizer]:
+    nodes = (node for node in executor.topo_order if isinstance(node, OptimizerOp))
+    return list(dict.fromkeys(node.optimizer for node in nodes))
+
+
+def _describe(optimizer: Optimizer) -> dict[str, Any]:
+    rate: Any = optimizer.learning_rate
+    if hasattr(rate, "get"):
+        state = rate.state_dict() if hasattr(rate, "state_dict") else None
+        return {"rule": optimizer._rule.kind, "scheduler": type(rate).__name__, "state": state}
+    state = {"first": optimizer._first_rate, "latest": optimizer.get_learning_rate()}
+    return {"rule": optimizer._rule.kind, "scheduler": None, "state": state}
+
+
+def _rates(optimizers: Sequence[Optimizer], saved: Sequence[Mapping[str, Any]]) -> list[Call]:
+    """The calls that put each learning rate back. StateError if one of them would not work."""
+    expected, found = (
+        [f"{entry['rule']} with {entry['scheduler'] or 'no scheduler'}" for entry in entries]
+        for entries in (map(_describe, optimizers), saved)
+    )
+    if expected != found:
+        raise StateError(f"expected the optimizers {expected}, got {found}")
+    calls: list[Call] = []
+    for optimizer, entry in zip(optimizers, saved, strict=True):
+        rate: Any = optimizer.learning_rate
+        state = entry["state"]
+        if entry["scheduler"] is None:
+            # A script that now starts from another rate means to use that one.
+            if state["first"] == optimizer._first_rate:
+                calls.append(
+                    functools.partial(setattr, optimizer, "learning_rate", state["latest"])
+                )
+        elif state is not None and hasattr(rate, "load_state_dict"):
+            copy.deepcopy(rate).load_state_dict(state)
+            calls.append(functools.partial(rate.load_state_dict, state))
+    return calls
