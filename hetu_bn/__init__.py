@@ -100,6 +100,7 @@ from hetu_bn.ops.unary import (
 )
 from hetu_bn.placement import context, cpu, get_current_context, gpu, is_gpu_ctx
 from hetu_bn.runtime.executor import Executor
+from hetu_bn.unsupported import missing_attribute as _missing_attribute
 
 __version__ = "0.1.0"
 
@@ -227,5 +228,5 @@ _SUBMODULES = {
 def __getattr__(name: str) -> ModuleType:
     """Submodules load on first use, so that `import hetu_bn` needs none of their libraries."""
     if name not in _SUBMODULES:
-        raise AttributeError(f"module 'hetu_bn' has no attribute {name!r}")
+        raise _missing_attribute(__name__, name)
     return importlib.import_module(name if name.endswith("_links") else f"hetu_bn.{name}")

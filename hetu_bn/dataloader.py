@@ -37,7 +37,11 @@ class Dataloader:
         if self.raw_data.ndim == 0 or len(self.raw_data) == 0:
             raise bad_argument("raw_data", "an array of one sample or more", self.raw_data)
         self.batch_size = integer("batch_size", batch_size, 1)
-        self.name = str(name)
+        if not isinstance(name, str):
+            raise bad_argument("name", "one name (make a loader for each)", name, wrong_type=True)
+        if batch_func is not None and not callable(batch_func):
+            raise bad_argument("batch_func", "a function or None", batch_func, wrong_type=True)
+        self.name = name
         self.batch_func = batch_func
         self.shuffle = bool(shuffle)
         self.drop_last = bool(drop_last)
