@@ -7,7 +7,6 @@ import shutil
 import sys
 import tarfile
 import urllib.request
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +50,8 @@ def fetch(source: Source, folder: Path) -> Path:
             for chunk in streams.chunks(response, MAX_DOWNLOAD):
                 digest.update(chunk)
                 file.write(chunk)
+            if response.read(1):
+                raise OSError(f"it is larger than the limit of {MAX_DOWNLOAD:,} bytes")
             if digest.hexdigest() != source.sha256:
                 raise OSError(f"its SHA-256 is {digest.hexdigest()}, not {source.sha256}")
     except (OSError, http.client.HTTPException) as error:
@@ -65,19 +66,21 @@ def unpack(archive: Path, names: Sequence[str], folder: Path) -> None:
     """Writes these regular files and no others, so the archive has no say in where they go."""
     missing = set(names)
     try:
-        with tarfile.open(archive) as tar:
-            for member in tar:
-                name = member.name.removeprefix("./")
-                if name in missing and member.isfile() and not member.issparse():
-                    if member.size > streams.MAX_BYTES:
-                        limit = f"the limit of {streams.MAX_BYTES:,} bytes"
-                        raise DataError(f"{archive}: {name} claims more than {limit}")
-                    contents = tar.extractfile(member)
-                    assert contents is not None
-                    with replacing(folder / name) as file:
-                        shutil.copyfileobj(contents, file)
-                    missing.remove(name)
-    except (tarfile.TarError, EOFError, zlib.error) as error:
+        with streams.opened(archive) as stream:
+            # Reading to the end first has gzip check its CRC before anything is written.
+            size = streams.bytes_left(stream, archive)
+            with tarfile.open(fileobj=stream, mode="r:") as tar:
+                for member in tar:
+                    if not 0 <= member.size <= size:
+                        raise tarfile.ReadError(f"{member.name} claims {member.size:,} bytes")
+                    name = member.name.removeprefix("./")
+                    if name in missing and member.isfile():
+                        contents = tar.extractfile(member)
+                        assert contents is not None
+                        with replacing(folder / name) as file:
+                            shutil.copyfileobj(contents, file)
+                        missing.remove(name)
+    except (tarfile.TarError, DataError) as error:
         raise DataError(f"{archive} is damaged; delete it to download it again: {error}") from None
     if missing:
         raise DataError(f"{archive} has no regular file named {', '.join(sorted(missing))}")

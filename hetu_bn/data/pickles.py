@@ -87,7 +87,9 @@ class _Unpickler(pickle._Unpickler):
             shape, element, fortran, data = state[-4:]
             raw = bytes(_raw(data))
             checked = _view(raw, element, shape, "C")
-            target.__setstate__((1, checked.shape, checked.dtype, np.bool(fortran), raw))
+            # Any, because NumPy's stubs ask for a numpy.bool, which NumPy refuses.
+            vetted: Any = 1, checked.shape, checked.dtype, bool(fortran), raw
+            target.__setstate__(vetted)
         else:
             _refuse_object(self)
 

@@ -1,0 +1,87 @@
+"""The examples in Hetu's style, and what a script hears when it uses a feature that we lack."""
+
+import pickle
+import re
+
+import hetu_train
+import numpy as np
+import pytest
+from hetu_models import MODELS
+
+import hetu_bn as ht
+
+
+@pytest.fixture
+def pictures(tmp_path, monkeypatch):
+    """The files that `mnist` and `cifar10` look for, with a noisy pattern for each class."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HETU_BN_OFFLINE", "1")
+    rng, labels = np.random.default_rng(0), np.arange(16) % 4
+    pixels = (rng.uniform(0, 200, (4, 3072))[labels] + rng.uniform(0, 50, (16, 3072))).astype("u1")
+    (tmp_path / "mnist.pkl.gz").write_bytes(pickle.dumps([(pixels[:, :784], labels)] * 3))
+    folder = tmp_path / "CIFAR_10" / "cifar-10-batches-py"
+    folder.mkdir(parents=True)
+    for name in [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]:
+        (folder / name).write_bytes(pickle.dumps({"data": pixels, "labels": labels}))
+
+
+@pytest.mark.parametrize(
+    "model, dataset", [*((model, "mnist") for model in MODELS), ("resnet", "cifar10")]
+)
+def test_each_family_learns_with_its_heavy_ops_on_onednn(model, dataset, pictures, capsys):
+    arguments = f"--model {model} --dataset {dataset} --batch-size 16 --samples 16 --num-epochs 8"
+    executor = hetu_train.main(arguments.split())
+    printed = capsys.readouterr().out
+    train, valid = (
+        [float(loss) for loss in re.findall(rf"{name}: loss (\S+),", printed)]
+        for name in ("train", "validate")
+    )
+    assert train[-1] < 0.8 * train[0]
+    assert len(set(valid)) == 8 and np.isfinite(valid).all()
+    for name in ("train", "validate"):
+        steps = executor.plan(name).steps
+        heavy = {step.backend for step in steps if re.search("Conv|MatMul|Pool", step.op_type)}
+        assert heavy == {"onednn"}
+
+
+def test_results_add_up_and_print_as_in_hetu():
+    executor = ht.Executor([ht.reduce_mean_op(ht.Variable("w", [1.0, 2.0]), [0])])
+    total = 0
+    total += executor.run()[0].asnumpy()
+    total += executor.run(convert_to_numpy_ret_vals=True)[0]
+    total /= 2
+    assert "%f" % total == "1.500000"  # noqa: UP031
+
+
+def test_weights_that_hetu_pickled(tmp_path):
+    (tmp_path / "hetu.pkl").write_bytes(pickle.dumps({"batchnorm_bias": np.array([1.0, 2.0])}))
+    executor = ht.Executor([ht.layers.BatchNorm(2)(ht.placeholder_op("x"))])
+    executor.load_dict(ht.data.read_pickle(tmp_path / "hetu.pkl"), strict=False)
+    assert executor.state_dict()["batchnorm_bias"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "module, name, feature",
+    [
+        (ht, "worker_init", "parameter servers"),
+        (ht, "parameterServerCommunicate_op", "parameter servers"),
+        (ht, "pipeline_send_op", "pipeline"),
+        (ht, "allreduceCommunicate_op", "explicit communication"),
+        (ht, "csrmm_op", "sparse ops"),
+        (ht, "embedding_lookup_op", "sparse ops and embeddings"),
+        (ht, "conv2d_gradient_of_data_op", "gradient ops"),
+        (ht, "split_op", "this op"),
+        (ht.layers, "Embedding", "sparse ops and embeddings"),
+        (ht.layers, "TopKGate", "mixtures of experts"),
+        (ht.layers, "MultiHeadAttention", "this layer"),
+    ],
+)
+def test_a_feature_that_we_lack_says_so(module, name, feature):
+    with pytest.raises(ht.UnsupportedError, match=f"{name}: hetu_bn does not support {feature}"):
+        getattr(module, name)
+    assert not hasattr(module, name)
+
+
+def test_a_misspelling_is_not_taken_for_a_missing_feature():
+    with pytest.raises(AttributeError, match="has no attribute 'rellu_op'"):
+        _ = ht.rellu_op

@@ -1,0 +1,110 @@
+"""Layers."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import error, run, slots
+
+import hetu_bn as ht
+from hetu_bn import init, layers
+
+X = np.random.default_rng(0).normal(1, 2, (4, 3, 6, 8)).astype(np.float32)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_conv2d(bias):
+    (x,), feeds = slots(X)
+    layer = layers.Conv2d(3, 5, (3, 2), (2, 1), (0, 1), bias=bias, activation="relu", name="c")
+    executor = ht.Executor([layer(x)])
+    assert list(executor.state_dict()) == ["c_weight", "c_bias"][: 1 + bias]
+    executor.load_dict({"c_bias": np.arange(5)}, strict=False)
+    padded = np.pad(X, [(0, 0), (0, 0), (0, 0), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 2), (2, 3))[:, :, ::2]
+    exact = np.einsum("nchwij,ocij->nohw", windows, executor.state_dict()["c_weight"])
+    exact += bias * np.arange(5).reshape(5, 1, 1)
+    assert error(executor.run(feed_dict=feeds)[0], np.maximum(exact, 0)) < 1e-5
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_linear_shares_its_variables_between_calls(bias):
+    (x,), feeds = slots(X[0, 0])
+    layer = layers.Linear(8, 8, init.GenHeNormal(), bias, ht.tanh_op)
+    executor = ht.Executor([layer(layer(x))])
+    assert list(executor.state_dict()) == ["linear_weight", "linear_bias"][: 1 + bias]
+    executor.load_dict({"linear_bias": np.ones(8)}, strict=False)
+    w = executor.state_dict()["linear_weight"]
+    exact = np.tanh(np.tanh(X[0, 0] @ w + bias) @ w + bias)
+    assert error(executor.run(feed_dict=feeds)[0], exact) < 1e-5
+
+
+def test_a_given_weight_is_in_by_out():
+    (x,), feeds = slots(X[0, 0])
+    (y,), _ = run([layers.Linear(8, 2, ht.Variable("w", np.eye(8, 2)))(x)], feeds)
+    np.testing.assert_array_equal(y, X[0, 0, :, :2])
+
+
+def test_batch_norm_keeps_one_set_of_statistics_and_takes_the_ops_keywords():
+    (x,), feeds = slots(X)
+    layer = layers.BatchNorm(8, bias=False, name="bn", momentum=0.5, eps=1, data_format="NHWC")
+    (y, _), executor = run([layer(x), layer(x + 4)], feeds, inference=False)
+    mean, var = X.mean((0, 1, 2)), X.var((0, 1, 2))
+    assert error(y, (X - mean) / np.sqrt(var + 1)) < 1e-5
+    state = executor.state_dict()
+    assert set(state) == {"bn_weight", "bn_running_mean", "bn_running_var"}
+    assert error(state["bn_running_mean"], mean / 4 + (mean + 4) / 2) < 1e-5
+    (frozen,), _ = run([layer(x, training=False)], feeds, inference=False)
+    assert error(frozen, X / 2**0.5) < 1e-6
+
+
+def test_batch_norm_statistics_do_not_depend_on_where_it_was_first_used():
+    layer = layers.BatchNorm(3, scale=False, bias=False, momentum=None)
+    layer(ht.placeholder_op("unused"))
+    (x,), feeds = slots(X)
+    _, executor = run([layer(x)], feeds, inference=False)
+    assert error(executor.state_dict()["batchnorm_running_mean"], X.mean((0, 2, 3))) < 1e-5
+
+
+@pytest.mark.parametrize("dtype, kept", [(np.float64, np.float64), (ml_dtypes.bfloat16, "f4")])
+def test_batch_norm_statistics_suit_the_data(dtype, kept):
+    layer = layers.BatchNorm(3)
+    assert layer(ht.placeholder_op("x", dtype=dtype)).dtype == dtype
+    assert layer.running_var.dtype == kept
+
+
+def test_layers_without_variables():
+    (x,), feeds = slots(X)
+    chain = layers.Sequence(layers.Relu(), layers.Identity(), layers.Reshape((4, -1)), ht.sqrt_op)
+    pools = layers.MaxPool2d(2, 2), layers.AvgPool2d((3, 2), (3, 2))
+    (flat, highest, mean), _ = run([layer(x) for layer in (chain, *pools)], feeds)
+    assert error(flat, np.maximum(X, 0).reshape(4, -1) ** 0.5) < 1e-6
+    assert error(highest, X.reshape(4, 3, 3, 2, 4, 2).max((3, 5))) == 0
+    assert error(mean, X.reshape(4, 3, 2, 3, 4, 2).mean((3, 5))) < 1e-6
+
+
+def test_dropout_takes_the_share_to_drop():
+    (x,), feeds = slots(np.ones(4000, np.float32))
+    (y,), _ = run([layers.DropOut(0.2)(x)], feeds, inference=False, seed=0)
+    assert set(y) == {0, 1.25} and np.mean(y == 0) == pytest.approx(0.2, abs=0.03)
+    assert layers.DropOut(0)(x) is x
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: layers.Conv2d(0, 1, 1), "in_channels must be"),
+        (lambda: layers.Linear(1, 1, activation="gelu"), "activation must be"),
+        (lambda: layers.Linear(1, 1, initializer=0.1), "initializer must be"),
+        (lambda: layers.Linear(1, 2, init.ones((2, 1))), r"must be of shape \(1, 2\)"),
+        (lambda: layers.BatchNorm(3, "bn1"), "pass the name as name="),
+        (lambda: layers.DropOut(1), "p must be below 1"),
+        (lambda: layers.Sequence(layers.Relu), "each layer must be"),
+    ],
+)
+def test_bad_arguments_point_at_the_users_line(make, message):
+    with pytest.raises(ht.GraphError, match=f"(?s){message}.*test_layers.py"):
+        make()
+
+
+def test_a_misspelt_batch_norm_keyword_fails_at_once():
+    with pytest.raises(TypeError, match="momentun"):
+        layers.BatchNorm(3, momentun=0.5)
