@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import html
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -129,6 +132,19 @@ class Op:
     def __repr__(self) -> str:
         return self.name
 
+    def _repr_html_(self) -> str:
+        facts = {
+            "name": self.name,
+            "op": self.op_type,
+            "shape": "?" if self.static_shape is None else self.static_shape,
+            "dtype": self.dtype if self.dtypes else "",
+            "inputs": ", ".join(node.name for node in self.inputs),
+            "origin": self.origin,
+        }
+        cell = '<tr><th>{}</th><td style="text-align: left">{}</td></tr>'
+        rows = (cell.format(key, html.escape(str(fact))) for key, fact in facts.items())
+        return f"<table>{''.join(rows)}</table>"
+
     def __bool__(self) -> NoReturn:
         raise self.error(GraphTypeError, "a node has no truth value; run it, or use where_op")
 
@@ -170,3 +186,17 @@ class Op:
 
     def __neg__(self) -> Op:
         return builders["*"](self, -1)
+
+
+def rewired(node: Op, stand_ins: Mapping[Op, Op], **attributes: Any) -> Op:
+    """A new node with this one's name and line, which reads stand-ins where there are any."""
+    other = copy.copy(node)
+    state = other.__dict__
+    for key, value in node.__dict__.items():
+        if isinstance(getattr(type(node), key, None), functools.cached_property):
+            del state[key]
+        elif isinstance(value, Op):  # a user's op may keep its inputs under names of its own
+            state[key] = stand_ins.get(value, value)
+    inputs = tuple(stand_ins.get(source, source) for source in node.inputs)
+    state.update(attributes, id=next(_ids), inputs=inputs)
+    return other

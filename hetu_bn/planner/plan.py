@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from hetu_bn.graph.node import Op
 from hetu_bn.ir import Options, Step, Value
 from hetu_bn.placement import Context
-from hetu_bn.planner.table import plan_table
+from hetu_bn.planner.table import Table, plan_table
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Plan:
     options: Options
     training: bool
@@ -30,7 +30,15 @@ class Plan:
         fetched = [value for value in self.results if value is not None]
         return [*fetched, *self.writes.values(), *self.reports]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         mode = "training" if self.training else "inference"
-        summary = f"{mode}, {len(self.steps)} steps, peak {self.peak_bytes:,} bytes"
-        return f"{plan_table([*self.prepare, *self.steps])}\n{summary}"
+        return f"<{mode} plan: {len(self.steps)} steps, peak {self.peak_bytes:,} bytes>"
+
+    def __str__(self) -> str:
+        return str(self._table())
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+    def _table(self) -> Table:
+        return plan_table([*self.prepare, *self.steps], repr(self).strip("<>"))

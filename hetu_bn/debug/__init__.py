@@ -1,0 +1,18 @@
+"""Looking at graphs and plans, and finding faults and time in them. See docs/debugging.md."""
+
+from hetu_bn.debug.dot import draw, to_dot
+from hetu_bn.debug.health import batch_norm_health
+from hetu_bn.debug.statistics import recompute_running_statistics
+from hetu_bn.debug.tables import summary
+from hetu_bn.debug.timing import profile
+from hetu_bn.debug.watching import watch
+
+__all__ = [
+    "batch_norm_health",
+    "draw",
+    "profile",
+    "recompute_running_statistics",
+    "summary",
+    "to_dot",
+    "watch",
+]

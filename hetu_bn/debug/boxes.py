@@ -1,0 +1,122 @@
+"""What a picture shows: boxes for nodes or steps, with name scopes collapsed into one box each."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from hetu_bn.debug.tables import FeedShapes, in_creation_order, infer_shapes
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.variables import Leaf, VariableOp
+from hetu_bn.ir import Step, Value
+from hetu_bn.ops.optimizer import OptimizerOp
+from hetu_bn.planner.plan import Plan
+from hetu_bn.planner.rewrite import writes_of
+from hetu_bn.planner.table import fused_nodes, subject
+
+Scope = tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Box:
+    kind: str  # "op", "feed", "variable", or "scope" for a collapsed one
+    part: str
+    scope: Scope
+    lines: list[str]
+    shape: str = ""
+    tooltip: str = ""
+    backends: Counter[str] = field(default_factory=Counter)  # steps on each
+    sources: list["Box"] = field(default_factory=list)
+
+
+def _box(node: Op, op_type: str | None, shape: str) -> Box:
+    """Without `op_type`, the box of a leaf."""
+    kind = "op" if op_type else "variable" if isinstance(node, VariableOp) else "feed"
+    lines = [node.name, op_type] if op_type and op_type not in node.name else [node.name]
+    origin = node.origin
+    if origin.source:
+        lines.append(f"{origin.part} of {origin.source}")
+    tooltip = f"{os.path.basename(origin.file)}:{origin.line}"
+    return Box(kind, origin.part, origin.scope, lines, shape, tooltip)
+
+
+def graph_boxes(nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None) -> list[Box]:
+    order = in_creation_order(nodes)
+    shapes = infer_shapes(order, feed_shapes)
+    boxes: dict[Op, Box] = {}
+    for node in order:
+        if not (isinstance(node, VariableOp) and node.kind == "slot"):
+            op_type = None if isinstance(node, Leaf) else node.op_type
+            boxes[node] = _box(node, op_type, shapes[node].strip("?"))
+            inputs = node.inputs[1:] if isinstance(node, OptimizerOp) else node.value_inputs
+            boxes[node].sources = [boxes[source] for source in inputs if source in boxes]
+    return list(boxes.values())
+
+
+def plan_boxes(plan: Plan) -> list[Box]:
+    boxes: dict[Step | Value, Box] = {}
+    first_reader: dict[Value, Box] = {}
+
+    def source(value: Value) -> Box:
+        key = value.producer if value.producer in boxes else value.root
+        assert key is not None
+        if key not in boxes:
+            boxes[key] = _box(value.root.node, None, str(value.root.shape))
+        return boxes[key]
+
+    for step in (*plan.prepare, *plan.steps):
+        shape = str(step.results[0].shape) if step.results and not writes_of(step) else ""
+        box = _box(subject(step), step.op_type, shape)
+        box.lines += [f"+ {node.name}" for node in fused_nodes(step)]
+        box.backends[step.backend] += 1
+        details = box.tooltip, step.backend, step.implementation, step.fallback_reason
+        box.tooltip = ", ".join(filter(None, details))
+        written = writes_of(step)
+        box.sources = [source(value) for i, value in enumerate(step.inputs) if i not in written]
+        for value in step.inputs:  # a copy of a weight belongs with the step that asked for it
+            if isinstance(value.node, VariableOp) and value.producer and not value.producer.nodes:
+                source(value).part = first_reader.setdefault(value, box).part
+        boxes[step] = box
+    for value in filter(None, plan.results):
+        source(value)
+    return list(boxes.values())
+
+
+def collapsed(boxes: Sequence[Box], depth: int, expand: Collection[Scope], unit: str) -> list[Box]:
+    """Scopes stay open down to `depth`, and on the way to and inside each of `expand`."""
+
+    def is_open(scope: Scope) -> bool:
+        related = (scope[: len(path)] == path[: len(scope)] for path in expand)
+        return len(scope) <= depth or any(related)
+
+    groups: dict[tuple[str, Scope], Box] = {}
+    sizes: Counter[Box] = Counter()
+    shown: dict[Box, Box] = {}
+    for box in boxes:
+        prefixes = (box.scope[: n + 1] for n in range(len(box.scope)))
+        closed = next((scope for scope in prefixes if not is_open(scope)), None)
+        if closed is None:
+            shown[box] = Box(**{**vars(box), "sources": []})
+            continue
+        if box.part == "update":  # these hardly depend on each other, and would stand in a row
+            closed = ("layers' state",)
+        if (box.part, closed) not in groups:
+            groups[box.part, closed] = Box("scope", box.part, closed[:-1], [closed[-1]])
+        group = shown[box] = groups[box.part, closed]
+        group.backends += box.backends
+        sizes[group] += box.kind == "op"
+    for group, size in sizes.items():
+        group.lines.append(f"{size} {unit}{'' if size == 1 else 's'}")
+    # Weights are read again by the gradient and the update; those edges would hide the rest.
+    read = {source for box in boxes if box.part == "forward" for source in box.sources}
+    for box in boxes:
+        for source in box.sources:
+            if source.kind == "variable" and source in read and box.part != "forward":
+                continue
+            if shown[source] is shown[box]:
+                continue
+            if shown[source] not in shown[box].sources:
+                shown[box].sources.append(shown[source])
+            if source.part == box.part == "forward":  # a scope has the shape of what leaves it
+                shown[source].shape = source.shape
+    return list(dict.fromkeys(shown.values()))

@@ -1,0 +1,157 @@
+"""The usual reasons why a network with batch norm trains well and then fails in inference."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hetu_bn.debug.statistics import on_batch_statistics, peek
+from hetu_bn.dtypes import Array
+from hetu_bn.graph.builtin import present
+from hetu_bn.graph.node import Op
+from hetu_bn.ops.arithmetic import AddOp
+from hetu_bn.ops.batch_norm.functions import batch_normalization_op
+from hetu_bn.ops.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.unary import ReluOp
+from hetu_bn.planner.table import Table
+from hetu_bn.runtime.executor import Executor
+
+_FEWEST_VALUES = 16
+_REMEDIES = {
+    "not finite": "find the first NaN or infinity with Executor(..., check_numerics=True)",
+    "never updated": "train with this executor's variables, load them, or recompute them",
+    "gap": "call debug.recompute_running_statistics, or train on with a larger momentum",
+    "few values": "use larger batches, sync=True across ranks, or training=False",
+    "constant channels": "their input hardly varies, so any change in inference is magnified",
+    "dead channels": "their scale is 0 or the ReLU after them never fires; try a lower rate",
+}
+
+
+@dataclass(frozen=True)
+class LayerHealth:
+    node: Op
+    values_per_channel: int
+    # Both for the worst channel: |batch - running| in running standard deviations; batch / running.
+    mean_gap: float
+    variance_ratio: float
+    constant_channels: list[int]
+    dead_channels: list[int]
+    problems: list[str]  # keys of _REMEDIES
+
+
+@dataclass(frozen=True, repr=False)
+class HealthReport:
+    layers: list[LayerHealth]
+
+    @property
+    def healthy(self) -> bool:
+        return not any(layer.problems for layer in self.layers)
+
+    def __repr__(self) -> str:
+        return str(self._table())
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+    def _table(self) -> Table:
+        figures = ["values/channel", "mean gap", "variance ratio", "constant", "dead"]
+        rows = [
+            [
+                layer.node.name,
+                layer.values_per_channel,
+                f"{layer.mean_gap:.2f}",
+                f"{layer.variance_ratio:.3g}",
+                len(layer.constant_channels),
+                len(layer.dead_channels),
+                ", ".join(layer.problems) or "none",
+            ]
+            for layer in self.layers
+        ]
+        found = {problem for layer in self.layers for problem in layer.problems}
+        notes = [f"{problem}: {text}" for problem, text in _REMEDIES.items() if problem in found]
+        return Table.of(["layer", *figures, "problems"], rows, figures, notes)
+
+
+def _probes(layer: BatchNormOp, readers: Mapping[Op, Sequence[Op]]) -> dict[str, Op]:
+    """The nodes whose values tell how this layer is doing."""
+    given, measuring = layer.given, layer
+    if not layer.settings.training:  # a frozen layer does not look at its batch
+        measuring = batch_normalization_op(
+            given["x"],
+            None,
+            None,
+            data_format=layer.settings.data_format,
+            training=True,
+            running_mean=layer.running_mean,
+            running_var=layer.running_var,
+            mask=given.get("mask"),
+        )
+    after = readers[layer]
+    if len(after) == 1 and isinstance(after[0], AddOp):
+        after = readers[after[0]]
+    rectified = len(after) == 1 and isinstance(after[0], ReluOp) and after[0].slope == 0
+    return present(
+        stats=measuring.stats,
+        mean=layer.running_mean,
+        var=layer.running_var,
+        scale=given.get("scale"),
+        relu=after[0] if rectified else None,
+    )
+
+
+def _judge(layer: BatchNormOp, values: Mapping[str, Array]) -> LayerHealth:
+    mean, var, counts = values["stats"]
+    running_mean, running_var = (
+        values[role].astype(np.float64).ravel() for role in ("mean", "var")
+    )
+    n, eps = int(min(counts, default=0)), max(layer.eps, 1e-30)
+    gap = np.max(np.abs(mean - running_mean) / np.sqrt(running_var + eps), initial=0)
+    ratios = np.append((var * n / max(n - 1, 1) + eps) / (running_var + eps), 1)
+    ratio = ratios[np.argmax(np.abs(np.log(ratios)))]
+    # Beyond these, a gap is both large and more than the chance of one batch explains.
+    noise = 4 / math.sqrt(max(n - 1, 1))
+    apart = gap > 0.5 + noise or abs(np.log(ratio)) > math.log(2) + 2 * noise
+
+    constant = (var <= eps / 100) & (n > 1)
+    dead = np.abs(values.get("scale", np.ones_like(mean))).ravel() < 1e-6
+    if "relu" in values and n >= _FEWEST_VALUES:
+        fired = np.moveaxis(values["relu"] != 0, layer.settings.axis, 0)
+        if len(fired) == len(dead):  # unless an add in between has broadcast the channels
+            dead |= ~fired.any(axis=tuple(range(1, fired.ndim))) & ~constant
+    found = {
+        "not finite": not np.isfinite([mean, var, running_mean, np.sqrt(running_var)]).all(),
+        "never updated": (running_mean == 0).all() and (running_var == 1).all(),
+        "gap": n > 1 and apart,
+        "few values": n < _FEWEST_VALUES and layer.settings.training is not False,
+        "constant channels": constant.any(),
+        "dead channels": dead.any(),
+    }
+    channels = np.flatnonzero(constant).tolist(), np.flatnonzero(dead).tolist()
+    problems = [problem for problem, is_so in found.items() if is_so]
+    return LayerHealth(layer, n, float(gap), float(ratio), channels[0], channels[1], problems)
+
+
+def batch_norm_health(
+    executor: Executor, name: str = "default", feed_dict: Mapping[Op, Any] | None = None
+) -> HealthReport:
+    """Holds one batch against each batch norm's running statistics. No state changes."""
+    twins = on_batch_statistics(executor, name)
+    readers = defaultdict(list)
+    for node in twins.values():
+        if node.origin.part == "forward" and not node.output_index:
+            for source in node.value_inputs:
+                readers[source].append(node)
+    probes = {
+        layer: _probes(twin, readers)
+        for layer, twin in twins.items()
+        if isinstance(layer, BatchNormOp) and isinstance(twin, BatchNormOp)
+    }
+    nodes = [node for roles in probes.values() for node in roles.values()]
+    values = iter(peek(executor, name, nodes, feed_dict, inference=True))
+    with np.errstate(all="ignore"):
+        return HealthReport(
+            [_judge(layer, {r: next(values) for r in roles}) for layer, roles in probes.items()]
+        )

@@ -1,0 +1,165 @@
+"""Where the time of a run goes."""
+
+import functools
+import json
+import math
+import os
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hetu_bn.devices import Call, open_device
+from hetu_bn.graph.node import Op
+from hetu_bn.ir import Step
+from hetu_bn.ops.arguments import integer
+from hetu_bn.ops.convolution import Conv2dGradientOfDataOp, Conv2dGradientOfFilterOp, Conv2dOp
+from hetu_bn.ops.matmul import BatchMatMulOp
+from hetu_bn.placement import HOST, Context
+from hetu_bn.planner.table import Table, fused_nodes, subject
+from hetu_bn.runtime.executor import Executor
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One step, or all the steps of one op type."""
+
+    name: str
+    op_type: str
+    backend: str
+    seconds: float
+    share: float  # of the time in all steps, 0 to 1
+    flops: int  # 0 except for convolutions and matrix products
+    bytes: int  # each input read once and each output written once
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    steps: list[Timing]  # in the order they ran
+    op_types: list[Timing]  # slowest first
+    _events: list[dict[str, Any]]
+
+    @property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self.steps)
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Every timed run in Chrome's trace event format, which Perfetto opens."""
+        trace = {"traceEvents": self._events, "displayTimeUnit": "ms"}
+        Path(path).write_text(json.dumps(trace), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return "\n\n".join(self._tables())
+
+    def _repr_html_(self) -> str:
+        return "".join(table._repr_html_() for table in self._tables())
+
+    def _tables(self) -> list[Table]:
+        figures = ["ms", "share", "GFLOP/s", "GB/s"]
+        steps = [[t.name, t.op_type, t.backend, *_figures(t)] for t in self.steps]
+        kinds = [[t.op_type, t.backend, *_figures(t)] for t in self.op_types]
+        total = f"{self.seconds * 1e3:.3f} ms in {len(self.steps)} steps"
+        return [
+            Table.of(["name", "op", "back end", *figures], steps, figures),
+            Table.of(["op", "back end", *figures], kinds, figures, [total]),
+        ]
+
+
+def _figures(timing: Timing) -> list[str]:
+    rate = f"{(timing.flops or timing.bytes) / max(timing.seconds, 1e-9) / 1e9:.1f}"
+    rates = [rate, ""] if timing.flops else ["", rate]
+    return [f"{timing.seconds * 1e3:.3f}", f"{timing.share:.1%}", *rates]
+
+
+def _flops(step: Step) -> int:
+    """A multiplication and an addition for each term."""
+    op, inputs, outputs = step.op, step.inputs, step.outputs
+    if isinstance(op, BatchMatMulOp):
+        return 2 * outputs[0].size * inputs[0].shape[-2 if op.trans_A else -1]
+    if isinstance(op, Conv2dOp):
+        y, weight = outputs[0], inputs[1]
+    elif isinstance(op, Conv2dGradientOfDataOp):
+        y, weight = inputs
+    elif isinstance(op, Conv2dGradientOfFilterOp):
+        y, weight = inputs[1], outputs[0]
+    else:
+        return 0
+    return 2 * y.size * math.prod(weight.shape[1:])
+
+
+def _bytes(step: Step) -> int:
+    return sum(value.nbytes for value in {*step.inputs, *step.results})
+
+
+class _Clock:
+    """An observer that notes when each step starts and ends."""
+
+    def __init__(self) -> None:
+        self.spans: list[tuple[Step, float, float]] = []
+        self._waits: dict[Context, Call] = {HOST: lambda: None}
+
+    def __call__(self, step: Step, inputs: Sequence[Any], out: Sequence[Any], call: Call) -> None:
+        if step.device not in self._waits:
+            # A device works in the background; a copy to the host waits for it.
+            device = open_device(step.device)
+            self._waits[step.device] = functools.partial(device.to_host, device.allocate(1))
+        wait = self._waits[step.device]
+        wait()
+        start = time.perf_counter()
+        call()
+        wait()
+        self.spans.append((step, start, time.perf_counter()))
+
+
+def _event(step: Step, start: float, end: float) -> dict[str, Any]:
+    details = {
+        "op": step.op_type,
+        "back end": step.backend,
+        "implementation": step.implementation,
+        "fused with": ", ".join(node.name for node in fused_nodes(step)),
+        "origin": str(subject(step).origin),
+    }
+    times = {"ph": "X", "ts": start * 1e6, "dur": (end - start) * 1e6, "pid": 1, "tid": 1}
+    return {"name": subject(step).name, "cat": step.op.origin.part, **times, "args": details}
+
+
+def profile(
+    executor: Executor,
+    name: str = "default",
+    feed_dict: Mapping[Op, Any] | None = None,
+    *,
+    runs: int = 5,
+    inference: bool | None = None,
+) -> Profile:
+    """Each step's median time over `runs` runs, after one to warm up. No state changes."""
+    runs, clock = integer("runs", runs, 1), _Clock()
+    with executor._store.lock:
+        executor._run(name, None, feed_dict, inference, clock, commit=False)
+        clock.spans.clear()
+        for _ in range(runs):
+            executor._run(name, None, feed_dict, inference, clock, commit=False)
+    samples = defaultdict(list)
+    for step, start, end in clock.spans:
+        samples[step].append(end - start)
+    seconds = {step: statistics.median(times) for step, times in samples.items()}
+    total = sum(seconds.values()) or 1.0
+
+    def timing(label: str, steps: Sequence[Step]) -> Timing:
+        spent = sum(seconds[step] for step in steps)
+        backends = ", ".join(dict.fromkeys(step.backend for step in steps))
+        work = sum(map(_flops, steps)), sum(map(_bytes, steps))
+        return Timing(label, steps[0].op_type, backends, spent, spent / total, *work)
+
+    by_type = defaultdict(list)
+    for step in seconds:
+        by_type[step.op_type].append(step)
+    kinds = [timing(op_type, steps) for op_type, steps in by_type.items()]
+    first = clock.spans[0][1] if clock.spans else 0.0
+    return Profile(
+        [timing(subject(step).name, [step]) for step in seconds],
+        sorted(kinds, key=lambda kind: -kind.seconds),
+        [_event(step, start - first, end - first) for step, start, end in clock.spans],
+    )

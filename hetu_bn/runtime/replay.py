@@ -1,0 +1,74 @@
+"""For observers: reading a step's values, and computing a step again with NumPy."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hetu_bn.backends.registry import choose
+from hetu_bn.devices import open_device
+from hetu_bn.dtypes import FLOAT64, FLOATS, Array, DType
+from hetu_bn.ir import Opaque, Options, Step, Value, plain, strides
+from hetu_bn.ops.planned import ReorderOp, TransferOp
+from hetu_bn.placement import HOST
+
+
+def host_copy(value: Value, array: Any) -> Array:
+    """A NumPy copy in the value's own shape, whatever its device and layout."""
+    if isinstance(value.layout, Opaque):
+        assert value.producer is not None
+        with value.node.deriving():
+            step = Step(ReorderOp(), [value], [value.sibling(value.order)], value.device, [])
+        (array,) = _run_once(step, value.producer.backend, [array])
+    return open_device(value.device).to_host(array)
+
+
+def host_copies(values: Sequence[Value], arrays: Sequence[Any]) -> list[Any]:
+    """None stays None."""
+    pairs = zip(values, arrays, strict=True)
+    return [None if array is None else host_copy(value, array) for value, array in pairs]
+
+
+def overwritten(step: Step) -> set[int]:
+    """The inputs whose memory may hold an output once the step has run."""
+    assert step.kernel is not None
+    return {index for indices in step.kernel.overwrites.values() for index in indices}
+
+
+def widest(dtype: DType) -> DType:
+    return FLOAT64 if dtype in FLOATS else dtype
+
+
+def reference(step: Step, inputs: Sequence[Array]) -> list[Any]:
+    """What the NumPy back end makes of these host inputs, with every float as float64."""
+    if isinstance(step.op, ReorderOp | TransferOp):
+        return list(inputs)
+
+    def on_host(value: Value) -> Value:
+        return Value(value.shape, widest(value.dtype), HOST, value.node, plain(value.shape))
+
+    wide = dataclasses.replace(
+        step,
+        inputs=list(map(on_host, step.inputs)),
+        outputs=list(map(on_host, step.outputs)),
+        device=HOST,
+        like=None,
+    )
+    with np.errstate(all="ignore"):
+        return _run_once(wide, "numpy", [x.astype(widest(x.dtype)) for x in inputs])
+
+
+def _run_once(step: Step, backend: str, inputs: Sequence[Any]) -> list[Any]:
+    kernel, _, _ = choose(step, Options(step.device, (backend,), threads=1))
+    device = open_device(step.device)
+
+    def blank(value: Value) -> Any:
+        steps = strides(value.shape, value.order, value.dtype.itemsize)
+        return device.view(device.allocate(value.nbytes), 0, value.shape, value.dtype, steps)
+
+    pairs = zip(step.outputs, step.needed, strict=True)
+    outputs = [blank(value) if needed else None for value, needed in pairs]
+    scratch = device.allocate(kernel.scratch_bytes) if kernel.scratch_bytes else None
+    kernel.bind(inputs, outputs, scratch)()
+    return outputs

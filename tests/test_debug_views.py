@@ -1,0 +1,222 @@
+"""Tables, pictures and the machine report."""
+
+import html.parser
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from resnet import resnet
+
+import hetu_bn as ht
+
+needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
+AWKWARD = [
+    'a"b',
+    "back\\slash\\",
+    "\\N \\G \\l",
+    "<script>alert(1)</script>",
+    "&amp; &#65; &",
+    "{a|b}",
+    '"]; evil [label="x',
+    "名前 é",
+]
+
+
+def block():
+    x = ht.placeholder_op("x", shape=(None, 3, 6, 6))
+    with ht.name_scope("block"):
+        conv = ht.conv2d_op(x, ht.init.he_normal((8, 3, 3, 3), name="filter"), padding=1)
+        scale, bias = ht.init.ones((8,), name="scale"), ht.init.zeros((8,), name="bias")
+        y = ht.relu_op(ht.batch_normalization_op(conv, scale, bias, name="bn"))
+    loss = ht.reduce_mean_op(y * y, None)
+    return x, conv, y, loss, ht.optim.SGDOptimizer().minimize(loss)
+
+
+def rows_of(table):
+    """Cuts the lines at the dashes under the header, which fails unless the columns align."""
+    header, dashes, *lines = str(table).split("\n")
+    spans = [match.span() for match in re.finditer("-+", dashes)]
+    titles = [header[a:b].strip() for a, b in spans]
+    return [
+        {title: line[a:b].strip() for title, (a, b) in zip(titles, spans, strict=True)}
+        for line in lines[:-1]
+    ]
+
+
+def texts_of(svg):
+    return [text.text for text in ElementTree.fromstring(svg).iterfind(".//{*}text")]
+
+
+def test_summary_lists_each_node_with_shape_type_and_parameters():
+    x, conv, y, loss, _ = block()
+    rows = {row["name"]: row for row in rows_of(ht.debug.summary([loss]))}
+    assert rows["filter"]["parameters"] == "216"
+    assert rows["bn_running_mean"]["parameters"] == ""
+    assert (rows["bn"]["op"], rows["bn"]["dtype"]) == ("BatchNormOp", "float32")
+    assert (rows["bn"]["shape"], rows["bn"]["scope"]) == ("(None, 8, 6, 6)", "block")
+    assert "padding=(1, 1)" in rows[conv.name]["attributes"]
+    assert ht.debug.summary(loss).endswith("232 trainable parameters")
+    assert rows_of(ht.debug.summary(y, {x: (5, 3, 6, 6)}))[-1]["shape"] == "(5, 8, 6, 6)"
+
+
+def test_a_planted_shape_error_names_its_node_and_line():
+    x = ht.placeholder_op("x")
+    good = ht.matmul_op(x, ht.init.ones((4, 5)))
+    planted = ht.matmul_op(good, ht.init.ones((6, 2)))  # the planted line
+    out = ht.relu_op(planted)
+    assert rows_of(ht.debug.summary(out))[-1]["shape"] == "?"
+    for attempt in [
+        lambda: ht.debug.summary(out, {x: (3, 4)}),
+        lambda: ht.debug.to_dot(out, feed_shapes={x: (None, 4)}),
+        lambda: ht.Executor([out]).run(feed_dict={x: np.ones((3, 4))}),
+    ]:
+        with pytest.raises(ht.ShapeError, match=rf"(?s)^{planted.name}: .*# the planted line"):
+            attempt()
+
+
+def test_the_plan_table_shows_what_each_step_does():
+    x, conv, y, loss, train = block()
+    plan = ht.Executor([loss, train]).plan(feed_shapes={x: (4, 3, 6, 6)})
+    rows = rows_of(plan)
+    assert [row["op"] for row in rows] == [step.op_type for step in plan.steps]
+    assert [row["back end"] for row in rows] == [step.backend for step in plan.steps]
+    assert [row["implementation"] for row in rows] == [step.implementation for step in plan.steps]
+    assert [row["fallback"] for row in rows] == [step.fallback_reason or "" for step in plan.steps]
+    convolution, bn = (next(r for r in rows if r["name"] == name) for name in (conv.name, "bn"))
+    assert (convolution["parameters"], convolution["bytes"]) == ("216", "4,608")
+    assert (convolution["shape"], convolution["dtype"]) == ("(4, 8, 6, 6)", "float32")
+    assert bn["layout"] == ("channels last" if convolution["back end"] == "onednn" else "plain")
+    assert bn["fused with"] == y.name
+    assert str(plan).endswith(f"peak {plan.peak_bytes:,} bytes")
+
+
+def test_tables_keep_one_line_per_node_and_align_wide_characters():
+    nodes = [ht.placeholder_op(name) for name in ("two\nlines\x1b[0m", "名前", "abcd")]
+    lines = ht.debug.summary(nodes).split("\n")
+    assert len(lines) == 6
+    assert lines[2].startswith("two\\nlines\\x1b[0m")
+    assert lines[3].replace("名前", "abcd") == lines[4]
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_names_stay_text_in_notebooks(name):
+    class Reader(html.parser.HTMLParser):
+        def handle_starttag(self, tag, attrs):
+            assert tag in ("table", "tr", "th", "td", "p")
+
+        def handle_data(self, data):
+            cells.append(data)
+
+    x = ht.placeholder_op("x", shape=(32, 3))
+    node, feeds = ht.batch_normalization_op(x, None, None, name=name), {x: np.ones((32, 3))}
+    executor = ht.Executor([node], backends=["numpy"])
+    reports = ht.debug.profile(executor, feed_dict=feeds, runs=1), ht.debug.summary(node)
+    health = ht.debug.batch_norm_health(executor, feed_dict=feeds)
+    for shown in (node, executor.plan(), health, *reports):
+        cells = []
+        Reader().feed(shown._repr_html_())
+        assert name in cells
+
+
+@needs_graphviz
+@pytest.mark.parametrize("depth", [0, 1])
+def test_names_stay_text_in_pictures(depth):
+    nodes = []
+    for name in AWKWARD:
+        with ht.name_scope(name):
+            nodes.append(ht.relu_op(ht.placeholder_op(name, shape=(2,))))
+    nodes.append(ht.relu_op(ht.placeholder_op("\0\n" + "long" * 9000, shape=(2,))))
+    for drawn in (nodes, ht.Executor(nodes).plan()):
+        texts = texts_of(ht.debug.draw(drawn, depth=depth)._repr_svg_())
+        assert [texts.count(name) for name in AWKWARD] == [1 + depth] * len(AWKWARD)
+
+
+@needs_graphviz
+def test_draw_writes_svg_and_png(tmp_path):
+    x, conv, y, loss, train = block()
+    plan = ht.Executor([loss, train]).plan(feed_shapes={x: (4, 3, 6, 6)})
+    ht.debug.draw(plan, tmp_path / "plan.svg")
+    texts = texts_of((tmp_path / "plan.svg").read_text())
+    assert {"forward", "gradient", "update", "block", "bn", f"+ {y.name}"} <= set(texts)
+    assert {step.backend for step in plan.steps} <= set(texts)
+    picture = ht.debug.draw([loss, train], str(tmp_path / "graph.PNG"))
+    assert picture._repr_png_() == (tmp_path / "graph.PNG").read_bytes()
+    assert picture._repr_png_().startswith(b"\x89PNG")
+
+
+def test_each_back_end_has_its_own_colour_and_each_part_its_own_frame():
+    x, _, _, loss, train = block()
+    plan = ht.Executor([loss, train]).plan(feed_shapes={x: (4, 3, 6, 6)})
+    dot = ht.debug.to_dot(plan)
+    legend = dict(re.findall(r'k\d+ \[label="(\w+)".* color="(#\w+)"', dot))
+    assert len(set(legend.values())) == len({step.backend for step in plan.steps}) > 1
+    frames = dict(re.findall(r"(?s)cluster_([a-z]+) \{(.*?)(?=subgraph cluster_[a-z]|\Z)", dot))
+    for op_type, part in [("Conv2dOp", "forward"), ("BatchNormGradientOp", "gradient")]:
+        (step,) = (step for step in plan.steps if step.op_type == op_type)
+        (line,) = (line for line in frames[part].split("\n") if f'"{step.op.name}\\n' in line)
+        assert legend[step.backend] in line
+    assert "UpdateOp" in frames["update"]
+
+
+def test_a_resnet_collapses_to_its_blocks_and_any_block_opens():
+    x = ht.placeholder_op("x", shape=(2, 3, 8, 8))
+    loss = ht.reduce_mean_op(resnet(x), None)
+    nodes = [loss, ht.optim.SGDOptimizer().minimize(loss)]
+
+    def boxes(**options):
+        return re.findall(r'^n\d+ \[label="([^\\"]*)', ht.debug.to_dot(nodes, **options), re.M)
+
+    assert len(boxes()) < 40
+    assert boxes().count("block21") == 2  # forward and gradient
+    assert "block21_a_bn" in boxes(expand=["block21"])
+    assert "block22_a_bn" not in boxes(expand=["block21"])
+    assert len(boxes(depth=1)) > 300
+    with pytest.raises(ht.GraphError, match="among the scopes.*block00"):
+        boxes(expand=["block99"])
+
+
+def test_draw_refuses_clearly(tmp_path, monkeypatch):
+    node = ht.relu_op(ht.placeholder_op("x"))
+    with pytest.raises(ht.GraphError, match=r"\.svg or \.png"):
+        ht.debug.draw(node, tmp_path / "graph.jpg")
+    with pytest.raises(ht.GraphTypeError, match="must hold nodes"):
+        ht.debug.to_dot("graph")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ht.HetuError, match="apt install graphviz"):
+        ht.debug.draw(node, tmp_path / "graph.svg")
+    assert not list(tmp_path.iterdir())
+    assert node.name in ht.debug.to_dot(node)
+
+
+def machine_report(**environment):
+    command = [sys.executable, "-m", "hetu_bn"]
+    options = {"cwd": Path(__file__).parents[1], "env": {**os.environ, **environment}}
+    table, _, remedies = subprocess.check_output(command, text=True, **options).partition("\n\n")
+    rows = {row["what"]: row for row in rows_of(table.strip() + "\n")}
+    return rows, dict(line.split(": ", 1) for line in remedies.splitlines())
+
+
+def test_the_machine_report_says_what_it_found_and_where():
+    rows, _ = machine_report(OMP_NUM_THREADS="1")
+    assert rows["hetu_bn"]["found"] == ht.__version__
+    assert rows["numpy"]["found"] == np.__version__
+    assert rows["oneDNN"]["found"].startswith("3.")
+    assert all(Path(rows[name]["where"]).is_file() for name in ("oneDNN", "OpenMP"))
+    assert rows["threads"]["found"].startswith("1 of ")
+    assert {"instruction set", "cpu:0", "gpu:0"} <= set(rows)
+
+
+def test_the_machine_report_has_a_remedy_for_each_missing_thing(tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('broken on purpose')")
+    rows, remedies = machine_report(
+        PATH=str(tmp_path), PYTHONPATH=str(tmp_path), HETU_BN_ONEDNN=str(tmp_path / "none.so")
+    )
+    assert set(remedies) == {name for name, row in rows.items() if row["found"] == "missing"}
+    assert all("install" in remedies[name] for name in ("oneDNN", "Graphviz", "back end numba"))
+    assert "broken on purpose" in remedies["numba"]
