@@ -1,0 +1,182 @@
+"""Fast back ends against the NumPy reference."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hetu_bn.debug.statistics import peek
+from hetu_bn.debug.tables import in_creation_order
+from hetu_bn.devices import Call
+from hetu_bn.dtypes import BFLOAT16, FLOAT64, FLOATS, Array, DType, widened
+from hetu_bn.graph.node import Op, rewired
+from hetu_bn.graph.traversal import as_nodes
+from hetu_bn.ir import Step
+from hetu_bn.ndarray import accept
+from hetu_bn.ops.arguments import number
+from hetu_bn.placement import HOST, Ctx
+from hetu_bn.planner.plan import Plan
+from hetu_bn.planner.table import fused_nodes, subject
+from hetu_bn.runtime.executor import Executor
+from hetu_bn.runtime.feeds import require_slots
+from hetu_bn.runtime.replay import host_copies, host_copy, overwritten, reference
+
+
+def _epsilon(dtype: DType) -> float:
+    return 2**-7 if dtype == BFLOAT16 else float(np.finfo(dtype).eps)
+
+
+def default_tolerance(dtypes: Sequence[DType]) -> float:
+    """For values computed from these types, relative to the largest of them."""
+    floats = [dtype for dtype in dtypes if dtype in FLOATS]
+    return max((1e-10 if d == FLOAT64 else max(1e-4, 2 * _epsilon(d)) for d in floats), default=0)
+
+
+def difference(got: Array, exact: Array, tolerance: float, slack: Any = 0) -> str | None:
+    """How `got` differs, if that is by more than tolerance * max |exact| + slack."""
+    if got.shape != exact.shape:
+        return f"shape {got.shape} where the reference has {exact.shape}"
+    with np.errstate(all="ignore"):
+        rounded = exact.astype(got.dtype).astype(FLOAT64)  # it may overflow or underflow
+        got, exact = got.astype(FLOAT64), exact.astype(FLOAT64)
+        allowed = tolerance * np.abs(exact[np.isfinite(exact)]).max(initial=0) + slack
+        error = np.abs(got - exact)
+    wrong = ~((error <= allowed) | (got == rounded) | (np.isnan(got) & np.isnan(exact)))
+    if not wrong.any():
+        return None
+    worst = tuple(map(int, np.unravel_index(np.argmax(np.where(wrong, error, -1)), got.shape)))
+    return (
+        f"{got[worst]:.8g} at {worst} where the reference has {exact[worst]:.8g}; "
+        f"{wrong.sum()} of {wrong.size} values differ"
+    )
+
+
+def _first_difference(
+    outputs: Sequence[Any],
+    evaluate: Callable[[Sequence[Array]], Sequence[Any]],
+    inputs: Sequence[Array],
+    tolerance: float,
+    noise: float,
+) -> tuple[int, str] | None:
+    """The first output that `evaluate` contradicts.
+
+    A sum that cancels, or a ReLU's gradient near 0, magnifies rounding without limit. So an output
+    may also be off by about as much as relative `noise` in the inputs moves the reference.
+    """
+    exact = evaluate(inputs)
+
+    @functools.cache
+    def shaken() -> list[Sequence[Any]]:
+        rng, results = np.random.default_rng(0), []
+        for _ in range(3):
+            # Whole numbers are exact, and may be class indices.
+            moves = [noise * x * (x != np.round(x)) * rng.choice([-1, 1], x.shape) for x in wide]
+            for sign in (1, -1):
+                triples = zip(inputs, wide, moves, strict=True)
+                results.append(evaluate([w + sign * m if m.any() else x for x, w, m in triples]))
+        return results
+
+    wide = [x.astype(FLOAT64) for x in inputs]
+    for index, got in enumerate(outputs):
+        if got is not None and difference(got, exact[index], tolerance):
+            with np.errstate(all="ignore"):
+                moved = [np.abs(r[index].astype(FLOAT64) - exact[index]) for r in shaken()]
+            spread = np.nan_to_num(np.max(moved, axis=0), posinf=0)
+            if problem := difference(got, exact[index], tolerance, 4 * (spread + spread.mean())):
+                return index, problem
+    return None
+
+
+def _check_step(
+    tolerance: float | None, step: Step, inputs: Sequence[Any], outputs: Sequence[Any], call: Call
+) -> None:
+    """An observer. The reference gets the step's own inputs, so earlier rounding cannot add up."""
+    if step.backend == "numpy":
+        call()
+        return
+    before = host_copies(step.inputs, inputs)
+    call()
+    dtypes = [value.dtype for value in (*step.inputs, *step.results)]
+    found = _first_difference(
+        host_copies(step.outputs, outputs),
+        functools.partial(reference, step),
+        before,
+        default_tolerance(dtypes) if tolerance is None else tolerance,
+        noise=16 * max(_epsilon(widened(dtype)) for dtype in dtypes or [FLOAT64]),
+    )
+    if found:
+        raise _Diverged(step, f"gives {found[1]}" + (f" in output {found[0]}" if found[0] else ""))
+    reused = {step.inputs[index].root for index in overwritten(step)}
+    for value, array, old in zip(step.inputs, inputs, before, strict=True):
+        if value.root not in reused and host_copy(value, array).tobytes() != old.tobytes():
+            raise _Diverged(step, f"wrote into its input {value.node.name}")
+
+
+class _Diverged(Exception):
+    def __init__(self, step: Step, problem: str) -> None:
+        self.step, self.problem = step, problem
+
+    def report(self) -> AssertionError:
+        kernel = self.step.backend
+        if self.step.implementation:
+            kernel += f" ({self.step.implementation})"
+        if fused := fused_nodes(self.step):
+            kernel += f", fusing it with {', '.join(node.name for node in fused)},"
+        return subject(self.step).error(AssertionError, f"back end {kernel} {self.problem}")
+
+
+def _check_results(
+    executor: Executor,
+    nodes: Sequence[Op],
+    feed_dict: Mapping[Op, Any],
+    inference: bool | None,
+    tolerance: float | None,
+) -> None:
+    """Right kernels can still be wired wrongly, so this holds the whole plan against the graph."""
+    twins: dict[Op, Op] = {}
+    for node in in_creation_order(nodes):
+        twins[node] = rewired(node, twins, ctx=None)
+    fetches = [twins[node] for node in nodes]
+    plain = Executor(fetches, ctx=HOST, seed=0, backends=["numpy"], optimize=False)
+    results = peek(executor, "default", None, feed_dict, inference)
+    feeds = {twins[n]: accept(x, HOST, n.dtype) for n, x in feed_dict.items() if n in twins}
+    state = plain.state_dict()
+
+    def evaluate(inputs: Sequence[Array]) -> list[Any]:
+        plain.load_dict(dict(zip(state, inputs[len(feeds) :], strict=True)), strict=False)
+        return peek(plain, "default", None, dict(zip(feeds, inputs, strict=False)), inference)
+
+    if tolerance is None:
+        tolerance = default_tolerance([node.dtype for node in twins if node.dtypes])
+    inputs = [*feeds.values(), *state.values()]
+    if found := _first_difference(results, evaluate, inputs, tolerance, noise=tolerance):
+        problem = f"each kernel agrees with NumPy, but the plan as a whole gives {found[1]}"
+        raise nodes[found[0]].error(AssertionError, problem)
+
+
+def compare_backends(
+    nodes: Op | Sequence[Op],
+    feed_dict: Mapping[Op, Any],
+    *,
+    backends: Sequence[str] | None = None,
+    ctx: Ctx = None,
+    inference: bool | None = None,
+    tolerance: float | None = None,
+) -> Plan:
+    """Raises an AssertionError that names the first node on which `backends` and NumPy disagree.
+
+    Returns the plan that was checked, whose steps say which back ends ran.
+    """
+    fetches, feed_dict = as_nodes(nodes, "nodes"), require_slots(feed_dict)
+    tolerance = None if tolerance is None else number("tolerance", tolerance, 0, 1)
+    observer = functools.partial(_check_step, tolerance)
+    # Unfused first, so that a fused kernel is blamed only for what its parts get right.
+    for optimize in (False, True):
+        executor = Executor(fetches, ctx=ctx, seed=0, backends=backends, optimize=optimize)
+        try:
+            plan, _ = executor._run("default", None, feed_dict, inference, observer, commit=False)
+        except _Diverged as diverged:
+            raise diverged.report() from None
+    _check_results(executor, fetches, feed_dict, inference, tolerance)
+    return plan
