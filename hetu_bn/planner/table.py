@@ -97,9 +97,9 @@ def _layout(value: Value) -> str:
 
 
 def _parameters(step: Step) -> int:
-    """A library's copy of a weight still belongs to the weight's node."""
+    """The weights that the step computes with, in whatever format. A copy computes nothing."""
     weights = (v for v in step.inputs if isinstance(v.node, VariableOp) and v.node.trainable)
-    return sum(value.size for value in weights)
+    return sum(value.size for value in weights) if step.nodes else 0
 
 
 def plan_table(steps: Sequence[Step], note: str) -> Table:
