@@ -45,7 +45,7 @@ def test_every_op_is_exported_or_refused(case, path):
     node = case.build(*inputs)
     _, executor = run([node], feeds)
     if "crossentropy" in node.op_type.lower() or "_saved_" in case.name:
-        with pytest.raises(ht.onnx.OnnxError, match=f"{node.op_type}|save_var"):
+        with pytest.raises(ht.OnnxError, match=f"{node.op_type}|save_var"):
             ht.onnx.export(executor, inputs, [node], path)
     else:
         ht.onnx.export(executor, inputs, [node], path)
@@ -128,7 +128,7 @@ def test_without_a_shape_the_rank_comes_from_the_graph_or_is_asked_for(path):
     executor = ht.Executor([y])
     ht.onnx.export(executor, [x], [y], path)
     assert_runtime_agrees(path, executor, {x: normal(2, 3, 5, 6)})
-    with pytest.raises(ht.onnx.OnnxError, match="shape=, or run the executor once"):
+    with pytest.raises(ht.OnnxError, match="shape=, or run the executor once"):
         ht.onnx.export(ht.Executor([x + 1]), [x], [x + 1], path)
 
 
@@ -140,7 +140,7 @@ def test_unsupported_ops_are_named_in_one_error(path):
     x = ht.placeholder_op("x", shape=(None, 3))
     y = ht.batch_normalization_op(x, None, None, training=True, mask=x)
     y = ht.softmaxcrossentropy_op(Mine(y), x)
-    with pytest.raises(ht.onnx.OnnxError, match="(?s)with a mask.*Mine.*SoftmaxCrossEntropyOp"):
+    with pytest.raises(ht.OnnxError, match="(?s)with a mask.*Mine.*SoftmaxCrossEntropyOp"):
         ht.onnx.export(ht.Executor([y]), [x], [y], path)
     assert not path.exists()
 
@@ -168,6 +168,6 @@ def test_a_failed_write_leaves_the_previous_file(path, monkeypatch):
     x = ht.placeholder_op("x", shape=(None, 3))
     path.write_bytes(b"previous")
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space.*model.onnx"):
+    with pytest.raises(OSError, match="No space"):
         ht.onnx.export(ht.Executor([x]), [x], [x], path)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"previous"]

@@ -5,7 +5,7 @@ import importlib.util
 if importlib.util.find_spec("onnx") is None:
     raise ModuleNotFoundError("ht.onnx needs its extra: pip install 'hetu_bn[onnx]'", name="onnx")
 
-from hetu_bn.errors import OnnxError
 from hetu_bn.onnx.exporter import export
+from hetu_bn.onnx.importer import Model, load
 
-__all__ = ["OnnxError", "export"]
+__all__ = ["Model", "export", "load"]

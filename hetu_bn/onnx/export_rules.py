@@ -14,6 +14,7 @@ from hetu_bn.ops import arithmetic, basic, losses, matmul, reduction, reshaping,
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.convolution import Conv2dOp
 from hetu_bn.ops.pooling import AvgPool2dOp, MaxPool2dOp
+from hetu_bn.ops.sized import ReshapeBySizesOp, SamePadOp
 from hetu_bn.ops.window import Window
 
 OPSET = 20
@@ -146,6 +147,31 @@ def _argmax(w: Writer, node: reduction.ArgmaxOp) -> str:
     return w.cast(index, _INT64, node.dtype)
 
 
+def _reshape_by_sizes(w: Writer, node: ReshapeBySizesOp) -> str:
+    entries = []
+    for size, pairs in zip(node.to, node.factors, strict=True):
+        entries.append(w.constant([size]))
+        for index, axis in pairs:
+            length = w.shape_of(node.inputs[index], start=axis, end=axis + 1)
+            entries[-1] = w.emit("Mul", entries[-1], length)
+    shape = w.emit("Concat", *entries, axis=0)
+    return w.emit("Reshape", _operand(w, node), shape, allowzero=int(-1 not in node.to))
+
+
+def _same_pad(w: Writer, node: SamePadOp) -> str:
+    """SamePadding.margins, for the size that the runtime meets."""
+    padding, one = node.padding, w.constant(1)
+    last = w.emit("Sub", w.shape_of(node.inputs[0], start=2), one)
+    spare = w.emit("Mod", last, w.constant(padding.stride))
+    total = w.emit("Sub", w.constant([reach - 1 for reach in padding.reach]), spare)
+    total = w.emit("Max", total, w.constant(0))
+    less = w.emit("Div", total, w.constant(2))
+    margins = [less, w.emit("Sub", total, less)]
+    pads = w.emit("Concat", *margins[:: -1 if padding.odd_first else 1], axis=0)
+    fill = w.constant(node.fill, node.dtype)
+    return w.emit("Pad", _operand(w, node), pads, fill, w.constant([2, 3]))
+
+
 def _along_axis(w: Writer, node: reshaping.AlongAxisOp) -> str:
     rank = w.rank(node)
     shape = tuple(-1 if axis == node.axis % rank else 1 for axis in range(rank))
@@ -213,6 +239,8 @@ RULES: dict[type[Op], Rule] = {
     reduction.BroadcastToOp: _broadcast,
     reduction.ArgmaxOp: _argmax,
     reshaping.ReshapeOp: lambda w, node: w.reshape(_operand(w, node), node.to),
+    ReshapeBySizesOp: _reshape_by_sizes,
+    SamePadOp: _same_pad,
     reshaping.AlongAxisOp: _along_axis,
     reshaping.TransposeOp: _transpose,
     slicing.SliceOp: _slice,

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from hetu_bn import __version__
 from hetu_bn.dataloader import DataloaderOp
 from hetu_bn.dtypes import Array
 from hetu_bn.errors import OnnxError, ShapeError
+from hetu_bn.files import PathLike, replacing
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape, is_known
 from hetu_bn.graph.traversal import as_nodes, topo_sort
@@ -34,7 +34,7 @@ def export(
     executor: Executor,
     inputs: Op | Sequence[Op],
     outputs: Op | Sequence[Op],
-    path: str | os.PathLike[str],
+    path: PathLike,
 ) -> None:
     """The model takes `inputs`, with any size on their first axis, and gives `outputs`."""
     if not isinstance(executor, Executor):
@@ -51,7 +51,8 @@ def export(
     with executor._store.lock:
         shapes = _shapes(executor, sources, graph)
         weights = _weights(executor._store, graph, shapes)
-    _write(_model(sources, results, graph, shapes, weights).SerializeToString(), Path(path))
+    with replacing(Path(path)) as file:
+        file.write(_model(sources, results, graph, shapes, weights).SerializeToString())
 
 
 def _inference_graph(inputs: Sequence[Op], outputs: Sequence[Op]) -> dict[Op, Op]:
@@ -186,18 +187,3 @@ def _model(
         producer_name="hetu_bn",
         producer_version=__version__,
     )
-
-
-def _write(content: bytes, path: Path) -> None:
-    """Whatever goes wrong, a file that was there stays whole."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,0 +1,148 @@
+"""Turns an ONNX model into a graph that can be run and trained."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import checker, defs
+
+from hetu_bn.dtypes import FLOATS
+from hetu_bn.errors import OnnxError
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.variables import placeholder_op
+from hetu_bn.onnx import import_layers, import_math, import_shapes
+from hetu_bn.onnx.files import as_array, numpy_type, read_model
+from hetu_bn.onnx.reader import Call, Scope, Size, Value, require
+from hetu_bn.ops.basic import IdentityOp
+
+RULES: dict[str, Callable[[Call], Value | list[Op]]] = {
+    **import_layers.RULES,
+    **import_math.RULES,
+    **import_shapes.RULES,
+}
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+_OLDEST_OPSET = 7  # the first with NumPy's broadcasting
+# What the checker, NumPy and our own ops raise for a node that makes no sense.
+_NONSENSE = (checker.ValidationError, ArithmeticError, LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Model:
+    inputs: list[Op]
+    outputs: list[Op]
+    nodes: dict[str, Op]  # inputs, weights and inner values, by their names in the file
+
+
+def load(path_or_model: Any, *, freeze_batch_norm: bool = False) -> Model:
+    """The model's weights become variables. docs/onnx.md says what else becomes what."""
+    model = read_model(path_or_model)
+    require(model.graph.output, "this is not an ONNX model: it has no graph with outputs")
+    opset = next((o.version for o in model.opset_import if o.domain in _DEFAULT_DOMAINS), None)
+    newest = defs.onnx_opset_version()
+    if opset is None or not _OLDEST_OPSET <= opset <= newest:
+        raise OnnxError(f"the model's opset must be {_OLDEST_OPSET} to {newest}, got {opset}")
+    # An exporter fixes the batch at its example's size unless told not to, and training needs more.
+    with contextlib.suppress(OnnxError):
+        return _Import(model, Scope(opset, bool(freeze_batch_norm))).build(free_batch=True)
+    return _Import(model, Scope(opset, bool(freeze_batch_norm))).build(free_batch=False)
+
+
+class _Import:
+    """Goes on past a problem, leaving out what depends on it, so that one error names them all."""
+
+    def __init__(self, model: Any, scope: Scope) -> None:
+        self.graph = model.graph
+        self.scope = scope
+        self.problems: dict[str, list[str]] = {}  # with the places that have each
+        self.declared: set[str] = set()
+        self.read = {name for node in self.graph.node for name in node.input if name}
+        self.read.update(output.name for output in self.graph.output)
+        self.context = checker.C.CheckerContext()
+        self.context.ir_version = checker.DEFAULT_CONTEXT.ir_version
+        self.context.opset_imports = dict.fromkeys(_DEFAULT_DOMAINS, scope.opset)
+
+    def build(self, free_batch: bool) -> Model:
+        scope = self.scope
+        for tensor in self.graph.initializer:
+            with self._noting("initializer", tensor.name):
+                self._declare(tensor.name)
+                array = scope.values[tensor.name] = as_array(tensor)
+                if array.dtype in FLOATS and array.ndim:
+                    scope.weights.add(tensor.name)
+        inputs: list[Op] = []
+        # Older models list their initializers among the inputs.
+        for info in [info for info in self.graph.input if info.name not in self.declared]:
+            with self._noting("input", info.name):
+                self._declare(info.name)
+                inputs.append(self._input(info, free_batch, first=not inputs))
+        for proto in self.graph.node:
+            kind = proto.op_type
+            if proto.domain not in _DEFAULT_DOMAINS:
+                kind = f"{proto.domain}.{kind}"
+            with self._noting(kind, proto.name or next(iter(proto.output), "")):
+                self._convert(kind, proto)
+        outputs: list[Op] = []
+        for info in self.graph.output:
+            with self._noting("output", info.name):
+                if self._available(info.name):
+                    outputs.append(IdentityOp(scope.node(info.name), name=info.name))
+        if self.problems:
+            lines = (
+                f"\n  {problem} (at {at[0]!r}{f' and {len(at) - 1} more' if at[1:] else ''})"
+                for problem, at in self.problems.items()
+            )
+            raise OnnxError("the model cannot be loaded:" + "".join(lines))
+        computed = {name: value for name, value in scope.values.items() if isinstance(value, Op)}
+        return Model(inputs, outputs, scope.nodes | computed)
+
+    @contextlib.contextmanager
+    def _noting(self, kind: str, place: str) -> Iterator[None]:
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except _NONSENSE as error:
+            cause = str(error).partition("\n")[0]
+            self.problems.setdefault(f"{kind}: {cause}", []).append(place)
+
+    def _declare(self, *names: str) -> None:
+        repeated = self.declared.intersection(names)
+        self.declared.update(filter(None, names))
+        require(not repeated, f"{sorted(repeated)} must be defined only once")
+
+    def _available(self, name: str) -> bool:
+        require(name in self.declared, f"nothing before it defines {name!r}")
+        require(name in self.scope.values or self.problems, f"{name!r} depends on itself")
+        return name in self.scope.values
+
+    def _input(self, info: Any, free_batch: bool, first: bool) -> Op:
+        require(info.type.HasField("tensor_type"), "only tensors are supported")
+        tensor, scope = info.type.tensor_type, self.scope
+        sizes = [
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
+            for dim in tensor.shape.dim
+        ]
+        batch = sizes[0] if free_batch and len(sizes) > 1 else None
+        if batch and (first or (scope.batch and scope.batch[0] == batch)):
+            sizes[0] = None
+        shape = sizes if tensor.HasField("shape") else None
+        node = placeholder_op(info.name, dtype=numpy_type(tensor.elem_type), shape=shape)
+        if batch and first:
+            scope.batch = batch, Size(((node, 0),))
+        scope.values[info.name] = node
+        return node
+
+    def _convert(self, kind: str, proto: Any) -> None:
+        self._declare(*proto.output)
+        require(kind in RULES, "unsupported op")
+        checker.check_node(proto, self.context)
+        if not all(self._available(name) for name in proto.input if name):
+            return
+        call = Call(proto, self.scope)
+        result = RULES[kind](call)
+        require(not call.unread, f"attributes {sorted(call.unread)} are not supported")
+        values: list[Value] = [*result] if isinstance(result, list) else [result]
+        for index, name in enumerate(call.outputs[len(values) :], len(values)):
+            require(name not in self.read, f"output {index} is not supported")
+        self.scope.values.update(zip(call.outputs, values, strict=False))
