@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _NAMES = ("libgomp.so.1", "libomp.dylib", "libomp.so", "libiomp5.so")
 _pool_lost = False
@@ -36,6 +38,16 @@ def set_threads(count: int) -> int:
     if previous != count:
         library.omp_set_num_threads(count)
     return previous
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For making oneDNN primitives that each thread of a team will run on its own."""
+    previous = set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(previous)
 
 
 def note_fork() -> None:

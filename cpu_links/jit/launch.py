@@ -132,6 +132,9 @@ class Launcher:
         self._set(fields)
         return self._launch
 
+    def field(self, name: str) -> int:
+        return int(self._job[name][0])
+
     def _set(self, fields: dict[str, float]) -> None:
         record = self._job[0]
         for name, value in fields.items():

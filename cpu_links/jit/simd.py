@@ -152,6 +152,35 @@ def store(_: Any, address: Any, index: Any, count: Any, like: Any, value: Any) -
 
 
 @intrinsic
+def get(_: Any, address: Any) -> Any:
+    """A whole vector of float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], _of(ir.FloatType()).as_pointer()), align=1)
+
+    return Vector(types.float32)(types.int64), generate
+
+
+@intrinsic
+def put(_: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+
+    return types.void(types.int64, value), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Starts a cache line on its way to the second-level cache. Any address is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = builder.inttoptr(args[0], ir.IntType(8).as_pointer())
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
 def pointer(_: Any, address: Any, like: Any) -> Any:
     """An address as something to index, for scalar access."""
 

@@ -2,10 +2,14 @@
 
 from cpu_links.onednn.library import Arg
 from cpu_links.onednn.memory import Desc
-from cpu_links.onednn.primitive import Primitive, describe
+from cpu_links.onednn.primitive import Primitive, attributes, describe
 
 
-def matmul(left: Desc, right: Desc, bias: Desc | None, result: Desc) -> Primitive:
+def matmul(
+    left: Desc, right: Desc, bias: Desc | None, result: Desc, accumulate: bool = False
+) -> Primitive:
     """Binds left, right, bias if there is one, result."""
     args = [Arg.SRC, Arg.WEIGHTS, *[Arg.BIAS] * (bias is not None), Arg.DST]
-    return Primitive(describe("matmul", left, right, bias, result), args)
+    return Primitive(
+        describe("matmul", left, right, bias, result, attrs=attributes(accumulate)), args
+    )

@@ -58,7 +58,7 @@ class Primitive:
         return Desc("clone", found)
 
     @functools.cached_property
-    def _execute(self) -> Call:
+    def _execute(self) -> "functools.partial[int]":
         # Made on first use: this generates code, and a planner asks about more than it runs.
         primitive = Handle("primitive", "primitive_create", self.descriptor)
         stream = Handle("stream", "stream_create", engine(), _IN_ORDER_STREAM)
@@ -69,6 +69,16 @@ class Primitive:
         )
         call.__dict__["memories"] = self._memories
         return call
+
+    def execute_arguments(self) -> tuple[int, int, int, int]:
+        """What native code passes to dnnl_primitive_execute to run the latest binding."""
+        primitive, stream, count, table = self._execute.args
+        return (
+            primitive._as_parameter_.value,
+            stream._as_parameter_.value,
+            count,
+            ctypes.addressof(table),
+        )
 
     def bind(self, arrays: Sequence[Array], scratch: Array | None = None) -> Call:
         """Point the primitive at these arrays, which the caller keeps alive.

@@ -9,6 +9,7 @@ from cpu_links.onednn.elementwise import reorder
 from cpu_links.onednn.library import Arg
 from cpu_links.onednn.memory import Desc, dense
 from cpu_links.onednn.primitive import Primitive
+from hetu_bn.backends import registry
 from hetu_bn.backends.onednn.common import described, kernel, rule
 from hetu_bn.devices import Call, Host
 from hetu_bn.ir import CHANNELS_LAST, Kernel, Layout, Opaque, Options, Step, Value
@@ -27,6 +28,16 @@ def _problem(op: ConvolutionPass, x: Value, weight: Value, y: Value) -> Convolut
     return Convolution(source, result, weight.shape, *window, op.groups)
 
 
+def _winograd(op: ConvolutionPass, options: Options, x: Value, weight: Value) -> Kernel | None:
+    if not options.optimize or "numba" not in options.backends:
+        return None
+    if isinstance(registry.load("numba"), ImportError):
+        return None
+    from hetu_bn.backends.onednn import winograd
+
+    return winograd.offer(op, options, x, weight)
+
+
 def _filter_layout(problem: Convolution, primitive: Primitive, arg: Arg) -> Layout:
     desc = primitive.desc(arg)
     return Opaque("blocked", desc.nbytes, (desc, problem.grouped_filter_shape))
@@ -34,6 +45,8 @@ def _filter_layout(problem: Convolution, primitive: Primitive, arg: Arg) -> Layo
 
 @rule(Conv2dOp)
 def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
+    if faster := _winograd(op, options, step.inputs[0], step.inputs[1]):
+        return faster
     problem = _problem(op, step.inputs[0], step.inputs[1], step.outputs[0])
     adds = "residual" in op.roles
     primitive = problem.forward("bias" in op.roles, adds, op.slope)
@@ -58,6 +71,8 @@ def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
 @rule(Conv2dGradientOfDataOp)
 def backward_data(op: Conv2dGradientOfDataOp, step: Step, options: Options) -> Kernel:
     grad, weight = step.inputs
+    if faster := _winograd(op, options, step.outputs[0], weight):
+        return faster
     problem = _problem(op, step.outputs[0], weight, grad)
     primitive = problem.backward_data()
     layouts = {0: CHANNELS_LAST, 1: _filter_layout(problem, primitive, Arg.WEIGHTS)}
@@ -67,6 +82,8 @@ def backward_data(op: Conv2dGradientOfDataOp, step: Step, options: Options) -> K
 @rule(Conv2dGradientOfFilterOp)
 def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) -> Kernel:
     x, grad = step.inputs
+    if faster := _winograd(op, options, x, step.outputs[0]):
+        return faster
     problem = _problem(op, x, step.outputs[0], grad)
     primitive = problem.backward_filter()
     return kernel(
@@ -90,4 +107,8 @@ def _described_like(value: Value, other: Value) -> Desc:
 @rule(ReorderOp)
 def copy(op: ReorderOp, step: Step, options: Options) -> Kernel:
     source, result = step.inputs[0], step.outputs[0]
+    if isinstance(result.layout, Opaque) and result.layout.name == "winograd":
+        from hetu_bn.backends.onednn import winograd
+
+        return winograd.transform_filter(source, result.layout.details, options)
     return kernel(reorder(_described_like(source, result), _described_like(result, source)))

@@ -1,0 +1,48 @@
+"""Winograd convolution against float64, on shapes with ragged tiles and blocks."""
+
+import numpy as np
+import pytest
+from support import error, run, slots
+
+import hetu_bn as ht
+
+
+def convolutions(executor):
+    return [step for step in executor.plan().steps if step.op_type.startswith("Conv2d")]
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "padding", "threads"),
+    [
+        ((9, 16, 13, 14), 32, 1, 2),
+        ((40, 48, 8, 7), 16, 1, 3),
+        ((3, 16, 21, 30), 16, 0, 1),
+        ((5, 32, 14, 18), 80, (2, 1), 2),
+        ((1, 272, 24, 23), 96, 1, 1),
+    ],
+)
+def test_three_passes_with_bias_residual_and_relu(shape, filters, padding, threads):
+    rng = np.random.default_rng(0)
+    size = np.array(shape[2:]) + 2 * np.array(padding) - 2
+    shapes = shape, (filters, shape[1], 3, 3), (filters,), *[(shape[0], filters, *size)] * 2
+    arrays = [rng.standard_normal(each, np.float32) for each in shapes]
+    results = []
+    for dtype in (np.float64, np.float32):
+        (x, weight, bias, residual, dy), feeds = slots(*(array.astype(dtype) for array in arrays))
+        fused = ht.relu_op(ht.conv2d_add_bias_op(x, weight, bias, padding) + residual)
+        grads = ht.gradients(ht.conv2d_op(x, weight, padding), [x, weight], dy)
+        values, executor = run([fused, *grads], feeds, num_threads=threads)
+        results.append(values)
+    assert [step.implementation[:8] for step in convolutions(executor)] == ["winograd"] * 3
+    assert fused in convolutions(executor)[0].nodes
+    for want, got in zip(*results, strict=True):
+        assert error(got, want) < 1e-5
+
+
+@pytest.mark.parametrize("options", [{"optimize": False}, {"backends": ["onednn"]}])
+def test_direct_convolution_on_request(options):
+    (x,), feeds = slots(np.ones((16, 16, 16, 16), np.float32))
+    (y,), executor = run([ht.conv2d_op(x, ht.init.ones((16, 16, 3, 3)))], feeds, **options)
+    (step,) = convolutions(executor)
+    assert step.backend == "onednn" and "winograd" not in step.implementation
+    assert (y == 144).all()
