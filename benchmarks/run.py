@@ -1,0 +1,40 @@
+"""Times hetu_bn beside its peers. docs/performance.md explains the method."""
+
+import argparse
+import os
+
+from benchmarks import footprint, report, turns
+from benchmarks.works import GROUPS
+
+PARTS = [*GROUPS, "startup", "memory"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--without", nargs="+", choices=list(turns.CONTESTANTS)[1:], default=[])
+    parser.add_argument("--rounds", type=int, choices=range(2, 100), default=7, metavar="N")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--chart", help="where to write a PNG or SVG")
+    args = parser.parse_args()
+    turns.limit_threads(args.threads)
+    charted = {}
+    for part in args.only:
+        if part in GROUPS:
+            names = [name for name in turns.CONTESTANTS if name not in args.without]
+            field = turns.Field(names, args.threads)
+            try:
+                results = {work: field.race(work, args.rounds) for work in GROUPS[part]}
+            finally:
+                field.close()
+            charted.update(results if part != "other" else {})
+            lines = report.table(results)
+        else:
+            lines = getattr(footprint, part)(args.threads)
+        print(f"\n## {part}\n", *lines, sep="\n", flush=True)
+    if args.chart:
+        report.chart(charted, args.chart)
+
+
+if __name__ == "__main__":
+    main()

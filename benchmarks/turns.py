@@ -1,0 +1,86 @@
+"""Contestants in processes of their own, timed in turns."""
+
+import importlib
+import multiprocessing
+import os
+import statistics
+import time
+
+import numpy as np
+
+CONTESTANTS = {
+    "hetu_bn": ("ours", "default"),
+    "onednn only": ("ours", "onednn"),
+    "floor": ("ours", "floor"),
+    "PyTorch": ("pytorch", "eager"),
+    "PyTorch last": ("pytorch", "last"),
+    "torch.compile": ("pytorch", "compile"),
+    "JAX": ("jitted", ""),
+    "ONNX Runtime": ("ort", ""),
+}
+TURN_SECONDS = 0.15
+
+
+def limit_threads(threads):
+    """For the processes started from here on."""
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+
+
+def _serve(pipe, module, variant, threads):
+    make = importlib.import_module(f"benchmarks.contestants.{module}").make
+    step = None
+    while True:
+        request = pipe.recv()
+        if request == "time":
+            pipe.send(_time(step))
+        else:
+            step = make(request, variant, threads)
+            pipe.send(step and [np.array(value) for value in step() or () if value is not None])
+
+
+def _time(step):
+    step()  # wakes the threads and fills the caches
+    times = []
+    while len(times) < 2 or sum(times) < TURN_SECONDS:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+class Field:
+    def __init__(self, names, threads):
+        context = multiprocessing.get_context("spawn")
+        self.pipes, self.processes = {}, []
+        for name in names:
+            self.pipes[name], theirs = context.Pipe()
+            arguments = theirs, *CONTESTANTS[name], threads
+            self.processes.append(context.Process(target=_serve, args=arguments))
+            self.processes[-1].start()
+            theirs.close()
+
+    def ask(self, name, request):
+        self.pipes[name].send(request)
+        return self.pipes[name].recv()
+
+    def race(self, work, rounds):
+        """For each contestant that takes part, its median in milliseconds in each round."""
+        outputs = {name: self.ask(name, work) for name in self.pipes}
+        for name, values in outputs.items():
+            for got, want in zip(values, outputs["hetu_bn"], strict=True) if values else ():
+                gap = np.abs(got - want).max() / np.abs(want).max()
+                if not gap < 2e-3:
+                    raise SystemExit(f"{work}: {name} differs from hetu_bn by {gap:.1e}")
+        times = {name: [] for name, values in outputs.items() if values is not None}
+        for _ in range(rounds):
+            for name in times:
+                time.sleep(0.05)  # lets the last contestant's threads stop spinning
+                times[name].append(self.ask(name, "time"))
+        return times
+
+    def close(self):
+        for process in self.processes:
+            process.terminate()
+            process.join()

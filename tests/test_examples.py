@@ -1,0 +1,16 @@
+"""The training examples reach what they promise."""
+
+import gradient_penalty
+import train_resnet
+
+
+def test_digits_reach_97_percent():
+    accuracy, executor = train_resnet.train(
+        train_resnet.digits(), **train_resnet.SETTINGS["digits"]
+    )
+    assert accuracy >= 0.97
+    assert {"numba", "onednn"} <= {step.backend for step in executor.plan("train").steps}
+
+
+def test_training_with_a_gradient_penalty_learns():
+    assert gradient_penalty.main(steps=150) < 0.5
