@@ -85,7 +85,7 @@ def _within_fusion(step: Step, operands: Operands, output: Array) -> tuple[Op, O
         if not np.isfinite(total).all():
             return add, [given["dy"], given["dy2"]], total
     residual = given.pop("residual", None)
-    if residual is None and relu is None:
+    if (residual is None and relu is None) or not step.needed[0]:
         return node, operands, output
     values = [value for role, value in op.by_role(step.inputs).items() if role in given]
     alone = dataclasses.replace(step, op=op.variant(roles=tuple(given), slope=None), inputs=values)
