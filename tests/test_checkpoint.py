@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from mpi_support import launch, needs_mpi
 from support import CPU_BACKENDS, backends_of, error
 
 import hetu_bn as ht
@@ -130,6 +131,37 @@ def test_training_can_start_from_an_inference_checkpoint(tmp_path):
     run = training()
     run.executor.load(tmp_path, "model")
     assert contents(source).items() < contents(run.executor).items()
+
+
+def test_dropout_may_be_added_or_left_out(tmp_path):
+    w = ht.init.random_normal((3,))
+    plain, dropping = ht.Executor([w]), ht.Executor([ht.dropout_op(w, 0.5)])
+    for source, target in [(plain, dropping), (dropping, ht.Executor([w]))]:
+        source.save(tmp_path, "model")
+        target.load(tmp_path, "model")
+        assert contents(target) == contents(plain)
+
+
+@needs_mpi
+def test_it_resumes_on_two_ranks_and_moves_between_numbers_of_ranks(tmp_path):
+    alone = training(seed=0)
+    steps(alone, 3)
+    alone.executor.save(tmp_path, "one")
+    script = """
+from test_checkpoint import *
+unbroken, resumed = (training(comm_mode="AllReduce") for _ in range(2))
+unbroken.executor.load(".", "one")
+np.testing.assert_equal(unbroken.executor.state_dict(), ht.checkpoint.read("one"))
+steps(unbroken, 3)
+unbroken.executor.save(".", "two")
+resumed.executor.load(".", "two")
+losses = [[loss for loss, _ in steps(run, 3)] for run in (unbroken, resumed)]
+assert losses[0] == losses[1]
+"""
+    status, output = launch(2, "-c", script, cwd=tmp_path)
+    assert status == 0, output
+    alone.executor.load(tmp_path, "two")
+    assert alone.optimizer.learning_rate.steps == 6
 
 
 def test_a_rate_set_by_hand_is_restored_unless_the_script_starts_from_another(tmp_path):

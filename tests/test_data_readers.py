@@ -7,6 +7,7 @@ import os
 import pickle
 import struct
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -129,6 +130,18 @@ def test_python_2_pickles(protocol, file):
     contents = python2_pickle(value, protocol)
     np.testing.assert_equal(pickle.loads(contents, encoding="latin1"), value)
     np.testing.assert_equal(read_pickle(file(contents)), value)
+
+
+@pytest.mark.parametrize("protocol", [0, 2])
+def test_files_that_python_2_itself_wrote(protocol):
+    got = read_pickle(Path(__file__).parent / "fixtures" / f"python2_protocol{protocol}.pkl")
+    expected = {
+        "data": np.arange(256).reshape(2, 128),
+        "labels": [3, 7],
+        "x": (np.arange(6).reshape(2, 3).T, 5),
+        "batch_label": "training batch",
+    }
+    np.testing.assert_equal(got, expected)
 
 
 class Calls:

@@ -54,9 +54,10 @@ def test_results_add_up_and_print_as_in_hetu():
 
 
 def test_weights_that_hetu_pickled(tmp_path):
-    (tmp_path / "hetu.pkl").write_bytes(pickle.dumps({"batchnorm_bias": np.array([1.0, 2.0])}))
+    saved = {"state_dict": {"batchnorm_bias": np.array([1.0, 2.0])}, "seed": (1, 0)}
+    (tmp_path / "hetu.pkl").write_bytes(pickle.dumps(saved, protocol=4))
     executor = ht.Executor([ht.layers.BatchNorm(2)(ht.placeholder_op("x"))])
-    executor.load_dict(ht.data.read_pickle(tmp_path / "hetu.pkl"), strict=False)
+    executor.load_dict(ht.data.read_pickle(tmp_path / "hetu.pkl")["state_dict"], strict=False)
     assert executor.state_dict()["batchnorm_bias"].tolist() == [1, 2]
 
 

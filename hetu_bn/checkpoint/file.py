@@ -71,7 +71,7 @@ def _metadata(file: BinaryIO, path: Path) -> dict[str, Any]:
     if start[8:] != b"{":
         hint = ""
         if start.startswith(b"\x80"):
-            hint = "; for Hetu's pickles, use load_dict(ht.data.read_pickle(path), strict=False)"
+            hint = "; if Hetu wrote it, its weights are ht.data.read_pickle(path)['state_dict']"
         raise CheckpointError(f"{path} is truncated, corrupted or not a checkpoint{hint}")
     size = int.from_bytes(start[:8], "little")
     if not 0 < size <= min(os.fstat(file.fileno()).st_size - 8, _MAX_HEADER):

@@ -49,6 +49,9 @@ def load(executor: Executor, file_path: PathLike, file_name: str) -> None:
 def _restore(executor: Executor, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
     store, optimizers = executor._store, _optimizers(executor)
     here, saved = _variables(executor), dict(record["variables"])
+    # Dropout may be added or left out: its keys count only where both sides have them.
+    here = {name: each for name, each in here.items() if each.kind != "random" or name in saved}
+    saved = {name: kind for name, kind in saved.items() if kind != "random" or name in here}
     problems: list[str] = []
     also: list[Call] = []
     if bool(optimizers) == bool(record["optimizers"]):
