@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 .PHONY: demo test lint bench
+.PHONY: test-gpu bench-gpu
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/train_resnet.py
@@ -17,6 +18,13 @@ lint: $(VENV)/test.installed $(VENV)/lint.installed
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks.run
+
+# These two install nothing, so that they run with no network: $(PYTHON) must have CuPy and cuDNN.
+test-gpu:
+	REQUIRE_GPU=1 $(PYTHON) -m pytest -q --tb=short -rfEs -m real_gpu tests/gpu
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu
 
 # One stamp for each extra in pyproject.toml.
 $(VENV)/%.installed: pyproject.toml

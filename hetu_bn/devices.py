@@ -5,7 +5,7 @@ import functools
 import importlib
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,7 +16,9 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.placement import Context
 
 Call = Callable[[], object]
+Reader = Callable[[Sequence[Array]], None]
 ALIGNMENT = 64
+_CUDA_MEMORY = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
 
 
 class Device(Protocol):
@@ -38,6 +40,35 @@ class Device(Protocol):
     def copier(self, target: Any, source: Any) -> Call:
         """A copy within this device that runs no Python code, so that no interrupt can split it."""
 
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside, work on this device's arrays goes to this device."""
+
+    def confine(self, call: Call) -> Call:
+        """The same for one call, without any Python code around it."""
+
+    def host_source(self, array: Any) -> Array | None:
+        """The host array from which `accept` uploaded this one, if it did."""
+
+    def report(self, arrays: Sequence[Any], reader: Reader) -> None:
+        """Gives the reader these arrays' present values without waiting for the device.
+
+        That is at the latest during the next `to_host`, which then raises what the reader raises.
+        """
+
+    def check(self, arrays: Sequence[Any], reader: Reader) -> None:
+        """Like `report`, but at the latest during this thread's next `finish_checks`."""
+
+    def finish_checks(self) -> None: ...
+
+
+def _readable(value: Any) -> object:
+    """Another library's array in a form that NumPy can read, wherever it lives."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        return value
+    if value.__dlpack_device__()[0] in _CUDA_MEMORY:
+        return importlib.import_module("hetu_bn.backends.gpu_device").download(value)
+    return value if hasattr(value, "__array__") else np.from_dlpack(value)
+
 
 class Host:
     def capacity(self) -> int:
@@ -57,7 +88,7 @@ class Host:
         return np.ndarray(shape, dtype, buffer, offset, strides)
 
     def accept(self, value: object, dtype: DType) -> Array:
-        array = as_numbers(value)
+        array = as_numbers(_readable(value))
         if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
             return array
         return array.astype(dtype, order="C")
@@ -67,6 +98,23 @@ class Host:
 
     def copier(self, target: Array, source: Array) -> Call:
         return functools.partial(operator.setitem, target, Ellipsis, source)
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def confine(self, call: Call) -> Call:
+        return call
+
+    def host_source(self, array: Array) -> Array | None:
+        return None
+
+    def report(self, arrays: Sequence[Array], reader: Reader) -> None:
+        reader(arrays)
+
+    check = report
+
+    def finish_checks(self) -> None:
+        pass
 
 
 @functools.cache

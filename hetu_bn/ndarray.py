@@ -64,7 +64,8 @@ class NDArray:
 
     def __setitem__(self, index: Any, value: object) -> None:
         whole = isinstance(index, slice) and index == slice(None)
-        self._data[... if whole else index] = accept(value, self.ctx, self.dtype)
+        with open_device(self.ctx).current():
+            self._data[... if whole else index] = accept(value, self.ctx, self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if not is_gpu_ctx(self.ctx):
@@ -74,7 +75,8 @@ class NDArray:
         return np.asarray(self.asnumpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._data.__dlpack__(**options)
+        with open_device(self.ctx).current():
+            return self._data.__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self._data.__dlpack_device__()
@@ -88,14 +90,17 @@ class NDArray:
 
 def accept(value: object, ctx: Context, dtype: DType) -> Any:
     """Any array-like as a contiguous array of the device's own kind, copied only if need be."""
-    if isinstance(value, NDArray) and value.ctx == ctx:
+    if isinstance(value, NDArray):
         value = value._data
     return open_device(ctx).accept(value, dtype)
 
 
 def array(arr: object, ctx: Ctx, dtype: Any = np.float32) -> NDArray:
     where = as_context(ctx or HOST)
-    return NDArray(accept(arr, where, as_dtype(dtype)).copy(), where)
+    source = accept(arr, where, as_dtype(dtype))
+    result = empty(source.shape, where, dtype)
+    open_device(where).copier(result._data, source)()
+    return result
 
 
 def empty(shape: Shape, ctx: Ctx = HOST, dtype: Any = np.float32) -> NDArray:

@@ -1,8 +1,163 @@
-"""Opens a GPU."""
+"""A GPU's memory, through CuPy. Work goes to CuPy's current stream, and only reading waits."""
 
-from hetu_bn.devices import Device
-from hetu_bn.errors import DeviceError
+import collections
+import contextlib
+import functools
+import itertools
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpu_links import cuda
+from hetu_bn.devices import Call, Device, Host, Reader, open_device
+from hetu_bn.dtypes import Array, DType, is_number
+from hetu_bn.errors import DeviceError, OutOfMemoryError
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.placement import gpu
 
 
 def open_gpu(device_id: int) -> Device:
-    raise DeviceError(f"gpu:{device_id} cannot be used: this build has no GPU back end")
+    name = f"gpu:{device_id}"
+    try:
+        runtime = cuda.cupy().cuda.runtime
+    except ImportError as error:
+        raise DeviceError(f"{name} cannot be used. {error}") from error
+    try:
+        count = runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        if not str(error).startswith("cudaErrorNoDevice"):
+            problem = "the NVIDIA driver is missing, or too old for this build of CuPy"
+            raise DeviceError(f"{name} cannot be used: {problem} ({error})") from error
+        count = 0
+    if device_id >= count:
+        found = ", ".join(f"gpu:{index}" for index in range(count)) or "no GPU"
+        raise DeviceError(f"there is no {name}: this process can see {found}")
+    return Gpu(device_id, alone=count == 1)
+
+
+def _as_device_array(value: object) -> Any:
+    try:
+        return cuda.as_device_array(value)
+    except (BufferError, ImportError, RuntimeError, TypeError) as error:
+        raise ValueError(f"this {type(value).__name__} cannot be read: {error}") from error
+
+
+def download(value: object) -> Array:
+    """A host copy of any library's array on any GPU."""
+    array = _as_device_array(value)
+    return open_device(gpu(array.device.id)).to_host(array)
+
+
+class _Download:
+    """Copies of small arrays on their way to the host, and who reads them once they are there."""
+
+    def __init__(self, arrays: Sequence[Any], reader: Reader) -> None:
+        cupy = cuda.cupy()
+        pieces = [array.reshape(-1).view(np.uint8) for array in arrays]
+        joined = pieces[0] if len(pieces) == 1 else cupy.concatenate(pieces)
+        pinned = cupy.cuda.alloc_pinned_memory(max(joined.size, 1))
+        self._bytes = np.frombuffer(pinned, np.uint8, joined.size)
+        joined.get(out=self._bytes, blocking=False)
+        self.arrival = cupy.cuda.get_current_stream().record()
+        self._forms = [(array.shape, array.dtype, array.nbytes) for array in arrays]
+        self._reader = reader
+
+    def deliver(self) -> None:
+        starts = itertools.accumulate((nbytes for _, _, nbytes in self._forms), initial=0)
+        forms = zip(self._forms, starts, strict=False)
+        self._reader([np.ndarray(shape, kind, self._bytes, at) for (shape, kind, _), at in forms])
+
+
+class _Checks(threading.local):
+    def __init__(self) -> None:
+        self.waiting: list[_Download] = []
+
+
+class Gpu:
+    def __init__(self, device_id: int, alone: bool) -> None:
+        self._cupy = cuda.cupy()
+        self._id = device_id
+        self._alone = alone
+        self._sources: dict[int, Array] = {}  # by the id of each upload that is still alive
+        self._reports: collections.deque[_Download] = collections.deque()
+        self._reports_lock = threading.Lock()
+        self._checks = _Checks()
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._alone else self._cupy.cuda.Device(self._id)
+
+    def confine(self, call: Call) -> Call:
+        return call if self._alone else cuda.on_device(self._id, call)
+
+    def capacity(self) -> int:
+        with self.current():
+            return int(self._cupy.cuda.runtime.memGetInfo()[1])
+
+    def _fitting(self, nbytes: int, make: Callable[[], Any]) -> Any:
+        with self.current():
+            try:
+                return make()
+            except self._cupy.cuda.memory.OutOfMemoryError as error:
+                free, total = self._cupy.cuda.runtime.memGetInfo()
+                problem = f"{nbytes:,} more bytes are needed, and {free:,} of {total:,} are free"
+                raise OutOfMemoryError(f"gpu:{self._id} is out of memory: {problem}") from error
+
+    def allocate(self, nbytes: int) -> Any:
+        return self._fitting(nbytes, lambda: self._cupy.empty(nbytes, np.uint8))
+
+    def view(self, buffer: Any, offset: int, shape: Shape, dtype: DType, strides: Shape) -> Any:
+        start = buffer.data + offset if math.prod(shape) else buffer.data
+        return self._cupy.ndarray(shape, dtype, start, strides)
+
+    def accept(self, value: object, dtype: DType) -> Any:
+        array = _as_device_array(value)
+        if array is not None and array.device.id == self._id:
+            if not is_number(array.dtype):
+                raise ValueError(f"expected an array of real numbers, got type {array.dtype}")
+            return self._fitting(array.size * dtype.itemsize, lambda: cuda.dense(array, dtype))
+        source = Host().accept(value if array is None else array, dtype)
+        # CuPy copies it to pinned memory first, so this neither waits nor sees later changes.
+        upload = self._fitting(source.nbytes, lambda: self._cupy.asarray(source))
+        self._sources[id(upload)] = source
+        weakref.finalize(upload, self._sources.pop, id(upload), None)
+        return upload
+
+    def host_source(self, array: Any) -> Array | None:
+        return self._sources.get(id(array))
+
+    def to_host(self, array: Any) -> Array:
+        with self.current():
+            result: Array = array.get(order="C")
+        self._deliver_reports()
+        return result
+
+    def copier(self, target: Any, source: Any) -> Call:
+        return self.confine(functools.partial(operator.setitem, target, Ellipsis, source))
+
+    def report(self, arrays: Sequence[Any], reader: Reader) -> None:
+        self._deliver_reports()
+        with self.current():
+            self._reports.append(_Download(arrays, reader))
+
+    def _deliver_reports(self) -> None:
+        while True:
+            with self._reports_lock:
+                if not (self._reports and self._reports[0].arrival.done):
+                    return
+                download = self._reports.popleft()
+            download.deliver()
+
+    def check(self, arrays: Sequence[Any], reader: Reader) -> None:
+        with self.current():
+            self._checks.waiting.append(_Download(arrays, reader))
+
+    def finish_checks(self) -> None:
+        waiting, self._checks.waiting = self._checks.waiting, []
+        for download in waiting:
+            download.arrival.synchronize()
+            download.deliver()

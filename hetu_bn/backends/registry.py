@@ -1,18 +1,18 @@
 """The known back ends, each loaded on first use, and the choice among them for a step."""
 
-import dataclasses
 import importlib
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hetu_bn.backends.base import Backend, Declined
 from hetu_bn.errors import BackendError, BackendWarning
 from hetu_bn.ir import Kernel, Options, Step
-from hetu_bn.placement import HOST
+from hetu_bn.placement import Context
 
 # In order of preference. Each names a module here that has BACKEND, or raises an ImportError that
 # says how to install what it lacks.
-DEFAULTS = {"cudnn": "gpu", "cupy": "gpu", "numba": "cpu", "onednn": "cpu", "numpy": "cpu"}
+DEFAULTS = {"cupy": "gpu", "cudnn": "gpu", "numba": "cpu", "onednn": "cpu", "numpy": "cpu"}
 _loaded: dict[str, Backend | ImportError] = {}
 _warned: set[str] = set()
 
@@ -57,36 +57,49 @@ def warn_about_missing(device_kinds: set[str]) -> None:
         warnings.warn(f"Running on slower back ends. {reasons}", BackendWarning, stacklevel=4)
 
 
-def choose(step: Step, options: Options) -> tuple[Kernel, str, str | None]:
-    """The first back end's kernel, that back end's name, and why those before it declined."""
+class NoKernel(BackendError):
+    """No back end for the step's device takes it."""
+
+
+def _candidates(device: Context, names: Sequence[str]) -> Iterator[tuple[str, Backend | None]]:
+    """In order of preference, with None for one that is not installed."""
+    on_gpu = device.kind == "gpu"
+    # Whichever back ends were named, a built-in op stays on its GPU.
+    for name in dict.fromkeys([*names, *["cupy"] * on_gpu]):
+        if DEFAULTS.get(name, device.kind) == device.kind:
+            backend = load(name)
+            if isinstance(backend, ImportError):
+                yield name, None
+            elif backend.device_kind == device.kind:
+                yield name, backend
+    if on_gpu and isinstance(load("cupy"), Backend):
+        yield "cupy", importlib.import_module("hetu_bn.backends.cupy").REFERENCE
+
+
+def _first_offer(step: Step, options: Options) -> tuple[Kernel, str, list[str]]:
     reasons = []
-    for name in options.backends:
-        if DEFAULTS.get(name, step.device.kind) != step.device.kind:
-            continue
-        backend = load(name)
-        if isinstance(backend, ImportError):
+    for name, backend in _candidates(step.device, options.backends):
+        if backend is None:
             reasons.append(f"{name}: not installed")
-        elif backend.device_kind != step.device.kind:
-            continue
         elif (rule := backend.rule_for(step.op)) is None:
             reasons.append(f"{name}: no kernel for this op")
         else:
             try:
-                return rule(step.op, step, options), name, "; ".join(reasons) or None
+                return rule(step.op, step, options), name, reasons
             except Declined as declined:
                 reasons.append(f"{name}: {declined}")
     raise step.op.error(NoKernel, "; ".join(reasons) or f"no back end runs on {step.device}")
 
 
-class NoKernel(BackendError):
-    """No back end for the step's device takes it."""
+def choose(step: Step, options: Options) -> tuple[Kernel, str, str | None]:
+    """The first back end's kernel, that back end's name, and why those before it declined."""
+    kernel, name, reasons = _first_offer(step, options)
+    return kernel, name, "; ".join(reasons) or None
 
 
-def rank(step: Step, options: Options) -> int:
+def rank(step: Step, options: Options) -> float:
     """How far down the order of preference this step has to go."""
     try:
-        return options.backends.index(choose(step, options)[1])
+        return len(_first_offer(step, options)[2])
     except NoKernel:
-        if step.device == HOST:
-            return len(options.backends)
-        return len(options.backends) + rank(dataclasses.replace(step, device=HOST), options)
+        return math.inf

@@ -112,17 +112,24 @@ class OneHotOp(Builtin):
             LabelError, f"labels must be integers from 0 to {classes - 1}, got {label:g}"
         )
 
-    def evaluate(self, out: Array, labels: Array) -> None:
-        classes = out.shape[-1]
-        labels = labels.reshape(*out.shape[:-1], 1)
-        hits = labels == np.arange(classes, like=labels)
-        valid = hits.any(axis=-1, keepdims=True)
+    def check(self, labels: Array, classes: int) -> None:
+        values = labels.astype(np.float64)
+        valid = (values >= 0) & (values < classes) & (values == np.floor(values))
         if self.ignored_index is not None:
-            hits &= labels != self.ignored_index
-            valid |= labels == self.ignored_index
+            valid |= values == self.ignored_index
         if not valid.all():
-            raise self.bad_label(float(labels[~valid][0]), classes)
+            raise self.bad_label(float(values[~valid][0]), classes)
+
+    def encode(self, out: Array, labels: Array) -> None:
+        labels = labels.reshape(*out.shape[:-1], 1)
+        hits = labels == np.arange(out.shape[-1], like=labels)
+        if self.ignored_index is not None and self.ignored_index >= 0:
+            hits &= labels != np.int64(self.ignored_index)
         out[...] = hits
+
+    def evaluate(self, out: Array, labels: Array) -> None:
+        self.check(labels, out.shape[-1])
+        self.encode(out, labels)
 
 
 class SparseLabelsOp(OneHotOp):

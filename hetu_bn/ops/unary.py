@@ -1,7 +1,7 @@
 """Activations and other functions of one value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -84,14 +84,18 @@ def _normal_density(x: Op) -> Op:
 
 
 class GeluOp(UnaryOp):
+    erfc: Callable[[Array], Array] = _erfc  # a back end may bring its own
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [GeluGradientOp(self.inputs[0], output_grad)]
 
     def evaluate(self, out: Array, x: Array) -> None:
-        out[...] = x * 0.5 * _erfc(x * -math.sqrt(0.5))
+        out[...] = x * 0.5 * self.erfc(x * -math.sqrt(0.5))
 
 
 class GeluGradientOp(SameShapeOp):
+    erfc: Callable[[Array], Array] = _erfc
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         x, grad = self.inputs
         curvature = (2 - x * x) * _normal_density(x)
@@ -99,7 +103,7 @@ class GeluGradientOp(SameShapeOp):
 
     def evaluate(self, out: Array, x: Array, grad: Array) -> None:
         density = np.exp(x * x * -0.5) / math.sqrt(2 * math.pi)
-        out[...] = grad * (0.5 * _erfc(x * -math.sqrt(0.5)) + x * density)
+        out[...] = grad * (0.5 * self.erfc(x * -math.sqrt(0.5)) + x * density)
 
 
 class ExpOp(UnaryOp):

@@ -1,11 +1,12 @@
 """Gives each step a kernel and each value a layout, with copies wherever neighbours disagree."""
 
-from hetu_bn.backends.registry import choose
+from hetu_bn.backends.registry import NoKernel, choose
+from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Layout, Opaque, Step, Value, plain
+from hetu_bn.ir import Layout, Opaque, Options, Step, Value, plain
 from hetu_bn.ops.planned import ReorderOp, TransferOp
 from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
-from hetu_bn.placement import Context
+from hetu_bn.placement import HOST, Context
 from hetu_bn.planner.memory import is_small
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import writes_of
@@ -17,6 +18,8 @@ def select(plan: Plan) -> None:
     for step in steps:
         if isinstance(step.op, ReshapeOp | TransposeOp):
             selector.add_view(step)
+        elif _needs_the_host(step, plan.options):
+            selector.add_on_host(step)
         else:
             selector.add(step)
     plan.results = [value and selector.as_result(value) for value in plan.results]
@@ -24,6 +27,17 @@ def select(plan: Plan) -> None:
         plan.writes[variable] = selector.convert(value, variable.layout, variable.device)
     if plan.options.optimize and not plan.options.staged:
         _write_variables_in_place(plan)
+
+
+def _needs_the_host(step: Step, options: Options) -> bool:
+    """Built-in ops run on every device. A user's op needs NumPy, unless it has a back end too."""
+    if step.device == HOST or isinstance(step.op, Builtin):
+        return False
+    try:
+        choose(step, options)
+    except NoKernel:
+        return True
+    return False
 
 
 class _Selector:
@@ -48,6 +62,13 @@ class _Selector:
             for value in step.outputs:
                 value.home = "prepared"
         (self.plan.prepare if step.phase == "prepare" else self.plan.steps).append(step)
+
+    def add_on_host(self, step: Step) -> None:
+        wanted, step.device = step.device, HOST
+        for value in step.outputs:
+            value.device = HOST
+        self.add(step)
+        step.fallback_reason = f"no back end runs this op on {wanted}, so it runs on the CPU"
 
     def add_view(self, step: Step) -> None:
         (source,), (view,) = step.inputs, step.outputs

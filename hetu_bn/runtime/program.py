@@ -1,20 +1,26 @@
 """A plan bound to memory: a flat list of calls."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hetu_bn.devices import Call, open_device
-from hetu_bn.errors import HetuError
+from hetu_bn.dtypes import Array
+from hetu_bn.errors import HetuError, OutOfMemoryError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ir import Opaque, Step, Value, strides
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
+from hetu_bn.ops.losses import OneHotOp
+from hetu_bn.placement import Context
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime.buffers import Arenas, ResultPool
 from hetu_bn.runtime.store import Store
 
 # observer(step, inputs, outputs, call) runs in place of each call, and must make that call.
 Observer = Callable[[Step, Sequence[Any], Sequence[Any], Call], None]
+# warn(warning, whether once is enough)
+Warn = Callable[[Warning, bool], None]
 _PER_RUN = ("feed", "result")
 
 
@@ -56,6 +62,15 @@ class Program:
             for value in (*plan.feeds.values(), *plan.kept_values())
             if value.root.home not in _PER_RUN
         }
+        self._devices = [open_device(device) for device in {step.device for step in self._steps}]
+        self._reports: dict[Context, list[Value]] = {}
+        for value in plan.reports:
+            self._reports.setdefault(value.device, []).append(value)
+        self._fed_labels = [
+            step
+            for step in self._steps
+            if isinstance(step.op, OneHotOp) and step.inputs[0].root.node in plan.feeds
+        ]
 
     def array(self, value: Value) -> Any:
         root, offset = value.root, 0
@@ -77,6 +92,7 @@ class Program:
         self, feeds: Mapping[Op, Any], pool: ResultPool, observer: Observer | None = None
     ) -> list[Any]:
         """Runs all but the commit, so no variable changes. Call `release` afterwards."""
+        self._check_labels(feeds)
         for node, value in self.plan.feeds.items():
             if value.home == "feed":
                 self._buffers[value] = feeds[node]
@@ -86,19 +102,21 @@ class Program:
             self._calls[index] = self._bind(self._steps[index])
         for node, value in self.plan.feeds.items():
             if value.home == "arena":
-                self._fixed[value][...] = feeds[node]
+                open_device(value.device).copier(self._fixed[value], feeds[node])()
         stale = self._prepared_at != self._store.version
-        self._run(0 if stale else len(self.plan.prepare), observer)
+        try:
+            self._run(0 if stale else len(self.plan.prepare), observer)
+        finally:
+            for device in self._devices:
+                device.finish_checks()
         self._prepared_at = self._store.version
         return [value and self._result(value) for value in self.plan.results]
 
-    def warnings(self) -> Iterator[tuple[Warning, bool]]:
-        """What the latest run has to say, and for each whether once is enough."""
-        for value in self.plan.reports:
-            report = self._fixed[value]
-            if any(report.tobytes().strip(b"\0")):
-                assert value.producer and isinstance(value.producer.op, RunningStatisticsOp)
-                yield from value.producer.op.warnings(open_device(value.device).to_host(report))
+    def report(self, warn: Warn) -> None:
+        """Passes on what the latest run has to say: at once on the CPU, and later from a GPU."""
+        for device, values in self._reports.items():
+            arrays = [self._fixed[value] for value in values]
+            open_device(device).report(arrays, functools.partial(_read_reports, values, warn))
 
     def commit_calls(self) -> list[Call]:
         return [*self._calls[self._commit_start :], *self._copies]
@@ -111,7 +129,18 @@ class Program:
             self._buffers.pop(value, None)
 
     def _result(self, value: Value) -> Any:
-        return self._fixed[value].copy() if value in self._fixed else self.array(value)
+        if value not in self._fixed:
+            return self.array(value)
+        with open_device(value.device).current():
+            return self._fixed[value].copy()
+
+    def _check_labels(self, feeds: Mapping[Op, Any]) -> None:
+        """A GPU tells of a bad label only after the run, so try the host's copy of them first."""
+        for step in self._fed_labels:
+            assert isinstance(step.op, OneHotOp)
+            fed = step.inputs[0].root
+            if (labels := open_device(fed.device).host_source(feeds[fed.node])) is not None:
+                step.op.check(labels, step.outputs[0].shape[-1])
 
     def _arrays(self, step: Step) -> tuple[list[Any], list[Any]]:
         pairs = zip(step.outputs, step.needed, strict=True)
@@ -120,7 +149,9 @@ class Program:
 
     def _bind(self, step: Step) -> Call:
         assert step.kernel is not None
-        return step.kernel.bind(*self._arrays(step), step.scratch and self.array(step.scratch))
+        device, scratch = open_device(step.device), step.scratch and self.array(step.scratch)
+        with device.current():
+            return device.confine(step.kernel.bind(*self._arrays(step), scratch))
 
     def _run(self, start: int, observer: Observer | None) -> None:
         calls, index = self._calls, start
@@ -130,9 +161,22 @@ class Program:
                     calls[index]()
             else:
                 for index in range(start, self._commit_start):
-                    observer(self._steps[index], *self._arrays(self._steps[index]), calls[index])
+                    step = self._steps[index]
+                    with open_device(step.device).current():
+                        observer(step, *self._arrays(step), calls[index])
         except Exception as error:
             if not isinstance(error, HetuError):
                 step = self._steps[index]
+                if isinstance(error, MemoryError) and step.device.kind == "gpu":
+                    problem = f"{step.device} is out of memory: {error}"
+                    raise step.op.error(OutOfMemoryError, problem) from error
                 error.add_note(str(step.op.error(HetuError, f"failed on back end {step.backend}")))
             raise
+
+
+def _read_reports(values: Sequence[Value], warn: Warn, reports: Sequence[Array]) -> None:
+    for value, report in zip(values, reports, strict=True):
+        if report.tobytes().strip(b"\0"):
+            assert value.producer and isinstance(value.producer.op, RunningStatisticsOp)
+            for warning, once in value.producer.op.warnings(report):
+                warn(warning, once)

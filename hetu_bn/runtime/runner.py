@@ -1,6 +1,7 @@
 """Plans, binds and runs one list of nodes, keeping each stage for the next time."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,12 @@ PLAN_LIMIT = 32
 class _Entry:
     plan: Plan
     program: Program | None = None
+
+
+def _warn(said: set[str], warning: Warning, once: bool) -> None:
+    if str(warning) not in said:
+        warnings.warn(warning, stacklevel=8)  # the caller of Executor.run
+        said.update([str(warning)] * once)
 
 
 class Runner:
@@ -127,10 +134,7 @@ class Runner:
                 results = program.compute(feeds, self._pool, observer)
             if commit is not None:
                 # Before the commit, since a warning filter can make these raise.
-                for warning, once in program.warnings():
-                    if str(warning) not in self._said:
-                        warnings.warn(warning, stacklevel=4)
-                        self._said.update([str(warning)] * once)
+                program.report(functools.partial(_warn, self._said))
                 self.store.version += bool(program.plan.writes)
                 run_atomically([*program.commit_calls(), *commit])
             return results

@@ -1,0 +1,70 @@
+"""CuPy, imported on first use, and what every binding takes and gives."""
+
+import importlib
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+Call = Callable[[], object]
+# What packed loads and cuDNN's tensor-core kernels ask of an address.
+ALIGNMENT = 16
+INSTALL = 'pip install "hetu_bn[cuda13]", or "hetu_bn[cuda12]" for a CUDA 12 driver'
+_GPU_DLPACK_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+
+def cupy() -> Any:
+    try:
+        return sys.modules.get("cupy") or importlib.import_module("cupy")
+    except ImportError as error:
+        raise ImportError(f"CuPy cannot be imported ({error}): {INSTALL}") from error
+
+
+def current_device() -> int:
+    device_id: int = cupy().cuda.runtime.getDevice()
+    return device_id
+
+
+def address(array: Any) -> int:
+    return 0 if array is None else int(array.data.ptr)
+
+
+def as_device_array(value: Any) -> Any:
+    """A CuPy view of any library's GPU array, and None for anything else."""
+    if isinstance(value, cupy().ndarray):
+        return value
+    if hasattr(value, "__dlpack_device__"):
+        on_gpu = value.__dlpack_device__()[0] in _GPU_DLPACK_TYPES
+        return cupy().from_dlpack(value) if on_gpu else None
+    return cupy().asarray(value) if hasattr(value, "__cuda_array_interface__") else None
+
+
+def dense(array: Any, dtype: Any) -> Any:
+    """Contiguous, aligned and of this type; copied only if need be."""
+    if array.dtype == dtype and array.flags.c_contiguous and not address(array) % ALIGNMENT:
+        return array
+    return array.astype(dtype, order="C")
+
+
+def nothing() -> None:
+    pass
+
+
+def _results(call: Call) -> Iterator[Any]:
+    return map(operator.call, itertools.repeat(call))
+
+
+def chain(calls: Sequence[Call]) -> Call:
+    """These calls as one. It runs no Python code between them, so Ctrl-C cannot part them."""
+    if len(calls) < 2:
+        return calls[0] if calls else nothing
+    return zip(*map(_results, calls), strict=False).__next__
+
+
+def on_device(device_id: int, call: Call) -> Call:
+    """Makes the device current for the call, and like `chain` runs no Python code for that."""
+    runtime = cupy().cuda.runtime
+    entered = map(runtime.setDevice, itertools.repeat(device_id))
+    rounds = zip(_results(runtime.getDevice), entered, _results(call), strict=False)
+    return map(runtime.setDevice, map(operator.itemgetter(0), rounds)).__next__

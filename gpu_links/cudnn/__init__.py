@@ -1,0 +1,1 @@
+"""cuDNN 9's descriptor interface, through ctypes. CuPy owns the memory and the streams."""

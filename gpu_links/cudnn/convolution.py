@@ -1,0 +1,133 @@
+"""2-D convolution and its two gradients."""
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_links import cuda
+from gpu_links.cuda import Call
+from gpu_links.cudnn import library
+from gpu_links.cudnn.api import AlgoPerf, Constant
+from gpu_links.cudnn.library import Object, Unsupported
+
+Sizes = tuple[int, ...]
+# By pass, cuDNN's names for the input, the filter and the output of the forward convolution.
+PASSES = {
+    "Forward": ("x", "w", "y"),
+    "BackwardData": ("dx", "w", "dy"),
+    "BackwardFilter": ("x", "dw", "dy"),
+}
+WORKSPACE_LIMIT = 2**30
+_MOST_RESULTS = 32
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """One of PASSES. The three tensors, filter included, are all channels-last or all not."""
+
+    direction: str
+    shapes: tuple[Sizes, Sizes, Sizes]  # of the input, the filter and the output
+    element: str
+    channels_last: bool
+    padding: Sizes
+    stride: Sizes
+    dilation: Sizes
+    groups: int
+    allow_tf32: bool = False
+
+    @property
+    def math(self) -> int:
+        if self.element == "float32":  # the default allows TF32
+            return Constant.DEFAULT_MATH if self.allow_tf32 else Constant.FMA_MATH
+        return Constant.DEFAULT_MATH if self.element == "float64" else Constant.TENSOR_OP_MATH
+
+    def descriptors(self, math: int) -> dict[str, Object]:
+        if max(*self.padding, *self.stride, *self.dilation) >= 2**31:
+            raise Unsupported("padding, stride and dilation must fit in 32 bits")
+        makers = library.tensor, library.filters, library.tensor
+        described = {
+            f"{name}Desc": make(shape, self.element, self.channels_last)
+            for name, make, shape in zip(PASSES[self.direction], makers, self.shapes, strict=True)
+        }
+        window = described["convDesc"] = Object("ConvolutionDescriptor")
+        library.call(
+            "SetConvolution2dDescriptor",
+            convDesc=window,
+            pad_h=self.padding[0],
+            pad_w=self.padding[1],
+            u=self.stride[0],
+            v=self.stride[1],
+            dilation_h=self.dilation[0],
+            dilation_w=self.dilation[1],
+            mode=Constant.CROSS_CORRELATION,
+            computeType=Constant.DATA_DOUBLE if self.element == "float64" else Constant.DATA_FLOAT,
+        )
+        library.call("SetConvolutionGroupCount", convDesc=window, groupCount=self.groups)
+        library.call("SetConvolutionMathType", convDesc=window, mathType=math)
+        return described
+
+    def fastest(self) -> "Algorithm":
+        """Times cuDNN's algorithms on the current device, once for each problem."""
+        return _fastest(self, cuda.current_device())
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    problem: Convolution
+    number: int
+    descriptors: dict[str, Object]
+    scratch_bytes: int
+
+    def bind(self, source: Any, weight: Any, result: Any, scratch: Any) -> Call:
+        """The arrays come in the forward pass's order, whichever of them this pass writes."""
+        direction = self.problem.direction
+        alpha, beta = library.factors(self.problem.element)
+        return library.bind(
+            f"Convolution{direction}",
+            **dict(zip(PASSES[direction], (source, weight, result), strict=True)),
+            **self.descriptors,
+            alpha=alpha,
+            beta=beta,
+            algo=self.number,
+            workSpace=scratch if self.scratch_bytes else None,
+            workSpaceSizeInBytes=self.scratch_bytes,
+        )
+
+
+def search(problem: Convolution) -> list[AlgoPerf]:
+    results, count = (AlgoPerf * _MOST_RESULTS)(), ctypes.c_int()
+    library.bind(
+        f"FindConvolution{problem.direction}Algorithm",
+        **problem.descriptors(problem.math),
+        requestedAlgoCount=len(results),
+        returnedAlgoCount=ctypes.byref(count),
+        perfResults=results,
+    )()
+    return results[: count.value]
+
+
+def workspace_size(problem: Convolution, number: int, descriptors: dict[str, Object]) -> int:
+    size = ctypes.c_size_t()
+    named = {"gradDesc" if name == "dwDesc" else name: d for name, d in descriptors.items()}
+    function = f"GetConvolution{problem.direction}WorkspaceSize"
+    library.bind(function, **named, algo=number, sizeInBytes=ctypes.byref(size))()
+    return size.value
+
+
+@functools.lru_cache(4096)
+def _fastest(problem: Convolution, device_id: int) -> Algorithm:
+    strict = problem.math == Constant.FMA_MATH
+    barred = [Constant.TENSOR_OP_MATH_ALLOW_CONVERSION, *[Constant.TENSOR_OP_MATH] * strict]
+    for result in search(problem):  # fastest first
+        if result.status != Constant.STATUS_SUCCESS or result.mathType in barred:
+            continue
+        # A result may name the default math, and adopting that would let TF32 back in.
+        descriptors = problem.descriptors(problem.math if strict else result.mathType)
+        try:
+            size = workspace_size(problem, result.algo, descriptors)
+        except Unsupported:
+            continue
+        if size <= WORKSPACE_LIMIT:
+            return Algorithm(problem, result.algo, descriptors, size)
+    raise Unsupported("it has no algorithm for this convolution")

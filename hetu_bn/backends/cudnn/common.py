@@ -1,0 +1,51 @@
+"""What the cuDNN rules share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpu_links.cudnn.library import CuDNNError, Unsupported
+from hetu_bn.backends.base import Backend, Declined, Rule, require
+from hetu_bn.devices import open_device
+from hetu_bn.errors import BackendError, OutOfMemoryError
+from hetu_bn.ir import CHANNELS_LAST, Kernel, Options, Order, Step, plain
+
+BACKEND = Backend("cudnn", "gpu")
+
+
+def rule(*op_classes: type) -> Callable[[Rule], Rule]:
+    """Registers a rule that declines what cuDNN refuses. Any other failure is an error."""
+
+    def register(function: Rule) -> Rule:
+        def on_its_device(op: Any, step: Step, options: Options) -> Kernel:
+            try:
+                with open_device(step.device).current():
+                    return function(op, step, options)
+            except Unsupported as refusal:
+                raise Declined(str(refusal)) from None
+            except CuDNNError as error:
+                raise op.error(BackendError, str(error)) from error
+            except MemoryError as error:
+                problem = f"{step.device} is out of memory: {error}"
+                raise op.error(OutOfMemoryError, problem) from error
+
+        return BACKEND.rule(*op_classes)(on_its_device)
+
+    return register
+
+
+def element_of(step: Step) -> str:
+    dtypes = {value.dtype.name for value in (*step.inputs, *step.outputs)}
+    require(len(dtypes) == 1, f"the types differ: {', '.join(sorted(dtypes))}")
+    return dtypes.pop()
+
+
+def image_layouts(step: Step, channels_last: bool) -> tuple[dict[int, Order], dict[int, Order]]:
+    """One layout for all of the step's inputs and outputs that have rank 4."""
+    inputs, outputs = (
+        {
+            index: CHANNELS_LAST if channels_last and len(value.shape) == 4 else plain(value.shape)
+            for index, value in enumerate(values)
+        }
+        for values in (step.inputs, step.outputs)
+    )
+    return inputs, outputs

@@ -1,0 +1,65 @@
+"""Builds CUDA C with g++ and cuda_shim.h, and launches it on host memory."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+SHIM = Path(__file__).with_name("cuda_shim.h")
+BUILDS = Path(__file__).parents[2] / "build" / "cuda_on_cpu"
+# A misaligned pack would fault on a GPU, so it must here too.
+COMPILE = [
+    *("g++", "-xc++", "-std=c++17", "-O1", "-shared", "-fPIC"),
+    *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
+    *("-fno-gnu-unique", "-fno-strict-aliasing", "-fcf-protection=none"),
+]
+PROBLEMS = {1: "threads disagree about a barrier", 2: "the arguments have the wrong size"}
+
+
+@functools.cache
+def why_unusable():
+    try:
+        probe = [*COMPILE, "-fsyntax-only", "-"]
+        failed = subprocess.run(probe, input=SHIM.read_bytes(), capture_output=True).returncode
+    except FileNotFoundError:
+        failed = True
+    return "simulating a GPU needs g++ 12 or later" if failed else None
+
+
+@functools.cache
+def _build(source, constants, flag_names):
+    defines = [f"#define {name} {value}" for name, value in constants]
+    defines += [f"#define {name} (flags[{index}])" for index, name in enumerate(flag_names)]
+    exports = [f"EXPORT({name})" for name in re.findall(r"^KERNEL (\w+)", source, re.MULTILINE)]
+    text = "\n".join([SHIM.read_text(), *defines, source, *exports])
+    built = BUILDS / f"{hashlib.sha256(repr((COMPILE, text)).encode()).hexdigest()[:24]}.so"
+    if not built.exists():
+        BUILDS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
+            output = Path(folder, "kernel.so")
+            subprocess.run([*COMPILE, "-o", output, "-"], input=text.encode(), check=True)
+            os.replace(output, built)
+    return ctypes.CDLL(str(built))
+
+
+def kernel(source, name, options):
+    """A function of (grid, block, structs)."""
+    defined = dict(option[2:].split("=") for option in options if option.startswith("-D"))
+    constants = tuple((key, defined.pop(key)) for key in ("ELEMENT", "WIDTH"))
+    function = getattr(_build(source, constants, tuple(defined)), f"launch_{name}")
+    flags = (ctypes.c_int * len(defined))(*map(int, defined.values()))
+
+    def launch(grid, block, structs):
+        columns, rows = (*grid, 1)[:2]
+        assert 0 < columns < 2**31 and 0 < rows < 2**16 and 0 < block[0] <= 256
+        assert all(struct.size == 1 for struct in structs)
+        sizes = (ctypes.c_int * 4)(columns, rows, *block, sum(s.nbytes for s in structs))
+        pointers = (ctypes.c_void_p * len(structs))(*(s.ctypes.data for s in structs))
+        status = function(sizes, flags, pointers)
+        assert not status, f"{name}: {PROBLEMS[status]}"
+
+    return launch
