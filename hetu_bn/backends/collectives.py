@@ -1,4 +1,4 @@
-"""Kernels for the collectives: MPI on the host, NCCL on a GPU. Importing this registers them."""
+"""Kernels for the collectives: MPI on the host, NCCL on a GPU."""
 
 import functools
 from collections.abc import Sequence
@@ -6,13 +6,11 @@ from typing import Any
 
 from hetu_bn.backends import mpi, nccl, numpy
 from hetu_bn.backends.base import Backend
-from hetu_bn.backends.registry import register_backend
 from hetu_bn.devices import Call
 from hetu_bn.ir import Kernel, Options, Step, plain
 from hetu_bn.ops.collective import AgreeOp, CollectiveOp, Peers
 
-NCCL = Backend("nccl", "gpu")
-register_backend(NCCL)
+NCCL = Backend("nccl", "gpu")  # registered once the ranks have connected
 
 
 def _kernel(op: CollectiveOp, step: Step, peers: Peers, library: str) -> Kernel:

@@ -92,7 +92,8 @@ class World:
             raise DistributedError(_first_difference(self.from_all(tuple(agenda))))
 
     def begin_run(self, agenda: Sequence[str]) -> None:
-        self.agree(agenda)
+        # A run can start over inside the executor, which is sound only if it does on all ranks.
+        self.agree(("repeat its run", *agenda) if self.in_run else agenda)
         self.in_run = True
 
     def abort(self, error: BaseException) -> NoReturn:

@@ -3,6 +3,7 @@
 from hetu_bn.backends.mpi import world as _world
 from hetu_bn.ops.collective import all_reduce_op
 from hetu_bn.runtime.replica import DataParallel
+from hetu_bn.unsupported import UnsupportedNameError as _UnsupportedNameError
 
 __all__ = ["DataParallel", "all_reduce_op", "local_rank", "nrank", "rank"]
 
@@ -23,7 +24,9 @@ def nrank() -> int:
 
 
 def __getattr__(name: str) -> object:
-    raise AttributeError(
-        f"module 'hetu_bn.dist' has no attribute {name!r}; of Hetu's strategies it has "
-        "DataParallel alone, and no model parallelism, pipelines or strategy search"
-    )
+    if name.startswith(("ModelParallel", "OneWeirdTrick", "Megatron")) or name.endswith("Searching"):
+        raise _UnsupportedNameError(
+            f"hetu_bn.dist.{name}: hetu_bn has no model parallelism, pipelines or strategy "
+            "search; use DataParallel"
+        )
+    raise AttributeError(f"module 'hetu_bn.dist' has no attribute {name!r}")

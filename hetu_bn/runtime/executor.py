@@ -5,6 +5,7 @@ import importlib
 import operator
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from hetu_bn.backends import registry
 from hetu_bn.backends.threads import usable_threads
 from hetu_bn.devices import open_device
 from hetu_bn.dtypes import Array
-from hetu_bn.errors import GraphError, GraphTypeError
+from hetu_bn.errors import GraphError, GraphTypeError, UnsupportedError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Draw, DrawnOp, Leaf, VariableOp, as_shape, parameters
@@ -189,9 +190,7 @@ class Executor:
             importlib.import_module("hetu_bn.checkpoint").save(self, file_path, file_name)
 
     def load(self, file_path: str | os.PathLike[str], file_name: str) -> None:
-        with self._store.lock:
-            if self._replica is not None:  # so that rank 0 has finished saving
-                self._replica.world.agree(["load a checkpoint"], patient=True)
+        with self._store.lock, self._replica.loading() if self._replica else nullcontext():
             importlib.import_module("hetu_bn.checkpoint").load(self, file_path, file_name)
 
     def _run(
@@ -265,7 +264,7 @@ def _refuse(keywords: Mapping[str, object]) -> None:
         if feature is None:
             raise GraphTypeError(f"Executor got an unexpected keyword argument {keyword!r}")
         if value is not None and value is not False:
-            raise GraphTypeError(
+            raise UnsupportedError(
                 f"Executor: {keyword}={value!r} belongs to Hetu's {feature}, "
                 "which hetu_bn does not have"
             )

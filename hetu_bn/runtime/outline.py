@@ -4,10 +4,10 @@ import dataclasses
 import hashlib
 import numbers
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from hetu_bn.dataloader import Dataloader
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import PlaceholderOp, VariableOp
@@ -37,12 +37,12 @@ def _node(node: Op, index: Mapping[Op, int]) -> str:
     return f"{node.op_type}({', '.join(parts)})"
 
 
-def _value(value: object, index: Mapping[Op, int]) -> str:
+def _value(value: Any, index: Mapping[Op, int]) -> str:
     if isinstance(value, Op):
         return f"node {index.get(value, value.op_type)}"
     if isinstance(value, np.ndarray):
         return f"array{value.shape} {hashlib.sha256(value.tobytes()).hexdigest()[:12]}"
-    if isinstance(value, Dataloader):
+    if hasattr(value, "raw_data"):  # a Dataloader, which is a layer above this
         batches = f"batch_size={value.batch_size}, drop_last={value.drop_last}"
         return f"Dataloader({len(value.raw_data)} samples, {batches}, shuffle={value.shuffle})"
     if isinstance(value, dict):

@@ -1,13 +1,15 @@
 """An executor's part in a data-parallel job."""
 
 import dataclasses
+import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-from hetu_bn.backends import collectives, mpi, nccl
+from hetu_bn.backends import collectives, mpi, nccl, registry
 from hetu_bn.backends.threads import usable_threads
 from hetu_bn.devices import open_device
-from hetu_bn.errors import DistributedError
+from hetu_bn.errors import UnsupportedError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ir import Options
@@ -24,7 +26,7 @@ def _require_all_reduce(argument: str, value: object) -> None:
     if not isinstance(value, str) or value.lower() not in ("allreduce", "ps", "hybrid", "parallax"):
         raise bad_argument(argument, '"AllReduce"', value)
     if value.lower() != "allreduce":
-        raise DistributedError(
+        raise UnsupportedError(
             f"{argument}={value!r} needs Hetu's parameter server, which hetu_bn does not have; "
             'use "AllReduce"'
         )
@@ -59,6 +61,8 @@ class Replica:
             self.world.agree(["make an executor"])
             store.seed = self.world.from_first(store.seed)
             self._nccl = nccl.connect(store.device)
+        if self._nccl:
+            registry.register_backend(collectives.NCCL)
 
     def options(self, options: Options, threads_given: bool) -> Options:
         threads = options.threads
@@ -94,6 +98,17 @@ class Replica:
         """For nodes that come later. One rank may evaluate alone, but none can train alone."""
         if self._unshared(order) and any(isinstance(node, UpdateOp) for node in order):
             self.admit(order, {})
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Lets rank 0 finish saving first, and makes sure that all ranks found the same file."""
+        self.world.agree(["load a checkpoint"], patient=True)
+        yield
+        weights = (v for v in self._shared if v.kind == "weight")
+        digest = hashlib.sha256()
+        for _, values in sorted(self._store.read(weights).items()):
+            digest.update(values.tobytes())
+        self.world.agree([f"go on from loaded weights with checksum {digest.hexdigest()[:12]}"])
 
     def end_run(self, error: BaseException | None) -> None:
         """Once the ranks count on each other, no handler could bring them back into step."""

@@ -331,6 +331,36 @@ def ranks_divide_the_cores():
     assert ht.Executor(nodes, num_threads=2, **TOGETHER).plan().options.threads == 2
 
 
+@check()
+def a_checkpoint_goes_on_at_another_number_of_ranks():
+    rank, ranks = ht.dist.rank(), ht.dist.nrank()
+
+    def trainer(batch, steps, **options):
+        x = ht.dataloader_op([ht.Dataloader(normal(30, 3), batch, shuffle=True)])
+        y = ht.batch_normalization_op(x, ht.init.ones((3,), name="w"), None, sync=True)
+        loss = ht.reduce_mean_op(ht.tanh_op(y + x * ht.init.random_normal((3,), name="v")), None)
+        executor = ht.Executor([ht.optim.MomentumOptimizer(0.1).minimize(loss)], **options)
+        for _ in range(steps):
+            executor.run()
+        return executor
+
+    together, alone = trainer(6 // ranks, 2, seed=1, **TOGETHER), trainer(6, 0)
+    together.save(".", f"saved by {rank}")
+    together.load(".", "saved by 0")
+    assert [path.name for path in Path().glob("saved by *")] == ["saved by 0"]
+    alone.load(".", "saved by 0")
+    for _ in range(2):
+        alone.run()
+    alone.save(".", f"alone {rank}")
+    resumed = trainer(6 // ranks, 0, **TOGETHER)
+    resumed.load(".", "alone 0")
+    for _ in range(3):
+        resumed.run()
+    assert_same_state(resumed, trainer(6, 7, seed=1), 1e-5)
+    with pytest.raises(ht.DistributedError, match="checksum"):
+        resumed.load(".", "alone 0" if rank else "saved by 0")
+
+
 @check("shape", "op", "eps", "constant", "loader", "rate", "name", "longer")
 def graphs_that_differ_are_refused(what):
     def pick(name, usual, odd):
