@@ -57,6 +57,15 @@ def test_a_rank_that_fails_ends_the_job(how, message):
     assert re.search(message, output, re.DOTALL), output
 
 
+@needs_mpi
+def test_the_example_learns_and_saves(tmp_path):
+    script = ROOT / "examples" / "train_distributed.py"
+    status, output = launch(2, script, "--epochs", 2, "--save", tmp_path)
+    assert status == 0, output
+    assert float(output.split()[-1]) > 0.9
+    assert "stem_bn_running_var" in ht.checkpoint.read(tmp_path / "digits")
+
+
 ONE_RANK = """
 import hetu_bn as ht
 w = ht.Variable("w", [3.0])
@@ -102,12 +111,12 @@ def test_outside_a_job_there_are_no_ranks_and_sync_changes_nothing():
 @pytest.mark.parametrize(
     ("keywords", "kind", "message"),
     [
-        ({"comm_mode": "PS"}, ht.DistributedError, "parameter server"),
-        ({"comm_mode": "Hybrid"}, ht.DistributedError, "parameter server"),
+        ({"comm_mode": "PS"}, ht.UnsupportedError, "parameter server"),
+        ({"comm_mode": "Hybrid"}, ht.UnsupportedError, "parameter server"),
         ({"comm_mode": "ring"}, ht.GraphError, 'comm_mode must be "AllReduce"'),
         ({"dist_strategy": "allreduce"}, ht.GraphTypeError, "ht.dist.DataParallel"),
-        ({"pipeline": "gpipe"}, ht.GraphTypeError, "pipeline parallelism"),
-        ({"cstable_policy": "LRU"}, ht.GraphTypeError, "parameter server"),
+        ({"pipeline": "gpipe"}, ht.UnsupportedError, "pipeline parallelism"),
+        ({"cstable_policy": "LRU"}, ht.UnsupportedError, "parameter server"),
         ({"num_thread": None}, TypeError, "unexpected keyword argument 'num_thread'"),
     ],
 )
@@ -122,9 +131,9 @@ def test_hetu_features_that_are_switched_off_pass():
 
 
 def test_other_strategies_and_bad_nodes_are_refused():
-    with pytest.raises(ht.DistributedError, match="parameter server"):
+    with pytest.raises(ht.UnsupportedError, match="parameter server"):
         ht.dist.DataParallel("ps")
-    with pytest.raises(AttributeError, match="no model parallelism"):
+    with pytest.raises(ht.UnsupportedError, match="no model parallelism"):
         ht.dist.MegatronLM()
     with pytest.raises(ht.GraphTypeError, match="float or integer"):
         ht.dist.all_reduce_op(ht.placeholder_op("flags", dtype=bool))
