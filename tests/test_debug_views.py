@@ -209,7 +209,7 @@ def test_the_machine_report_says_what_it_found_and_where():
     assert rows["oneDNN"]["found"].startswith("3.")
     assert all(Path(rows[name]["where"]).is_file() for name in ("oneDNN", "OpenMP"))
     assert rows["threads"]["found"].startswith("1 of ")
-    assert {"instruction set", "cpu:0", "gpu:0"} <= set(rows)
+    assert {"cuDNN", "instruction set", "cpu:0", "gpu:0"} <= set(rows)
 
 
 def test_the_machine_report_has_a_remedy_for_each_missing_thing(tmp_path):

@@ -51,12 +51,19 @@ def _location(library: ctypes.CDLL, function: str) -> str:
 def native_libraries() -> Iterator[Finding]:
     from cpu_links import openmp
     from cpu_links.onednn import library
+    from gpu_links.cudnn import library as cudnn
 
     try:
         version = ".".join(map(str, library.version()))
         yield Finding("oneDNN", version, _location(library.load(), "dnnl_version"))
     except ImportError as error:
         yield Finding("oneDNN", "missing", remedy=str(error))
+    try:
+        major, rest = divmod(cudnn.load().cudnnGetVersion(), 10000)
+        version = f"{major}.{rest // 100}.{rest % 100}"
+        yield Finding("cuDNN", version, _location(cudnn.load(), "cudnnGetVersion"))
+    except ImportError as error:
+        yield Finding("cuDNN", "missing", remedy=str(error))
     if (runtime := openmp.runtime()) is not None:
         yield Finding("OpenMP", "found", _location(runtime, "omp_get_max_threads"))
     else:
@@ -93,5 +100,8 @@ def hardware() -> Iterator[Finding]:
             yield Finding(str(device), _memory(open_device(device).capacity()))
         except DeviceError as error:
             if not device.device_id:
-                yield Finding(str(device), "missing", remedy=str(error))
+                remedy = (
+                    f"{error}. It takes an NVIDIA GPU and driver: see if `nvidia-smi` lists one"
+                )
+                yield Finding(str(device), "missing", remedy=remedy)
             break
