@@ -223,3 +223,21 @@ def test_profile_leaves_weights_batches_and_dropout_as_they_were():
         ht.debug.profile(profiled)
         assert np.array_equal(plain.run()[0].asnumpy(), profiled.run()[0].asnumpy())
     assert same_state(plain.state_dict(), profiled.state_dict())
+
+
+def test_the_tools_see_a_filter_that_its_back_end_has_transformed():
+    """Large enough for the fastest convolutions, whose filter format cannot be read back."""
+    x, weight = ht.placeholder_op("x"), ht.init.he_normal((64, 64, 3, 3), name="filter")
+    conv = ht.conv2d_op(x, weight, padding=1)
+    y, feeds = ht.relu_op(conv + x), {x: RNG.standard_normal((8, 64, 16, 16))}
+    ht.testing.compare_backends([y, *ht.gradients(y, [x, weight])], feeds)
+
+    executor, seen = ht.Executor([y], check_numerics=True), {}
+    ht.debug.profile(executor, feed_dict=feeds, runs=1)  # this prepares the filter
+    for _ in range(2):
+        with ht.debug.watch(executor, lambda step, inputs, _: seen.update({step.op_type: inputs})):
+            executor.run(feed_dict=feeds)
+        assert np.array_equal(seen["Conv2dOp"][1], executor.state_dict()["filter"])
+        executor.load_dict({"filter": np.full((64, 64, 3, 3), 0.5)})
+    with pytest.raises(ht.NumericsError, match=f"(?s)^{conv.name}.*filter.* from 0.5 to 0.5"):
+        executor.run(feed_dict={x: np.full((8, 64, 16, 16), 1e37)})

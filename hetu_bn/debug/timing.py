@@ -21,6 +21,7 @@ from hetu_bn.ops.matmul import BatchMatMulOp
 from hetu_bn.placement import HOST, Context
 from hetu_bn.planner.table import Table, fused_nodes, subject
 from hetu_bn.runtime.executor import Executor
+from hetu_bn.runtime.replay import keep_original
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class _Clock:
         self._waits: dict[Context, Call] = {HOST: lambda: None}
 
     def __call__(self, step: Step, inputs: Sequence[Any], out: Sequence[Any], call: Call) -> None:
+        keep_original(step, inputs)
         if step.device not in self._waits:
             # A device works in the background; a copy to the host waits for it.
             device = open_device(step.device)

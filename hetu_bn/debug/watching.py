@@ -8,7 +8,7 @@ from hetu_bn.devices import Call
 from hetu_bn.ir import Step
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.runtime.executor import Executor
-from hetu_bn.runtime.replay import host_copies
+from hetu_bn.runtime.replay import host_copies, keep_original
 
 
 @contextmanager
@@ -30,6 +30,7 @@ def watch(
             call()
             callback(step, before, host_copies(step.outputs, outputs))
 
+        keep_original(step, inputs)
         if outer is None:
             watched()
         else:

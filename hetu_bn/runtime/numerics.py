@@ -18,12 +18,13 @@ from hetu_bn.ops.unary import ReluOp
 from hetu_bn.placement import HOST
 from hetu_bn.planner.rewrite import writes_of
 from hetu_bn.planner.table import fused_nodes, printable, subject
-from hetu_bn.runtime.replay import host_copy, overwritten, reference
+from hetu_bn.runtime.replay import host_copy, keep_original, overwritten, reference
 
 Operands = Sequence[tuple[Op, Array]]
 
 
 def guard(step: Step, inputs: Sequence[Any], outputs: Sequence[Any], call: Call) -> None:
+    keep_original(step, inputs)
     # Every other input was checked as some step's output.
     for value, array in zip(step.inputs, inputs, strict=True):
         if value.producer is None and not _is_finite(value, array):

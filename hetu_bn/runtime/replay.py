@@ -1,6 +1,7 @@
 """For observers: reading a step's values, and computing a step again with NumPy."""
 
 import dataclasses
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +10,30 @@ import numpy as np
 from hetu_bn.backends.registry import choose
 from hetu_bn.devices import open_device
 from hetu_bn.dtypes import FLOAT64, FLOATS, Array, DType
+from hetu_bn.graph.node import Op
 from hetu_bn.ir import Opaque, Options, Step, Value, plain, strides
 from hetu_bn.ops.planned import ReorderOp, TransferOp
 from hetu_bn.placement import HOST
+
+# By the op of the step that made the copy, so that an entry lasts as long as its plan.
+_originals: weakref.WeakKeyDictionary[Op, Array] = weakref.WeakKeyDictionary()
+
+
+def keep_original(step: Step, inputs: Sequence[Any]) -> None:
+    """Every observer calls this first: a copy into a library's format may have no way back.
+
+    Such a copy can outlast the run and its observer, when it is made of a weight in inference.
+    """
+    if isinstance(step.op, ReorderOp) and isinstance(step.outputs[0].layout, Opaque):
+        _originals[step.op] = host_copy(step.inputs[0], inputs[0])
 
 
 def host_copy(value: Value, array: Any) -> Array:
     """A NumPy copy in the value's own shape, whatever its device and layout."""
     if isinstance(value.layout, Opaque):
         assert value.producer is not None
+        if isinstance(value.producer.op, ReorderOp):
+            return _originals[value.producer.op].copy()
         with value.node.deriving():
             step = Step(ReorderOp(), [value], [value.sibling(value.order)], value.device, [])
         (array,) = _run_once(step, value.producer.backend, [array])

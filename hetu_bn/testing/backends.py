@@ -20,7 +20,7 @@ from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.table import fused_nodes, subject
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.feeds import require_slots
-from hetu_bn.runtime.replay import host_copies, host_copy, overwritten, reference
+from hetu_bn.runtime.replay import host_copies, host_copy, keep_original, overwritten, reference
 
 
 def _epsilon(dtype: DType) -> float:
@@ -92,6 +92,7 @@ def _check_step(
     tolerance: float | None, step: Step, inputs: Sequence[Any], outputs: Sequence[Any], call: Call
 ) -> None:
     """An observer. The reference gets the step's own inputs, so earlier rounding cannot add up."""
+    keep_original(step, inputs)
     if step.backend == "numpy":
         call()
         return
