@@ -47,7 +47,7 @@ class Device(Protocol):
         """The same for one call, without any Python code around it."""
 
     def host_source(self, array: Any) -> Array | None:
-        """The host array from which `accept` uploaded this one, if it did."""
+        """The values of an array from `accept`, if the host has them."""
 
     def report(self, arrays: Sequence[Any], reader: Reader) -> None:
         """Gives the reader these arrays' present values without waiting for the device.
@@ -67,7 +67,10 @@ def _readable(value: Any) -> object:
         return value
     if value.__dlpack_device__()[0] in _CUDA_MEMORY:
         return importlib.import_module("hetu_bn.backends.gpu_device").download(value)
-    return value if hasattr(value, "__array__") else np.from_dlpack(value)
+    try:
+        return value if hasattr(value, "__array__") else np.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise ValueError(f"NumPy cannot read this {type(value).__name__}: {error}") from error
 
 
 class Host:
@@ -106,7 +109,7 @@ class Host:
         return call
 
     def host_source(self, array: Array) -> Array | None:
-        return None
+        return array
 
     def report(self, arrays: Sequence[Array], reader: Reader) -> None:
         reader(arrays)

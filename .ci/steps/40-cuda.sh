@@ -1,6 +1,7 @@
 # No GPU is needed to check the cuDNN binding and compile the kernels: only these wheels, and g++.
 command -v g++ >/dev/null || { apt-get update -qq && apt-get install -qq -y g++; }
-.venv/bin/python -m pip install --quiet cupy-cuda13x==14.2.0 nvidia-cuda-nvrtc==13.0.88
+.venv/bin/python -m pip install --quiet cupy-cuda13x==14.2.0 nvidia-cuda-nvrtc==13.0.88 \
+  nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
 .venv/bin/python -m pip install --quiet --no-deps nvidia-cudnn-cu13==9.19.1.2
 # The tests skip what is missing. Here nothing may be.
 PYTHONPATH=tests/gpu .venv/bin/python - <<'PYTHON'

@@ -158,6 +158,7 @@ class Gpu:
 
     def finish_checks(self) -> None:
         waiting, self._checks.waiting = self._checks.waiting, []
+        if waiting:  # for all at once: if one raises, no copy may still be bound for freed memory
+            waiting[-1].arrival.synchronize()
         for download in waiting:
-            download.arrival.synchronize()
             download.deliver()

@@ -69,7 +69,9 @@ class Program:
         self._fed_labels = [
             step
             for step in self._steps
-            if isinstance(step.op, OneHotOp) and step.inputs[0].root.node in plan.feeds
+            if isinstance(step.op, OneHotOp)
+            and step.device.kind == "gpu"
+            and step.inputs[0].root.node in plan.feeds
         ]
 
     def array(self, value: Value) -> Any:
@@ -138,7 +140,7 @@ class Program:
         """A GPU tells of a bad label only after the run, so try the host's copy of them first."""
         for step in self._fed_labels:
             assert isinstance(step.op, OneHotOp)
-            fed = step.inputs[0].root
+            fed = self.plan.feeds[step.inputs[0].root.node]
             if (labels := open_device(fed.device).host_source(feeds[fed.node])) is not None:
                 step.op.check(labels, step.outputs[0].shape[-1])
 

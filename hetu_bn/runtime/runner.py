@@ -35,7 +35,7 @@ class _Entry:
 
 def _warn(said: set[str], warning: Warning, once: bool) -> None:
     if str(warning) not in said:
-        warnings.warn(warning, stacklevel=8)  # the caller of Executor.run
+        warnings.warn(warning, stacklevel=9)  # on the CPU, the caller of Executor.run
         said.update([str(warning)] * once)
 
 

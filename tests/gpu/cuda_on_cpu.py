@@ -47,18 +47,17 @@ def _build(source, constants, flag_names):
 
 
 def kernel(source, name, options):
-    """A function of (grid, block, structs)."""
+    """A function of (grid, block, addresses of the arguments, their bytes if known)."""
     defined = dict(option[2:].split("=") for option in options if option.startswith("-D"))
     constants = tuple((key, defined.pop(key)) for key in ("ELEMENT", "WIDTH"))
     function = getattr(_build(source, constants, tuple(defined)), f"launch_{name}")
     flags = (ctypes.c_int * len(defined))(*map(int, defined.values()))
 
-    def launch(grid, block, structs):
+    def launch(grid, block, addresses, nbytes=0):
         columns, rows = (*grid, 1)[:2]
         assert 0 < columns < 2**31 and 0 < rows < 2**16 and 0 < block[0] <= 256
-        assert all(struct.size == 1 for struct in structs)
-        sizes = (ctypes.c_int * 4)(columns, rows, *block, sum(s.nbytes for s in structs))
-        pointers = (ctypes.c_void_p * len(structs))(*(s.ctypes.data for s in structs))
+        sizes = (ctypes.c_int * 4)(columns, rows, *block, nbytes)
+        pointers = (ctypes.c_void_p * len(addresses))(*addresses)
         status = function(sizes, flags, pointers)
         assert not status, f"{name}: {PROBLEMS[status]}"
 

@@ -114,6 +114,6 @@ static int bytes_of(void (*)(Arguments...)) { return (sizeof(Arguments) + ...); 
 
 #define EXPORT(kernel)                                                                 \
   extern "C" int launch_##kernel(const int* sizes, const int* given, void** values) {  \
-    if (sizes[3] != bytes_of(kernel)) return 2;                                        \
+    if (sizes[3] && sizes[3] != bytes_of(kernel)) return 2;                            \
     return run_grid([](void** v) { unpack(kernel, v); }, sizes, given, values);        \
   }

@@ -84,8 +84,6 @@ class Device:
 
 
 state = State()
-# Each NumPy function that was called on these arrays, with its number of arguments and keywords.
-calls_seen = set()
 
 
 class MemoryPointer:
@@ -118,7 +116,6 @@ def _wrap(value, device_id=None):
 
 
 def _dispatch(function, args, kwargs):
-    calls_seen.add((function.__name__, len(args), tuple(kwargs)))
     if function is np.matmul:
         state.products.append(state.compute_type)
     return _wrap(function(*_host(args), **_host(kwargs)))
@@ -243,7 +240,8 @@ class RawKernel:
     def __call__(self, grid, block, args):
         assert self._device_id == state.current, "launched on another device than it was bound on"
         state.launches.append((self._arguments[1], state.streams[-1].ptr))
-        self._launch(grid, block, args)
+        assert all(struct.size == 1 for struct in args)
+        self._launch(grid, block, [s.ctypes.data for s in args], sum(s.nbytes for s in args))
 
 
 def _device_count():

@@ -1,19 +1,17 @@
-"""Our CUDA C under NVRTC, which needs no GPU, and our stand-in for CuPy beside the real one."""
+"""Our CUDA C under NVRTC, which needs no GPU, and a dry run of the real CuPy."""
 
-import inspect
+import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import cuda_on_cpu
-import numpy as np
 import pytest
 from batch_norm_cases import Layer, Target, normal
-from support import run
-from test_ops import built
 
 import hetu_bn as ht
 from gpu_links.kernels import launch
-from hetu_bn.testing.cases import CASES
 
 FILES = sorted(path.name for path in Path(launch.__file__).parent.glob("*.cu"))
 EVERYTHING = {name.lower(): True for file in FILES for name in launch.flag_names(file)}
@@ -83,37 +81,10 @@ def test_the_simulation_notices_a_missing_barrier(simulated, monkeypatch):
         Layer(Target({"ctx": ht.gpu(0)}, {"cupy"}), normal(700, 128)).check()
 
 
-def test_cupy_has_what_the_stand_in_has():
-    cupy = pytest.importorskip("cupy")
-    import fake_cupy
-    from cupyx.scipy import special
-
-    from hetu_bn.backends.cupy import reference
-
-    for path in ["cuda", "cuda.memory", "cuda.runtime", "_core"]:
-        real, fake = (eval(f"module.{path}", {"module": module}) for module in (cupy, fake_cupy))
-        assert [name for name in vars(fake) if not hasattr(real, name)] == []
-    assert isinstance(special.erfc, cupy.ufunc)
-    linalg = cupy._core._routines_linalg
-    assert (linalg.COMPUTE_TYPE_DEFAULT, linalg.COMPUTE_TYPE_TF32) == (
-        reference.FULL_PRECISION,
-        reference.TF32,
-    )
-    assert cupy._core.get_compute_type(np.dtype(np.float32)) in (1, 7)
-
-
-def test_cupy_takes_every_numpy_call_of_the_references(request):
-    """NumPy hands each call to CuPy's function of the same name, which may lack an argument."""
-    cupy = pytest.importorskip("cupy")
-    simulated = request.getfixturevalue("simulated")
-    for case in CASES:
-        node, feeds, _, _ = built(case, np.float16 if "conv" in case.name else np.float32)
-        first = ht.gradients(node**3, list(feeds))
-        run([node, *ht.gradients(first, list(feeds))], feeds, ctx=ht.gpu(0), backends=["cupy"])
-    assert len(simulated.cupy.calls_seen) > 30
-    for name, count, keywords in simulated.cupy.calls_seen:
-        function = getattr(cupy, name)
-        if inspect.isfunction(function):
-            inspect.signature(function).bind(*[None] * count, **dict.fromkeys(keywords))
-        else:
-            assert isinstance(function, cupy.ufunc) or name == "matmul", name
+def test_the_real_cupy_takes_every_call(nvrtc):
+    if reason := cuda_on_cpu.why_unusable():
+        pytest.skip(reason)
+    if importlib.import_module("cupy").__version__ != "14.2.0":
+        pytest.skip("the dry run replaces internals that are known for CuPy 14.2.0")
+    command = [sys.executable, Path(__file__).with_name("dry_run_cupy.py")]
+    subprocess.run(command, check=True)

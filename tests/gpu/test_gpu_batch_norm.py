@@ -11,6 +11,9 @@ from support import backends_of, error, run, slots
 from test_batch_norm_derivatives import problem, subsets
 
 import hetu_bn as ht
+from gpu_links.kernels import batch_norm as kernels
+from hetu_bn.ops.batch_norm import reference
+from hetu_bn.ops.batch_norm.settings import Settings
 
 GPU = ht.gpu(0)
 OWN = Target({"ctx": GPU}, {"cupy"})
@@ -101,6 +104,34 @@ def test_second_order_accuracy_under_a_large_mean(gpu, dtype, data_format):
     assert_own_kernels(executor, "BatchNormDoubleGradientOp")
     for got, want in zip(values, second_order(np.float64, backends=["numpy"])[0], strict=True):
         assert error(got, want) < max(1e-6, 2 * rounding(dtype))
+
+
+@pytest.mark.parametrize("shape", [(6, 4, 3), (3, 2, 132)], ids=str)
+def test_kernels_take_the_statistics_and_sums_of_all_ranks(gpu, shape):
+    rng, channels = np.random.default_rng(0), shape[1]
+    full = {name: rng.standard_normal(shape) for name in ("x", "dy", "ddx")}
+    stats = rng.uniform(1, 2, (3, channels)) * [[1], [1], [1000]]
+    tiling, settings = kernels.tile(*shape, "float64"), Settings("NCHW", 0.1, True)
+    scratch = gpu.cupy.empty(tiling.scratch_bytes, np.uint8)
+
+    def check(bind, given, names, want):
+        arrays = {name: gpu.cupy.asarray(array) for name, array in given.items()}
+        outputs = {n: gpu.cupy.empty(w.shape, w.dtype) for n, w in zip(names, want, strict=False)}
+        bind(tiling, {**arrays, **outputs}, scratch, settings.eps, bind is not kernels.normalize)()
+        for got, right in zip(outputs.values(), want, strict=False):
+            assert error(got.get(), right) < 1e-12
+
+    want = reference.forward(settings, {"x": full["x"], "stats": stats}, None)
+    rows = dict(zip(("mean", "var", "count"), stats, strict=True), x=full["x"])
+    check(kernels.normalize, rows, ["y", "stats"], want)
+    sums, given = rng.standard_normal((5, channels)), {**full, "stats": stats}
+    want = reference.double_backward(settings, {**given, "sums": sums})
+    names = ["grad_x", "grad_scale", "grad_dy", "sums"]
+    check(kernels.double_gradient, {**given, "given_sums": sums}, names, want)
+    del given["ddx"]
+    want = reference.backward(settings, {**given, "sums": sums[:2]}, None, False)
+    for names in (["dx"], ["dx", "dscale", "dbias", "gated", "sums"]):
+        check(kernels.gradient, {**given, "given_sums": sums[:2]}, names, want)
 
 
 @pytest.mark.parametrize("training", [None, False])

@@ -86,6 +86,16 @@ def test_random_graphs_agree_with_the_cpu(gpu, seed):
         assert error(got, want) < limit
 
 
+def test_the_debugging_tools_watch_each_step(gpu):
+    model = Training(ctx=GPU)
+    before = model.executor.state_dict()
+    assert "cudnn" in str(ht.debug.profile(model.executor, "train", model.feeds, runs=1))
+    assert all((value == before[key]).all() for key, value in model.executor.state_dict().items())
+    grads = ht.gradients(model.logits**2, [model.x])
+    plan = ht.testing.compare_backends(grads, {model.x: model.feeds[model.x]}, ctx=GPU)
+    assert {step.backend for step in plan.steps} == {"cupy", "cudnn"}
+
+
 def test_a_step_does_not_wait_for_the_device(simulated):
     model = Training(ctx=GPU)
     model.step()  # planning does wait, to time cuDNN's algorithms

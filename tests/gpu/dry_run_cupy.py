@@ -1,0 +1,177 @@
+"""Runs the op table and a ResNet through the real CuPy, with the CUDA calls beneath it replaced.
+
+CuPy checks every argument and picks every kernel, but only our own kernels compute anything. With
+--compile, NVRTC also builds each kernel that CuPy generates, which takes minutes.
+"""
+
+import ctypes
+import itertools
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("", "tests", "examples")]
+
+import cuda_on_cpu
+import fake_cudnn
+import ml_dtypes
+import numpy as np
+from cupy_backends.cuda.api import driver, runtime
+
+C_TYPES = {
+    "PyObject *": ctypes.py_object,
+    "int": ctypes.c_int,
+    "unsigned int": ctypes.c_uint,
+    "size_t": ctypes.c_size_t,
+    "intptr_t": ctypes.c_ssize_t,
+}
+libc, keep, handles = ctypes.CDLL(None), [], itertools.count(1)
+libc.aligned_alloc.restype = ctypes.c_ssize_t
+libc.aligned_alloc.argtypes = ctypes.c_size_t, ctypes.c_size_t
+own_kernels, waits = {}, []
+
+
+def replace(module, name, function):
+    """CuPy's Cython modules call each other through capsules, which they fetch on import."""
+    get_name, new = ctypes.pythonapi.PyCapsule_GetName, ctypes.pythonapi.PyCapsule_New
+    get_name.restype, get_name.argtypes = ctypes.c_char_p, [ctypes.py_object]
+    new.restype, new.argtypes = (
+        ctypes.py_object,
+        [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p],
+    )
+    signature = get_name(module.__pyx_capi__[name])
+    result, _, listed = signature.decode().rstrip(")").partition("(")
+    given = [p for p in listed.split(", ") if p != "void" and "skip_dispatch" not in p]
+    kinds = [C_TYPES.get(kind.strip(), ctypes.c_void_p) for kind in (result, *given)]
+    callback = ctypes.PYFUNCTYPE(*kinds)(function)
+    keep.append((signature, callback))
+    module.__pyx_capi__[name] = new(callback, signature, None)
+    setattr(module, name, function)
+
+
+def allocate(nbytes, flags=0):
+    return ctypes.memset(libc.aligned_alloc(512, -(-nbytes // 512) * 512), 0, nbytes)
+
+
+def copy(target, source, nbytes, *others):
+    ctypes.memmove(target, source, nbytes)
+
+
+def get_function(module, name):
+    number = next(handles)
+    if module in own_kernels:
+        source, options = own_kernels[module]
+        own_kernels[number] = cuda_on_cpu.kernel(source, name, options), source.count("Tiling t,")
+    return number
+
+
+def launch(function, *arguments):
+    if function in own_kernels:
+        run, has_tiling = own_kernels[function]
+        pointers = (ctypes.c_void_p * (2 if has_tiling else 1)).from_address(arguments[8])
+        run(arguments[:2], arguments[3:4], pointers)
+
+
+def replace_cuda():
+    attributes = {75: 9}  # cudaDevAttrComputeCapabilityMajor
+    replacements = {
+        **dict.fromkeys(
+            ("setDevice", "free", "freeHost", "eventRecord", "eventDestroy", "_ensure_context"),
+            lambda *arguments: None,
+        ),
+        **dict.fromkeys(("malloc", "hostAlloc"), allocate),
+        **dict.fromkeys(("memcpy", "memcpyAsync"), copy),
+        **dict.fromkeys(("streamSynchronize", "eventSynchronize"), waits.append),
+        **dict.fromkeys(("getDevice", "eventQuery", "streamIsCapturing"), lambda *arguments: 0),
+        "pointerGetMemoryType": lambda pointer: 0,
+        "eventCreateWithFlags": lambda flags: next(handles),
+        "getDeviceCount": lambda: 1,
+        "deviceGetAttribute": lambda which, device: attributes.get(which, 0),
+        "memGetInfo": lambda: (2**33, 2**33),
+        "memsetAsync": lambda at, value, nbytes, stream: ctypes.memset(at, value, nbytes),
+    }
+    for name, function in replacements.items():
+        replace(runtime, name, function)
+    replace(driver, "moduleLoadData", lambda image: next(handles))
+    replace(driver, "moduleUnload", lambda module: None)
+    replace(driver, "moduleGetFunction", get_function)
+    replace(driver, "launchKernel", launch)
+
+
+def replace_compiler(compiles):
+    from cupy.cuda import compiler, function
+
+    real = compiler._compile_module_with_cache
+
+    def build(source, options=(), *others, **keywords):
+        if compiles:
+            module = real(source, options, *others, **keywords)
+        else:
+            module = function.Module()
+            module.load(b"")
+        if "-DWIDTH" in "".join(options):
+            own_kernels[module.ptr] = source, options
+        return module
+
+    compiler._compile_module_with_cache = build
+
+
+def main():
+    # CUB calls CUDA by itself; and TF32 must stay off even if the environment asks for it.
+    os.environ.update(CUPY_ACCELERATORS="", CUPY_TF32="1")
+    replace_cuda()
+    import cupy
+    import cupy_backends.cuda.libs
+    from batch_norm_cases import exact, normal
+    from support import error, run, slots
+    from test_gpu_executor import Square, Training
+    from test_ops import built
+
+    import gpu_links
+    import hetu_bn as ht
+    from gpu_links.cudnn import library
+    from hetu_bn.testing.cases import CASES
+
+    replace_compiler("--compile" in sys.argv)
+    precisions = {"CUBLAS_COMPUTE_32F": 68, "CUBLAS_COMPUTE_64F": 70}
+    cublas = mock.MagicMock(**precisions, CUBLAS_COMPUTE_32F_FAST_TF32=77)
+    cublas.create.return_value = 1
+    sys.modules["cupy_backends.cuda.libs.cublas"] = cupy_backends.cuda.libs.cublas = cublas
+    library._open = fake_cudnn.Library
+    gpu = ht.gpu(0)
+
+    # Our kernels get their arguments by CuPy's own launch.
+    arrays = normal(8, 6, 20, 20), normal(8, 6, 20, 20, seed=1)
+    (x, dy), feeds = slots(*arrays)
+    y = ht.batch_normalization_op(x, None, None)
+    values, _ = run([y, *ht.gradients(y, [x], dy)], feeds, ctx=gpu)
+    assert max(map(error, values, exact(*arrays, 1, 0))) < 1e-5
+    run([Square(y) + 1], {x: cupy.asarray(arrays[0])}, ctx=gpu)
+
+    for backends in (None, ["cudnn"]):
+        model = Training(ctx=gpu, backends=backends, allow_tf32=bool(backends))
+        model.step(), model.predict(), model.executor.load_dict(model.executor.state_dict())
+        waits.clear()
+        model.step(), model.step()
+        assert not waits
+        precision = cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if backends else cublas.CUBLAS_COMPUTE_32F
+        assert cublas.gemmEx.call_args.args[-2] == precision
+
+    for dtype in (np.float32, ml_dtypes.bfloat16):
+        image = ht.array(arrays[0], gpu, dtype)
+        vectors = [ht.array(np.ones(6), gpu) for _ in range(6)]
+        gpu_links.CuDNN_Batch_Normalization(image, *vectors[:2], image, *vectors[2:])
+        gpu_links.CuDNN_Batch_Normalization_gradient(image, image, None, image, *vectors[2:])
+
+    dtypes = [np.float32, ml_dtypes.bfloat16, np.float16, np.float64]
+    for case, dtype in itertools.product(CASES, dtypes):
+        node, feeds, _, _ = built(case, dtype)
+        first = ht.gradients(node * node, list(feeds))
+        nodes = [node, *first, *ht.gradients(first, list(feeds))]
+        run(nodes, feeds, inference=False, ctx=gpu, backends=["cupy"])
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # CuPy's destructors would outlive the replacements
