@@ -51,10 +51,9 @@ class Store:
 
     def array(self, variable: VariableOp, shape: Shape) -> Any:
         if variable not in self.arrays:
-            array = self._allocate(variable, shape)
-            array[...] = accept(
-                self.first_value(variable, shape), self.device_of(variable), variable.dtype
-            )
+            array, device = self._allocate(variable, shape), self.device_of(variable)
+            first = accept(self.first_value(variable, shape), device, variable.dtype)
+            open_device(device).copier(array, first)()
             self.arrays[variable] = array
         return self.arrays[variable]
 
