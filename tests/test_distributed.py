@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from mpi_support import ROOT, launch, needs_mpi
-from ranks.checks import CHECKS
+from ranks.checks import CHECKS, needs_missing_tool
 from support import run, slots
 
 import hetu_bn as ht
@@ -29,6 +29,8 @@ def job(request, tmp_path_factory):
 @needs_mpi
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_every_rank(job, name):
+    if reason := needs_missing_tool(name):
+        pytest.skip(reason)
     ranks, directory, _, output = job
     assert all((directory / f"{name} passed on rank {r}").exists() for r in range(ranks)), output
 

@@ -56,7 +56,9 @@ class AllReduceOp(CollectiveOp, SameShapeOp):
 
     def exchange(self, peers: Peers, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         (out,), (x,) = outputs, inputs
-        total = out.astype(np.float32) if out.dtype in HALVES else out
+        total = out
+        if out.dtype.itemsize == 2:  # MPI sums no half floats, and NCCL no 16-bit integers
+            total = out.astype(np.float32 if out.dtype in HALVES else np.int32)
         total[...] = x
         peers.sum(total)
         if self.mean:

@@ -90,7 +90,7 @@ class Replica:
                 array = self._store.array(variable, first)
                 values = open_device(device).to_host(array)
                 self.world.broadcast(values)
-                array[...] = accept(values, device, variable.dtype)
+                open_device(device).copier(array, accept(values, device, variable.dtype))()
             self._shared.add(variable)
         self._store.version += 1
 

@@ -109,18 +109,6 @@ def resnet_with_an_empty_shard_matches_one_process(variant):
         assert backends_of(executor, "BatchNormGradientOp") == {variant}
 
 
-@check("nccl", "one_rank_lacks_nccl", "one_gpu_for_all")
-def resnet_on_a_stand_in_gpu_matches_one_process(variant):
-    rank = ht.dist.rank()
-    with gpu_doubles.installed(rank, has_nccl=variant != "one_rank_lacks_nccl" or rank != 1):
-        device = ht.gpu(0 if variant == "one_gpu_for_all" else ht.dist.local_rank())
-        executor, _ = train_resnet([3, 1, 0], 2, ctx=device, backends=["double"])
-    assert backends_of(executor, "BatchNormGradientOp") == {"double"}
-    libraries = {s.implementation for s in executor.plan().steps if s.op_type.startswith("All")}
-    assert libraries == {"NCCL" if variant == "nccl" else "MPI"}
-    assert bool(op_counts(executor)["TransferOp"]) == (variant != "nccl")
-
-
 @check(*CPU_BACKENDS)
 def shards_of_one_three_and_no_values(backend):
     joined = np.float32([[0], [2], [4], [6]])
@@ -156,7 +144,7 @@ def large_means_constants_and_no_data_at_all():
 
 
 @check("numba", "numpy", "masked")
-def three_orders_match_primitive_ops_on_the_joined_batch(variant):
+def three_orders_match_primitive_ops_on_the_joined_batch(variant, backend=None, ctx=None):
     sizes = [3, 1, 0] if variant == "numpy" else [2, 4, 3]
     (mine, count), rank, ranks = rows(sizes), ht.dist.rank(), ht.dist.nrank()
     data, weights = normal(count, 3, 4) - 2, normal(count, 3, 4, seed=1)
@@ -180,9 +168,9 @@ def three_orders_match_primitive_ops_on_the_joined_batch(variant):
     (weight,), more = slots(weights[mine])
     loss = ht.reduce_sum_op(ht.tanh_op(y) * weight, None)
     nodes = orders(loss, [x, scale, bias])
-    backend = "numpy" if variant == "numpy" else "numba"
-    got, _ = run(nodes, feeds | more, backends=[backend], **TOGETHER)
-    _, second = run(nodes[3:6], feeds | more, backends=[backend], **TOGETHER)
+    backend = backend or ("numpy" if variant == "numpy" else "numba")
+    got, _ = run(nodes, feeds | more, backends=[backend], ctx=ctx, **TOGETHER)
+    _, second = run(nodes[3:6], feeds | more, backends=[backend], ctx=ctx, **TOGETHER)
     assert backends_of(second, "BatchNormDoubleGradientOp") == {backend}
     assert op_counts(second)["AllReduceSecondOrderOp"] == 1
 
@@ -266,6 +254,8 @@ def all_reduce_sums_averages_and_is_differentiable():
     (total, grad, count, half), _ = run(nodes, feeds, **TOGETHER)
     assert error(total, every.sum(0).T) < 1e-14 and error(grad, 3 * every.sum(0) ** 2) < 1e-14
     assert count.item() == ranks * 2**60 + sum(range(ranks))
+    (short,), feeds = slots(np.int16([rank]))
+    assert run([ht.dist.all_reduce_op(short)], feeds, **TOGETHER)[0][0] == sum(range(ranks))
     assert half.dtype == np.float16 and half.item() == 60000
 
 
@@ -313,10 +303,10 @@ def loaders_share_the_data_out_evenly():
 
 
 @check()
-def each_rank_draws_its_own_dropout_masks():
+def each_rank_draws_its_own_dropout_masks(ctx=None):
     (x,), feeds = slots(np.ones(64, np.float32))
     y = ht.dropout_op(x, 0.5)
-    (mask, grad), executor = run([y, *ht.gradients(y, [x])], feeds, **TOGETHER)
+    (mask, grad), executor = run([y, *ht.gradients(y, [x])], feeds, ctx=ctx, **TOGETHER)
     again = executor.run(feed_dict=feeds)[0].asnumpy()
     assert (mask == grad).all()
     masks = sum(everyones([mask.tobytes(), again.tobytes()]), [])
@@ -391,11 +381,33 @@ def runs_that_differ_are_refused_and_change_nothing():
     assert {name: v.item() for name, v in executor.state_dict().items()} == {"a": 0, "b": 1}
 
 
+@check("nccl", "one_rank_lacks_nccl", "one_gpu_for_all")
+def simulated_gpus_match_one_process(variant):
+    rank = ht.dist.rank()
+    has_nccl = variant != "one_rank_lacks_nccl" or rank != 1
+    with gpu_doubles.installed(rank, ht.dist.nrank(), has_nccl):
+        device = ht.gpu(0 if variant == "one_gpu_for_all" else ht.dist.local_rank())
+        executor, _ = train_resnet([3, 1, 0], 2, ctx=device)
+        if variant != "one_gpu_for_all":
+            three_orders_match_primitive_ops_on_the_joined_batch("masked", "cupy", device)
+            each_rank_draws_its_own_dropout_masks(device)
+    assert backends_of(executor, "BatchNormGradientOp") == {"cupy"}
+    libraries = {s.implementation for s in executor.plan().steps if s.op_type.startswith("All")}
+    assert libraries == {"NCCL" if variant == "nccl" else "MPI"}
+    assert bool(op_counts(executor)["TransferOp"]) == (variant != "nccl")
+
+
+def needs_missing_tool(name):
+    return name.startswith("simulated_gpus") and gpu_doubles.why_unusable()
+
+
 def main(directory, *names):
     warnings.simplefilter("error")
     os.chdir(directory)
     for name in names or CHECKS:
         function, arguments = CHECKS[name]
+        if needs_missing_tool(name):
+            continue
         function(*arguments)
         Path(f"{name} passed on rank {ht.dist.rank()}").touch()
 

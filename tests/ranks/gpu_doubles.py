@@ -1,73 +1,56 @@
-"""Stand-ins for a GPU and for NCCL. They drive our side of both paths, and prove nothing of theirs.
+"""A stand-in for CuPy's NCCL binding, on the simulated GPUs of tests/gpu.
 
-The "GPU" is host memory under another array type, with NumPy's kernels.
+It drives our side of both GPU paths, and proves nothing about NCCL or a real device.
 """
 
 import contextlib
 import ctypes
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
-from hetu_bn.backends import gpu_device, nccl, numpy
-from hetu_bn.backends.base import Backend, require
-from hetu_bn.backends.registry import register_backend
-from hetu_bn.devices import Host, open_device
-from hetu_bn.graph.builtin import Builtin
-from hetu_bn.ops.collective import CollectiveOp
-from hetu_bn.ops.planned import ReorderOp, TransferOp
+from gpu_links.cudnn import library
+from hetu_bn.backends import nccl
 
-BACKEND = Backend("double", "gpu")
+sys.path.append(str(Path(__file__).parents[1] / "gpu"))
+
+import cuda_on_cpu  # noqa: E402
+import fake_cudnn  # noqa: E402
+import fake_cupy  # noqa: E402
+
 TYPES = {7: np.float32, 8: np.float64}  # as in nccl.h
+why_unusable = cuda_on_cpu.why_unusable
+_cudnn = fake_cudnn.Library()
 
 
-class DeviceArray(np.ndarray):
-    @property
-    def data(self):
-        assert self.flags.c_contiguous
-        return SimpleNamespace(ptr=self.ctypes.data)
+class SideStream:
+    """Its work is done only when the main stream waits for it, so a missing wait shows."""
 
+    all = []
 
-class Memory(Host):
-    def view(self, *arguments):
-        return super().view(*arguments).view(DeviceArray)
-
-    def to_host(self, array):
-        return np.array(array, order="C")
-
-
-@BACKEND.rule(Builtin)
-def kernel(op, step, options):
-    require(options.ranks == 1 or not isinstance(op, CollectiveOp), "no kernel for this op")
-    if isinstance(op, TransferOp):
-        return numpy.Kernel(numpy.reference(ReorderOp(), step, options).bind)
-    return numpy.reference(op, step, options)
-
-
-class Stream:
-    """Work is done only when another stream waits for it, so a missing wait shows."""
-
-    all = {}
-
-    def __init__(self, non_blocking=False):
+    def __init__(self, non_blocking):
         self.ptr, self.queue, self.has_waited = len(self.all), [], False
-        self.all[self.ptr] = self
-
-    def record(self):
-        return self, len(self.queue)
+        self.all.append(self)
 
     def wait_event(self, event):
-        other, length = event
         self.has_waited = True
-        for index in range(length):
-            work, other.queue[index] = other.queue[index], lambda: None
-            work()
 
     def enqueue(self, work):
         assert self.has_waited, "a collective must wait for the kernels that made its input"
         self.has_waited = False
         self.queue.append(work)
+
+    def record(self):
+        event, self.queue = self.queue, []
+        return event
+
+
+def _wait_event(stream, event):
+    for work in event:
+        work()
 
 
 def _at(pointer, count, datatype):
@@ -87,37 +70,33 @@ class Communicator:
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         assert op == 0
         sent, got = _at(sendbuf, count, datatype), _at(recvbuf, count, datatype)
-        Stream.all[stream].enqueue(lambda: self.comm.Allreduce(sent.copy(), got))
+        SideStream.all[stream].enqueue(lambda: self.comm.Allreduce(sent.copy(), got))
 
     def allGather(self, sendbuf, recvbuf, count, datatype, stream):
         sent, got = _at(sendbuf, count, datatype), _at(recvbuf, count * self.comm.size, datatype)
-        Stream.all[stream].enqueue(lambda: self.comm.Allgather(sent, got))
-
-
-class Device(contextlib.nullcontext):
-    def __init__(self, device_id):
-        super().__init__()
-        self.pci_bus_id = f"bus {device_id}"
+        SideStream.all[stream].enqueue(lambda: self.comm.Allgather(sent, got))
 
 
 @contextlib.contextmanager
-def installed(rank, has_nccl):
-    current = Stream()
-    cupy = SimpleNamespace(
-        cuda=SimpleNamespace(Device=Device, Stream=Stream, get_current_stream=lambda: current),
-        empty=lambda shape, dtype: np.full(shape, np.nan, dtype).view(DeviceArray),
-    )
-    library = SimpleNamespace(
-        NcclCommunicator=Communicator,
+def installed(rank, ranks, has_nccl):
+    binding = SimpleNamespace(
+        available=has_nccl,
+        get_version=lambda: 22800,
         get_unique_id=lambda: f"id of rank {rank}".encode(),
+        NcclCommunicator=Communicator,
         NCCL_SUM=0,
         NCCL_FLOAT32=7,
         NCCL_FLOAT64=8,
     )
-    register_backend(BACKEND)
+    sys.modules.update(fake_cupy.MODULES, **{"cupy.cuda.nccl": binding})
+    fake_cupy.state.count = ranks
+    nccl._libraries.cache_clear()
+    bus = property(lambda device: f"bus {device.id}")
     with (
-        mock.patch.object(gpu_device, "open_gpu", lambda device_id: Memory()),
-        mock.patch.object(nccl, "_libraries", lambda: (cupy, library) if has_nccl else None),
+        mock.patch.object(library, "_open", lambda: _cudnn),
+        mock.patch.object(fake_cupy.cuda, "Stream", SideStream),
+        mock.patch.object(fake_cupy.Stream, "wait_event", _wait_event, create=True),
+        mock.patch.object(fake_cupy.Device, "pci_bus_id", bus, create=True),
     ):
         yield
-    open_device.cache_clear()
+    assert not fake_cupy.state.overruns
