@@ -9,7 +9,7 @@ LAYERS = [
     {"errors", "dtypes", "placement"},
     {"graph"},
     {"ops"},
-    {"devices", "ndarray", "ir", "random"},
+    {"devices", "ndarray", "ir", "random", "dataloader"},
     {"backends"},
     {"planner"},
     {"runtime"},

@@ -29,10 +29,15 @@ _TEAM = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
 _GRAIN = 16384
 
 
-def device_function(function: _F) -> _F:
+def device_function(function: _F, **options: Any) -> _F:
     """A function that kernels call. A Python wrapper for it would double its compile time."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
     return cast(_F, numba.njit(forceinline=True, _nrt=False, **options)(function))
+
+
+def inlined(function: _F) -> _F:
+    """For the outer layers of a kernel. Numba optimises all that a function calls once more."""
+    return device_function(function, inline="always")
 
 
 def job_type(integers: str, floats: str = "") -> np.dtype[Any]:

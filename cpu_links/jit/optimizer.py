@@ -10,7 +10,7 @@ from cpu_links.calls import Array, Call, address
 from cpu_links.jit.launch import (
     Launcher,
     barrier,
-    device_function,
+    inlined,
     job_type,
     share,
     team,
@@ -25,7 +25,7 @@ _COLUMNS = 10
 JOB = job_type("kind count table rate steps new_steps", "l2reg beta1 beta2 eps weight_decay")
 
 
-@device_function
+@inlined
 def _update(job: Any, like: Any, row: Any, first: int, last: int, step: float) -> None:
     kind, rate, l2reg, eps = job.kind, pointer(job.rate, 0.0)[0], job.l2reg, job.eps
     beta1, beta2, weight_decay = job.beta1, job.beta2, job.weight_decay
@@ -62,7 +62,7 @@ def _update(job: Any, like: Any, row: Any, first: int, last: int, step: float) -
         store(new, i, n, like, p)
 
 
-@device_function
+@inlined
 def run(job: Any, like: Any) -> None:
     thread, threads = team(job)
     step = pointer(job.steps, 0.0)[0] + 1 if job.steps else 1.0

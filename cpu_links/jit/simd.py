@@ -101,6 +101,10 @@ def _encoded(builder: Any, value: Any, like: Any) -> Any:
     return builder.trunc(rounded, _of(_STORED[like]))
 
 
+def _loaded(like: Any) -> Any:
+    return types.float64 if like == types.float64 else types.float32
+
+
 def _pointer(builder: Any, address: Any, index: Any, element: Any) -> Any:
     return builder.gep(builder.inttoptr(address, element.as_pointer()), [index])
 
@@ -130,8 +134,7 @@ def load(_: Any, address: Any, index: Any, count: Any, like: Any) -> Any:
                 builder.store(_masked_access(builder, pointer, args[2], vector(None), False), slot)
         return _decoded(builder, builder.load(slot), like)
 
-    element = types.float64 if like == types.float64 else types.float32
-    return Vector(element)(types.int64, types.int64, types.int64, like), generate
+    return Vector(_loaded(like))(types.int64, types.int64, types.int64, like), generate
 
 
 @intrinsic
@@ -188,6 +191,22 @@ def pointer(_: Any, address: Any, like: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(like)(types.int64, like), generate
+
+
+@intrinsic
+def size_of(_: Any, like: Any) -> Any:
+    return types.int64(like), lambda *_: _I64(like.bitwidth // 8)
+
+
+@intrinsic
+def as_loaded(_: Any, scalar: Any, like: Any) -> Any:
+    """A number in the type that `load` gives for `like`."""
+    element = _loaded(like)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.cast(builder, args[0], scalar, element)
+
+    return element(scalar, like), generate
 
 
 @intrinsic

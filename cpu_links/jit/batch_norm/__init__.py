@@ -1,1 +1,1 @@
-"""Batch norm kernels for any rank, layout and float type. All arithmetic is in float64."""
+"""Batch norm kernels for any rank, layout and float type. Sums and gradients are in float64."""

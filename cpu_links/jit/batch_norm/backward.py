@@ -4,22 +4,26 @@ import math
 from typing import Any
 
 from cpu_links.jit.batch_norm.sweep import (
-    add_sum,
+    CENTER,
+    LEAKY,
+    affine,
     coefficient,
+    emit,
     fetch,
     get_sum,
+    set_affine,
     set_coefficient,
     sweep,
     sweep_job,
 )
 from cpu_links.jit.launch import device_function, read, write
-from cpu_links.jit.simd import LANES, fma, if_nonzero, if_positive, splat, store
+from cpu_links.jit.simd import fma, if_nonzero, if_positive, load, splat, widen
 
 # With `inverted`, x holds the forward output. `gated` receives dy as the ReLU passed it on.
 JOB = sweep_job(
     "bias stats given_sums dy dy2 y training rectifies inverted dx dscale dbias gated sums", "slope"
 )
-CENTER, GAIN, OFFSET, MEAN_DY, PULL = range(5)
+WIDE_GAIN, MEAN_DY, PULL = range(CENTER + 1, CENTER + 4)
 DY, DY_CENTERED = range(2)
 
 
@@ -43,63 +47,75 @@ def _use(job: Any, channel: int, sum_dy: float, sum_dy_xhat: float) -> None:
 
 @device_function
 def prepare(job: Any, like: Any, channel: int) -> None:
-    bias = read(job.bias, channel, 0.0)
-    set_coefficient(job, CENTER, channel, bias if job.inverted else read(job.stats, channel, 0.0))
-    set_coefficient(job, GAIN, channel, _scales(job, channel)[1])
-    set_coefficient(job, OFFSET, channel, bias)
+    mean, bias = read(job.stats, channel, 0.0), read(job.bias, channel, 0.0)
+    gain = _scales(job, channel)[1]
+    set_coefficient(job, CENTER, channel, bias if job.inverted else mean)
+    set_coefficient(job, WIDE_GAIN, channel, gain)
+    if job.rectifies:
+        set_affine(job, like, channel, mean, gain, bias)
     if job.rounds == 0:
         _use(job, channel, 0.0, 0.0)
 
 
 @device_function
-def _operands(streams: Any, coefficients: Any, index: int, count: int, like: Any) -> Any:
+def _sources(job: Any, like: Any, group: int, gated: int) -> Any:
+    """What `_operands` needs. Once `gated` is written, it stands for dy, dy2 and the ReLU."""
+    gradients = (gated, 0, 0) if gated else (job.dy, job.dy2, job.rectifies)
+    center = coefficient(job, CENTER, group, 0.0)
+    # Only a ReLU sets these coefficients, and only a ReLU uses them.
+    return (
+        gradients,
+        (job.x, job.y, job.ahead, job.inverted),
+        job.slope,
+        center,
+        affine(job, like, group),
+    )
+
+
+@device_function
+def _operands(sources: Any, like: Any, index: int, count: int) -> Any:
     """The centered input, and the gradient that reaches the batch norm."""
-    x, dy, dy2, y, rectifies, inverted, slope = streams
-    center, gain, offset = coefficients
-    source = fetch(x, index, count, like)
-    if inverted and slope:
-        source = if_positive(source, source, source * (1 / slope))
-    centered = source - center
-    grad = fetch(dy, index, count, like)
+    (dy, dy2, rectifies), (x, y, ahead, inverted), slope, center, (high, gain, offset) = sources
+    source = fetch((x, ahead), index, count, like)
+    if inverted == LEAKY:
+        source = if_positive(source, source, source / slope)
+    grad = fetch((dy, ahead), index, count, like)
     if dy2:
-        grad += fetch(dy2, index, count, like)
+        grad += fetch((dy2, ahead), index, count, like)
     if rectifies:
         if y:
-            source = fetch(y, index, count, like)
-        elif not inverted:
-            source = fma(centered, gain, offset)
-        grad = if_positive(source, grad, grad * slope) if slope else if_positive(source, grad, 0.0)
-    return centered, grad
+            sign = fetch((y, ahead), index, count, like)
+        else:  # just as the forward kernel computed it
+            sign = source if inverted else fma(source - high, gain, offset)
+        if rectifies == LEAKY:
+            grad = if_positive(sign, grad, grad * slope)
+        else:
+            grad = if_positive(sign, grad, 0.0)
+    return widen(source) - center, grad
 
 
 @device_function
-def _coefficients(job: Any, group: int) -> Any:
-    center = coefficient(job, CENTER, group)
-    return center, coefficient(job, GAIN, group), coefficient(job, OFFSET, group)
+def start_reducing(job: Any, like: Any, group: int) -> Any:
+    return (_sources(job, like, group, 0), job.mask, (job.gated, job.ahead)), (
+        splat(0.0),
+        splat(0.0),
+    )
 
 
 @device_function
-def reduce(job: Any, like: Any, part: int, group: int, start: int, rows: int, length: int) -> None:
-    streams = job.x, job.dy, job.dy2, job.y, job.rectifies, job.inverted, job.slope
-    coefficients, mask, gated, width = _coefficients(job, group), job.mask, job.gated, job.width
-    plain = weighted = splat(0.0)
-    for row in range(rows):
-        index, count = start + row * width, length
-        while count > 0:
-            centered, grad = _operands(streams, coefficients, index, count, like)
-            if gated:
-                store(gated, index, count, like, grad)
-            if mask:  # padding that holds NaN and has no gradient counts for nothing
-                centered = if_nonzero(grad, centered, 0.0)
-            plain += grad
-            weighted = fma(grad, centered, weighted)
-            index, count = index + LANES, count - LANES
-    add_sum(job, part, DY, group, plain)
-    add_sum(job, part, DY_CENTERED, group, weighted)
+def reduce(constants: Any, sums: Any, like: Any, index: int, count: int) -> Any:
+    sources, mask, gated = constants
+    centered, narrow = _operands(sources, like, index, count)
+    if gated[0]:
+        emit(gated, index, count, like, narrow)
+    grad = widen(narrow)
+    if mask:  # padding that holds NaN and has no gradient counts for nothing
+        centered = if_nonzero(grad, centered, 0.0)
+    return sums[DY] + grad, fma(grad, centered, sums[DY_CENTERED])
 
 
 @device_function
-def finish(job: Any, channel: int) -> None:
+def finish(job: Any, like: Any, channel: int) -> None:
     sum_dy = get_sum(job, DY, channel)
     sum_dy_xhat = get_sum(job, DY_CENTERED, channel)
     if job.outer * job.inner:
@@ -112,26 +128,26 @@ def finish(job: Any, channel: int) -> None:
 
 
 @device_function
-def apply(job: Any, like: Any, part: int, group: int, start: int, rows: int, length: int) -> None:
-    if job.gated:
-        streams = job.x, job.gated, 0, 0, 0, job.inverted, job.slope
+def start_applying(job: Any, like: Any, group: int) -> Any:
+    gain, mean_dy = coefficient(job, WIDE_GAIN, group, 0.0), coefficient(job, MEAN_DY, group, 0.0)
+    coefficients = gain, mean_dy, coefficient(job, PULL, group, 0.0)
+    sources = _sources(job, like, group, job.gated)
+    return sources, coefficients, job.training, job.mask, (job.dx, job.ahead)
+
+
+@device_function
+def apply(constants: Any, like: Any, index: int, count: int) -> None:
+    # In float64, since dx is a difference that can be far smaller than its terms.
+    sources, (gain, mean_dy, pull), training, mask, dx = constants
+    centered, narrow = _operands(sources, like, index, count)
+    grad = widen(narrow)
+    if training:
+        value = fma(centered, pull, (grad - mean_dy) * gain)
+        if mask:
+            value = if_nonzero(widen(load(mask, index, count, like)), value, grad * gain)
     else:
-        streams = job.x, job.dy, job.dy2, job.y, job.rectifies, job.inverted, job.slope
-    coefficients, mask, dx, width = _coefficients(job, group), job.mask, job.dx, job.width
-    gain, training = coefficients[1], job.training
-    mean_dy, pull = coefficient(job, MEAN_DY, group), coefficient(job, PULL, group)
-    for row in range(rows):
-        index, count = start + row * width, length
-        while count > 0:
-            centered, grad = _operands(streams, coefficients, index, count, like)
-            if training:
-                value = fma(centered, pull, (grad - mean_dy) * gain)
-                if mask:
-                    value = if_nonzero(fetch(mask, index, count, like), value, grad * gain)
-            else:
-                value = grad * gain
-            store(dx, index, count, like, value)
-            index, count = index + LANES, count - LANES
+        value = grad * gain
+    emit(dx, index, count, like, value)
 
 
-run = sweep(prepare, reduce, finish, apply)
+run = sweep(prepare, start_reducing, reduce, finish, start_applying, apply)

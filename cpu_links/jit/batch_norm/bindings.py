@@ -6,6 +6,7 @@ from types import ModuleType
 
 from cpu_links.calls import Array, Call, address
 from cpu_links.jit.batch_norm import backward, double_backward, forward, running
+from cpu_links.jit.batch_norm.sweep import LEAKY
 from cpu_links.jit.batch_norm.tiling import Tiling
 from cpu_links.jit.launch import Launcher, tagged
 
@@ -39,7 +40,13 @@ class Sweep:
                 fields[name] = tagged(array)
             if array is not None and array.size != size:
                 raise ValueError(f"{name} must have {size} elements, got shape {array.shape}")
-        return self._launcher.bind(scratch=address(scratch), **fields)
+        # The forward kernel's third sum counts what a mask keeps.
+        sum_count = self._sums or 2 + (arrays.get("mask") is not None)
+        return self._launcher.bind(scratch=address(scratch), sum_count=sum_count, **fields)
+
+
+def _rectifier(slope: float | None) -> dict[str, float]:
+    return {"rectifies": LEAKY if slope else slope is not None, "slope": slope or 0.0}
 
 
 def normalize(
@@ -48,7 +55,7 @@ def normalize(
     """Unless it `measures` the batch, bind `mean` and `var`."""
     # The sums are exact enough for narrower types. float64 goes round again, about the first mean.
     rounds = (2 if element == "float64" else 1) if measures else 0
-    rectifier = {"rectifies": slope is not None, "slope": slope or 0.0}
+    rectifier = _rectifier(slope)
     return Sweep(forward, tiling, element, 0, eps=eps, rounds=rounds, applies=applies, **rectifier)
 
 
@@ -63,8 +70,8 @@ def gradient(
     inverted: bool = False,
 ) -> Sweep:
     """It `reduces` for dscale, dbias, sums or gated, and in training unless given the sums."""
-    stages = {"training": training, "rounds": reduces, "applies": applies, "inverted": inverted}
-    rectifier = {"rectifies": slope is not None, "slope": slope or 0.0}
+    stages = {"training": training, "rounds": reduces, "applies": applies}
+    rectifier = {**_rectifier(slope), "inverted": LEAKY if inverted and slope else inverted}
     return Sweep(backward, tiling, element, 2, eps=eps, **stages, **rectifier)
 
 

@@ -7,8 +7,9 @@ import math
 from typing import Any
 
 from cpu_links.jit.batch_norm.sweep import (
-    add_sum,
+    CENTER,
     coefficient,
+    emit,
     fetch,
     get_sum,
     set_coefficient,
@@ -16,11 +17,12 @@ from cpu_links.jit.batch_norm.sweep import (
     sweep_job,
 )
 from cpu_links.jit.launch import device_function, read, write
-from cpu_links.jit.simd import LANES, fma, if_nonzero, splat, store
+from cpu_links.jit.simd import fma, if_nonzero, load, splat, widen
 
 JOB = sweep_job("stats given_sums dy ddx ddscale ddbias training grad_x grad_scale grad_dy sums")
-# grad_x = X_DY * dy + mask * (X_U * u + X_CENTERED * centered + X_ONE), and grad_dy likewise.
-CENTER, X_DY, X_U, X_CENTERED, X_ONE, DY_U, DY_CENTERED, DY_ONE = range(8)
+# grad_x = X_DY * dy + mask * (X_U * u + X_CENTERED * centered + X_ONE)
+# grad_dy = DY_U * u + X_DY * centered + DY_ONE
+X_DY, X_U, X_CENTERED, X_ONE, DY_U, DY_ONE = range(CENTER + 1, CENTER + 7)
 S1, S2, U1, U2, P = range(5)
 
 
@@ -47,7 +49,6 @@ def _use(job: Any, channel: int, own: Any) -> None:
     set_coefficient(job, X_CENTERED, channel, -r * r * (h2 + gain * q) * share)
     set_coefficient(job, X_ONE, channel, -r * h1 * share)
     set_coefficient(job, DY_U, channel, gain)
-    set_coefficient(job, DY_CENTERED, channel, r * alpha)
     set_coefficient(job, DY_ONE, channel, w - gain * u1 * share)
 
 
@@ -59,35 +60,30 @@ def prepare(job: Any, like: Any, channel: int) -> None:
 
 
 @device_function
-def reduce(job: Any, like: Any, part: int, group: int, start: int, rows: int, length: int) -> None:
-    x, dy, ddx, mask, width = job.x, job.dy, job.ddx, job.mask, job.width
-    center = coefficient(job, CENTER, group)
-    s1 = s2 = u1 = u2 = p = splat(0.0)
-    for row in range(rows):
-        index, count = start + row * width, length
-        while count > 0:
-            centered = fetch(x, index, count, like) - center
-            grad = fetch(dy, index, count, like)
-            s1 += grad
-            s2 = fma(grad, if_nonzero(grad, centered, 0.0) if mask else centered, s2)
-            if ddx:
-                u = fetch(ddx, index, count, like)
-                p = fma(u, grad, p)
-                if mask:
-                    kept = fetch(mask, index, count, like)
-                    u, centered = if_nonzero(kept, u, 0.0), if_nonzero(kept, centered, 0.0)
-                u1 += u
-                u2 = fma(u, centered, u2)
-            index, count = index + LANES, count - LANES
-    add_sum(job, part, S1, group, s1)
-    add_sum(job, part, S2, group, s2)
-    add_sum(job, part, U1, group, u1)
-    add_sum(job, part, U2, group, u2)
-    add_sum(job, part, P, group, p)
+def start_reducing(job: Any, like: Any, group: int) -> Any:
+    streams, zero = (job.x, job.dy, job.ddx, job.mask, job.ahead), splat(0.0)
+    return (streams, coefficient(job, CENTER, group, 0.0)), (zero, zero, zero, zero, zero)
 
 
 @device_function
-def finish(job: Any, channel: int) -> None:
+def reduce(constants: Any, sums: Any, like: Any, index: int, count: int) -> Any:
+    (x, dy, ddx, mask, ahead), center = constants
+    s1, s2, u1, u2, p = sums
+    centered = widen(fetch((x, ahead), index, count, like)) - center
+    grad = widen(fetch((dy, ahead), index, count, like))
+    s2 = fma(grad, if_nonzero(grad, centered, 0.0) if mask else centered, s2)
+    if ddx:
+        u = widen(fetch((ddx, ahead), index, count, like))
+        p = fma(u, grad, p)
+        if mask:
+            kept = widen(load(mask, index, count, like))
+            u, centered = if_nonzero(kept, u, 0.0), if_nonzero(kept, centered, 0.0)
+        u1, u2 = u1 + u, fma(u, centered, u2)
+    return s1 + grad, s2, u1, u2, p
+
+
+@device_function
+def finish(job: Any, like: Any, channel: int) -> None:
     r = 1 / math.sqrt(read(job.stats, job.channels + channel, 1.0) + job.eps)
     s1, s2 = get_sum(job, S1, channel), r * get_sum(job, S2, channel)
     u1, u2 = get_sum(job, U1, channel), r * get_sum(job, U2, channel)
@@ -98,29 +94,33 @@ def finish(job: Any, channel: int) -> None:
 
 
 @device_function
-def apply(job: Any, like: Any, part: int, group: int, start: int, rows: int, length: int) -> None:
-    x, dy, ddx, mask, width = job.x, job.dy, job.ddx, job.mask, job.width
-    grad_x, grad_dy, training = job.grad_x, job.grad_dy, job.training
-    center, x_one = coefficient(job, CENTER, group), coefficient(job, X_ONE, group)
-    x_dy, x_u = coefficient(job, X_DY, group), coefficient(job, X_U, group)
-    x_centered, dy_u = coefficient(job, X_CENTERED, group), coefficient(job, DY_U, group)
-    dy_centered, dy_one = coefficient(job, DY_CENTERED, group), coefficient(job, DY_ONE, group)
-    for row in range(rows):
-        index, count = start + row * width, length
-        while count > 0:
-            centered = fetch(x, index, count, like) - center
-            u = fetch(ddx, index, count, like) if ddx else splat(0.0)
-            if grad_x:
-                value = fetch(dy, index, count, like) * x_dy
-                if training:
-                    pull = fma(u, x_u, fma(centered, x_centered, x_one))
-                    value += (
-                        if_nonzero(fetch(mask, index, count, like), pull, 0.0) if mask else pull
-                    )
-                store(grad_x, index, count, like, value)
-            if grad_dy:
-                store(grad_dy, index, count, like, fma(u, dy_u, fma(centered, dy_centered, dy_one)))
-            index, count = index + LANES, count - LANES
+def start_applying(job: Any, like: Any, group: int) -> Any:
+    streams = job.x, job.dy, job.ddx, job.mask, job.grad_x, job.grad_dy, job.ahead, job.training
+    return streams, (
+        coefficient(job, CENTER, group, 0.0),
+        coefficient(job, X_DY, group, 0.0),
+        coefficient(job, X_U, group, 0.0),
+        coefficient(job, X_CENTERED, group, 0.0),
+        coefficient(job, X_ONE, group, 0.0),
+        coefficient(job, DY_U, group, 0.0),
+        coefficient(job, DY_ONE, group, 0.0),
+    )
 
 
-run = sweep(prepare, reduce, finish, apply)
+@device_function
+def apply(constants: Any, like: Any, index: int, count: int) -> None:
+    x, dy, ddx, mask, grad_x, grad_dy, ahead, training = constants[0]
+    center, x_dy, x_u, x_centered, x_one, dy_u, dy_one = constants[1]
+    centered = widen(fetch((x, ahead), index, count, like)) - center
+    u = widen(fetch((ddx, ahead), index, count, like)) if ddx else splat(0.0)
+    if grad_x:
+        value = widen(fetch((dy, ahead), index, count, like)) * x_dy
+        if training:
+            pull = fma(u, x_u, fma(centered, x_centered, x_one))
+            value += if_nonzero(widen(load(mask, index, count, like)), pull, 0.0) if mask else pull
+        emit((grad_x, ahead), index, count, like, value)
+    if grad_dy:
+        emit((grad_dy, ahead), index, count, like, fma(u, dy_u, fma(centered, x_dy, dy_one)))
+
+
+run = sweep(prepare, start_reducing, reduce, finish, start_applying, apply)

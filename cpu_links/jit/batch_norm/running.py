@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cpu_links.jit.launch import device_function, job_type, read, write
+from cpu_links.jit.launch import device_function, inlined, job_type, read, write
 from cpu_links.jit.simd import pointer
 
 # With counters, `momentum` is unused and the result is the plain average of the batches.
@@ -33,7 +33,7 @@ def _blend(job: Any, vectors: Any, channel: int, batch: float, counts: bool) -> 
     write(new, channel, value * (1 - weight) + batch * weight if counts else value)
 
 
-@device_function
+@inlined
 def run(job: Any, like: Any) -> None:
     means = job.mean, job.new_mean, job.mean_batches, job.new_mean_batches
     variances = job.var, job.new_var, job.var_batches, job.new_var_batches

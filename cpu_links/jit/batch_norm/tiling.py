@@ -15,7 +15,7 @@ from cpu_links.jit.simd import LANES
 COEFFICIENTS = 10
 SUMS = 5
 _CACHE_BYTES = 1 << 17  # for each tensor, what a chunk of channels may hold between its passes
-_TILE_BYTES = 1 << 13
+_TILE_ROWS, _TILE_BYTES = 64, 1 << 13  # large, since each block loads its coefficients anew
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Tiling:
     copies: int  # how often the channels repeat in a row
     spread: int  # neighbouring slots with the same channel
     tile: int  # rows in a block
+    ahead: int  # how far beyond a vector to prefetch, in bytes
     chunk: int  # groups that a thread takes through every pass in one go; 0: threads split rows
     parts: int  # ranges of rows with sums of their own
     threads: int
@@ -53,7 +54,9 @@ def tile(outer: int, channels: int, inner: int, itemsize: int, threads: int) -> 
     if planes:
         rows, width, groups, length = outer, channels * inner, channels, inner
         slots, copies, spread = channels, 1, 1
-        rows_per_tile = max(1, min(8, _TILE_BYTES // (inner * itemsize)))
+        rows_per_tile = _TILE_ROWS
+        # Within a long plane, or else in the next channels of the same row.
+        ahead = 2048 if inner * itemsize >= 2048 else max(inner * itemsize, 512)
         per_channel = max(1, outer * inner * itemsize)
         chunk = max(1, _CACHE_BYTES // per_channel)
         # By channel, unless that leaves some threads with much more to do than others.
@@ -65,11 +68,15 @@ def tile(outer: int, channels: int, inner: int, itemsize: int, threads: int) -> 
         rows, width, spread = outer // copies, copies * short, inner
         groups, length = math.ceil(width / LANES), LANES
         slots = groups * LANES
-        rows_per_tile = max(4, _TILE_BYTES // (width * itemsize))
+        long_rows = width * itemsize >= 1024
+        rows_per_tile = _TILE_ROWS if long_rows else max(16, _TILE_BYTES // (width * itemsize))
+        # The next groups of a long row, or else the same place in the next tile.
+        ahead = 128 if long_rows else rows_per_tile * width * itemsize
         chunk, by_channel = groups, threads == 1
     return Tiling(
         *(channels, outer, inner, planes, rows, width, groups, length, slots, copies, spread),
         tile=rows_per_tile,
+        ahead=ahead,
         chunk=chunk if by_channel else 0,
         parts=1 if by_channel else threads,
         threads=threads,

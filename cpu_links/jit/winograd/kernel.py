@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from cpu_links.jit.launch import barrier, device_function, job_type, share, team
+from cpu_links.jit.launch import barrier, device_function, inlined, job_type, share, team
 from cpu_links.jit.simd import LANES, get, if_positive, maximum, pointer, prefetch, put, splat
 from cpu_links.jit.winograd import transforms
 
@@ -202,7 +202,7 @@ def _collect_gradient(job: Any, own: int, offset: int) -> None:
         put(at + 2 * plane, values[2])
 
 
-@device_function
+@inlined
 def _multiply_tiles(job: Any, worker: int, own: int) -> None:
     is_gradient = job.task == FILTER_GRADIENT
     if is_gradient:
@@ -223,7 +223,7 @@ def _multiply_tiles(job: Any, worker: int, own: int) -> None:
         first = last
 
 
-@device_function
+@inlined
 def run(job: Any, like: Any) -> None:
     thread, threads = team(job)
     if job.task != TRANSFORM_FILTER:
