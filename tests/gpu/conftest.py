@@ -23,10 +23,6 @@ from hetu_bn.backends import registry
 from hetu_bn.planner import memory
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "real_gpu: needs an NVIDIA GPU")
-
-
 def _forget_devices():
     for cached in (devices.open_device, memory._capacity, launch._kernel):
         cached.cache_clear()
