@@ -73,8 +73,8 @@ def _check(name: str, status: int) -> None:
 def _in_order(name: str, arguments: dict[str, Any]) -> list[Any]:
     if set(arguments) != set(PARAMETERS[name]):
         raise TypeError(f"cudnn{name} takes {list(PARAMETERS[name])}, got {list(arguments)}")
-    values = (arguments[parameter] for parameter in PARAMETERS[name])
-    return [cuda.address(value) if hasattr(value, "data") else value for value in values]
+    values = [arguments[parameter] for parameter in PARAMETERS[name]]
+    return [cuda.address(v) if hasattr(getattr(v, "data", None), "ptr") else v for v in values]
 
 
 def call(name: str, **arguments: Any) -> None:

@@ -16,3 +16,4 @@ def test_the_benchmark_runs_and_agrees_with_pytorch(simulated, capsys, monkeypat
     benchmark.report(setup, ["batch-norm", "resnet"])
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
     assert [row.count("|") for row in rows] == [11] * 13 + [7] * 3
+    assert [row for row in rows if "differ" in row] == []
