@@ -48,6 +48,9 @@ def fresh(monkeypatch):
 def simulated(monkeypatch, fresh):
     if reason := cuda_on_cpu.why_unusable():
         pytest.skip(reason)
+    # Some of the real CuPy's modules load on first touch, and would then meet the stand-in.
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("cupy", "cupyx")]:
+        monkeypatch.delitem(sys.modules, name)
     for name, module in fake_cupy.MODULES.items():
         monkeypatch.setitem(sys.modules, name, module)
     state, cudnn = fake_cupy.State(), fake_cudnn.Library()
