@@ -1,9 +1,9 @@
 """Element types, and the aliases that the whole package shares."""
 
+import importlib
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,19 +12,40 @@ from hetu_bn.errors import GraphTypeError
 Array = NDArray[Any]
 DType = np.dtype[Any]
 
-FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
-HALVES = (FLOAT16, BFLOAT16)
-FLOATS = (FLOAT32, FLOAT64, *HALVES)
+
+
+class _Family:
+    """Types, known by name: naming bfloat16's own would import ml_dtypes, which takes a second."""
+
+    def __init__(self, *names: str) -> None:
+        self._names = frozenset(names)
+
+    def __contains__(self, dtype: DType) -> bool:
+        return dtype.type.__name__ in self._names and dtype.isnative
+
+
+HALVES = _Family("float16", "bfloat16")
+FLOATS = _Family("float16", "bfloat16", "float32", "float64")
+
+
+def bfloat16() -> DType:
+    dtype: DType = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+    return dtype
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
 
 
 def is_number(dtype: DType) -> bool:
-    return dtype.kind in "fiub" or dtype == BFLOAT16
+    return dtype.kind in "fiub" or is_bfloat16(dtype)
 
 
 def as_dtype(dtype: Any) -> DType:
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return bfloat16()
     try:
         result: DType = np.dtype(dtype)
     except TypeError:
@@ -39,7 +60,7 @@ def promote(dtypes: Iterable[DType]) -> DType:
     distinct = set(dtypes)
     if len(distinct) == 1:
         return distinct.pop()
-    floats = distinct.intersection(FLOATS)
+    floats = {dtype for dtype in distinct if dtype in FLOATS}
     if len(floats) > 1:
         return FLOAT64 if FLOAT64 in floats else FLOAT32
     if floats:

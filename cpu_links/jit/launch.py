@@ -17,7 +17,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from cpu_links import openmp
 from cpu_links.calls import Array, Call, address
@@ -29,15 +29,15 @@ _TEAM = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
 _GRAIN = 16384
 
 
-def device_function(function: _F, **options: Any) -> _F:
-    """A function that kernels call. A Python wrapper for it would double its compile time."""
-    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    return cast(_F, numba.njit(forceinline=True, _nrt=False, **options)(function))
+def device_function(function: _F) -> _F:
+    """A function that kernels call. Unlike `njit`, this compiles no copy for each constant."""
+    options = {"no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
+    return cast(_F, register_jitable(forceinline=True, **options)(function))
 
 
 def inlined(function: _F) -> _F:
     """For the outer layers of a kernel. Numba optimises all that a function calls once more."""
-    return device_function(function, inline="always")
+    return cast(_F, numba.njit(inline="always")(function))
 
 
 def job_type(integers: str, floats: str = "") -> np.dtype[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from hetu_bn.dtypes import BFLOAT16, Array
+from hetu_bn.dtypes import Array, bfloat16
 from hetu_bn.errors import CheckpointError
 from hetu_bn.files import PathLike, replacing
 
@@ -20,7 +20,7 @@ _MAX_HEADER = 100_000_000  # safetensors' own limit
 _deserialize: Any = safetensors.deserialize  # which has no annotations
 _TYPES: dict[str, Any] = {
     "BOOL": np.bool,
-    "BF16": BFLOAT16,
+    "BF16": bfloat16(),
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
 }

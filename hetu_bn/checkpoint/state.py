@@ -81,7 +81,7 @@ def _restore(executor: Executor, arrays: Mapping[str, Array], record: Mapping[st
         if name in arrays:
             values[name] = arrays[name]
             types = {variable.dtype, arrays[name].dtype}
-            if len(types) > 1 and not types.issubset(FLOATS):
+            if len(types) > 1 and not all(dtype in FLOATS for dtype in types):
                 problems.append(f"{name!r}: expected {variable.dtype}, got {arrays[name].dtype}")
         elif name in saved and variable in store.arrays:
             # Saved before a run had told its size, so it still had its first value.

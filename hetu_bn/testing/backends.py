@@ -9,7 +9,7 @@ import numpy as np
 from hetu_bn.debug.statistics import peek
 from hetu_bn.debug.tables import in_creation_order
 from hetu_bn.devices import Call
-from hetu_bn.dtypes import BFLOAT16, FLOAT64, FLOATS, Array, DType, widened
+from hetu_bn.dtypes import FLOAT64, FLOATS, Array, DType, is_bfloat16, widened
 from hetu_bn.graph.node import Op, rewired
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.ir import Step
@@ -24,7 +24,7 @@ from hetu_bn.runtime.replay import host_copies, host_copy, keep_original, overwr
 
 
 def _epsilon(dtype: DType) -> float:
-    return 2**-7 if dtype == BFLOAT16 else float(np.finfo(dtype).eps)
+    return 2**-7 if is_bfloat16(dtype) else float(np.finfo(dtype).eps)
 
 
 def default_tolerance(dtypes: Sequence[DType]) -> float:

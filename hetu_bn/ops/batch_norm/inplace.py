@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import BFLOAT16, FLOAT32, HALVES, DType
+from hetu_bn.dtypes import FLOAT32, HALVES, DType, is_bfloat16
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
@@ -38,7 +38,7 @@ class CheckInvertibleOp(Builtin):
     def limits(self) -> tuple[float, float]:
         """The smallest usable |scale|, and the largest usable |bias / scale|."""
         dtype = self.layer.dtype
-        smallest = float(np.finfo(FLOAT32 if dtype == BFLOAT16 else dtype).tiny)
+        smallest = float(np.finfo(FLOAT32 if is_bfloat16(dtype) else dtype).tiny)
         return smallest / min(self.slope, 1), 2 if dtype in HALVES else 32
 
     def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
