@@ -131,19 +131,20 @@ class Launcher:
     def __init__(self, module: ModuleType, element: str, threads: int, **fields: float) -> None:
         self._module, self._element, self._threads = module, element, threads
         self._job = np.zeros(1, module.JOB)
-        self._set(fields)
+        self._record = self._job[0]
+        for name, value in fields.items():
+            self.set(name, value)
 
     def bind(self, **fields: float) -> Call:
-        self._set(fields)
+        for name, value in fields.items():
+            self.set(name, value)
         return self._launch
 
-    def field(self, name: str) -> int:
-        return int(self._job[name][0])
+    def set(self, name: str, value: float) -> None:
+        self._record[name] = value
 
-    def _set(self, fields: dict[str, float]) -> None:
-        record = self._job[0]
-        for name, value in fields.items():
-            record[name] = value
+    def get(self, name: str) -> int:
+        return int(self._record[name])
 
     @functools.cached_property
     def _launch(self) -> Call:
@@ -152,7 +153,7 @@ class Launcher:
         library = openmp.runtime()
         if self._threads == 1 or library is None:
             return functools.partial(kernel.ctypes, job)
-        functions = {name: ctypes.cast(library[name], ctypes.c_void_p).value for name in _TEAM}
-        self._set({name: location or 0 for name, location in functions.items()})
+        for name in _TEAM:
+            self.set(name, ctypes.cast(library[name], ctypes.c_void_p).value or 0)
         entry = ctypes.c_void_p(kernel.address)
         return functools.partial(library.GOMP_parallel, entry, job, self._threads, 0)

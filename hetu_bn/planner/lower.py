@@ -11,6 +11,7 @@ from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import Leaf, VariableOp
 from hetu_bn.ir import Options, Step, Value, plain
 from hetu_bn.ops.basic import ConstantOp, SelectOp
+from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
 from hetu_bn.ops.optimizer import OptimizerOp
 from hetu_bn.ops.reshaping import ReshapeOp
 from hetu_bn.placement import Context, device_of
@@ -139,8 +140,9 @@ class _Lowering:
         self.values[node] = [value]
 
     def _credit(self, value: Value, owner: Op) -> None:
-        if value.producer is not None and value.producer.nodes[-1] is not owner:
-            value.producer.nodes.append(owner)
+        step = value.producer
+        if step and step.nodes[-1] is not owner and not isinstance(owner, RunningStatisticsOp):
+            step.nodes.append(owner)
 
     def _emit(self, op: Op, inputs: list[Value], shapes: Sequence[Shape], owner: Op) -> list[Value]:
         device = self.device(op)

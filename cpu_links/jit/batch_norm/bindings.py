@@ -1,6 +1,7 @@
 """Arrays in, bound call out. Full-size arrays are dense and lie alike; others are contiguous."""
 
 import dataclasses
+import weakref
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 
@@ -24,25 +25,36 @@ class Sweep:
         self, module: ModuleType, tiling: Tiling, element: str, sums: int, **fields: float
     ) -> None:
         self.tiling, self._sums = tiling, sums
+        self._bound: dict[str, weakref.ref[Array]] = {}
         geometry = dataclasses.asdict(tiling)
         del geometry["threads"]
         self._launcher = Launcher(module, element, tiling.threads, **geometry, **fields)
 
     def bind(self, arrays: Arrays, scratch: Array) -> Call:
-        tiling, fields = self.tiling, {}
-        if scratch.nbytes < tiling.scratch_bytes:
-            raise ValueError(f"expected {tiling.scratch_bytes} scratch bytes, got {scratch.nbytes}")
-        for name, array in arrays.items():
-            if name in _FULL_SIZE:
-                size, fields[name] = tiling.rows * tiling.width, address(array)
-            else:
-                size = (_ROWS.get(name, 1) or self._sums) * tiling.channels
-                fields[name] = tagged(array)
-            if array is not None and array.size != size:
-                raise ValueError(f"{name} must have {size} elements, got shape {array.shape}")
+        # A step is bound again for each run, with most of its arrays the same as before.
+        for name, array in (*arrays.items(), ("scratch", scratch)):
+            known = self._bound.get(name)
+            if known is None or array is None or known() is not array:
+                self._bound.pop(name, None)
+                self._launcher.set(name, self._checked_address(name, array))
+                if array is not None:
+                    self._bound[name] = weakref.ref(array)
         # The forward kernel's third sum counts what a mask keeps.
-        sum_count = self._sums or 2 + (arrays.get("mask") is not None)
-        return self._launcher.bind(scratch=address(scratch), sum_count=sum_count, **fields)
+        return self._launcher.bind(sum_count=self._sums or 2 + ("mask" in self._bound))
+
+    def _checked_address(self, name: str, array: Array | None) -> int:
+        tiling = self.tiling
+        if array is None:
+            return 0
+        if name == "scratch":
+            size, location = tiling.scratch_bytes, address(array)
+        elif name in _FULL_SIZE:
+            size, location = tiling.rows * tiling.width, address(array)
+        else:
+            size, location = (_ROWS.get(name, 1) or self._sums) * tiling.channels, tagged(array)
+        if array.size != size:
+            raise ValueError(f"{name} must have {size} elements, got shape {array.shape}")
+        return location
 
 
 def _rectifier(slope: float | None) -> dict[str, float]:

@@ -129,7 +129,7 @@ class _OverTiles:
 
         def run() -> None:
             launch()
-            if status := self._launcher.field("status"):
+            if status := self._launcher.get("status"):
                 raise OneDNNError(f"dnnl_primitive_execute failed with status {status}")
 
         return run
