@@ -199,6 +199,17 @@ def test_a_graph_spans_two_gpus(gpu):
     assert gpu.cupy.cuda.runtime.getDevice() == 0
 
 
+def test_training_on_a_gpu_that_is_not_current(gpu):
+    if gpu.cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    models = Training(ctx=GPU), Training(ctx=ht.gpu(1), check_numerics=True), Training(ctx="gpu:1")
+    for _ in range(2):
+        first, *others = (float(model.step()) for model in models)
+        assert others == pytest.approx([first] * 2, rel=1e-3)
+    models[2].executor.load_dict(models[0].executor.state_dict())
+    assert error(models[2].predict(), models[0].predict()) < 1e-4
+
+
 class DLPackOnly:
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
