@@ -1,5 +1,6 @@
 """Batches for an executor's named runs. A loader holds data; the executor holds the position."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,7 +61,7 @@ class Dataloader:
         share = len(self.raw_data) // run.ranks
         start, stop = index * self.batch_size, min((index + 1) * self.batch_size, share)
         rows: Any = slice(start * run.ranks + run.rank, stop * run.ranks, run.ranks)
-        if self.shuffle:
+        if self.shuffle or run.shuffle:
             rows = self._permutation(run.seed, epoch)[rows]
         if self.batch_func is None:
             return np.asarray(self.raw_data[rows], self.dtype)
@@ -91,6 +92,17 @@ class DataloaderOp(DrawnOp):
             problem = f"expected a loader named {run.name!r}, got {list(self.dataloaders)}"
             raise self.error(FeedError, problem)
         return self.dataloaders[run.name]
+
+
+def in_step(nodes: Sequence[DataloaderOp], run: Draw) -> Draw:
+    """The run under which these nodes draw the same samples, so that images keep their labels."""
+    loaders = [node.loader(run) for node in nodes]
+    sizes = [(len(each.raw_data), each.batch_size, each.batch_count(run.ranks)) for each in loaders]
+    for node, size in zip(nodes, sizes, strict=True):
+        if size != sizes[0]:
+            problem = f"must agree in samples, batch size and batches, got {sizes[0]} and {size}"
+            raise node.error(FeedError, f"the loaders of {run.name!r} {problem}")
+    return dataclasses.replace(run, shuffle=any(loader.shuffle for loader in loaders))
 
 
 def dataloader_op(dataloaders: Sequence[Any], ctx: Ctx = None) -> Op:

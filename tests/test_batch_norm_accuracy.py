@@ -66,3 +66,10 @@ def test_nan_survives_a_fused_relu(target):
     y = ht.relu_op(ht.batch_normalization_op(x, None, None))
     (value,) = target.run(target.executor([y]), {x: F32([[np.nan], [-np.inf], [2]])}, True)
     np.testing.assert_allclose(value, [[np.nan], [0], [2]], rtol=1e-5)
+
+
+@each_target
+@pytest.mark.parametrize("shape", [(0, 1), (2, 3, 0), (0, 3, 40)])
+def test_every_kind_of_empty_input(shape, target):
+    y, dx, dscale, dbias, *_ = Layer(target, np.zeros(shape, F32)).run()
+    assert y.shape == dx.shape == shape and not dscale.any() and not dbias.any()

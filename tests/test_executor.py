@@ -173,3 +173,26 @@ def test_a_steady_step_allocates_no_activation():
     tracemalloc.stop()
     smallest_activation = 32 * 16 * 8 * 8 * 4
     assert peak < smallest_activation / 4
+
+
+def test_loaders_of_a_run_keep_images_with_their_labels():
+    def loader(count, shuffle):
+        return ht.dataloader_op([ht.Dataloader(np.arange(count), 8, shuffle=shuffle)])
+
+    (images, labels), _ = run([loader(32, True), loader(32, False)], seed=0)
+    assert images.tolist() == labels.tolist() != list(range(8))
+    with pytest.raises(ht.FeedError, match=r"\(32, 8, 4\) and \(33, 8, 4\)"):
+        run([loader(32, True), loader(33, True)])
+
+
+def test_a_run_from_inside_a_step_is_refused():
+    class Reentrant(ht.Op):
+        def infer_shape(self, input_shapes):
+            return (1,)
+
+        def compute(self, input_vals, output_val, stream_handle=None):
+            executor.run()
+
+    executor = ht.Executor([Reentrant(Reentrant, [])])
+    with pytest.raises(ht.HetuError, match="inside one of its own steps"):
+        executor.run()

@@ -80,3 +80,9 @@ def test_every_op_function_has_a_row():
     elsewhere = {"placeholder_op", "dataloader_op", "concat_op"}
     names = {name for name in ht.__all__ if name.endswith("_op") and "_gradient_o" not in name}
     assert [name for name in names - elsewhere if f"ht.{name}" not in table] == []
+
+
+def test_a_loss_near_zero_keeps_its_digits():
+    (logits, labels), feeds = slots(np.float32([[30, 0], [1, 1]]), np.float32([0, 0]))
+    (loss,), _ = run([ht.softmaxcrossentropy_sparse_op(logits, labels)], feeds)
+    np.testing.assert_allclose(loss, [np.exp(-30), np.log(2)], rtol=1e-6)

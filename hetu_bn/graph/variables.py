@@ -74,6 +74,7 @@ class Draw:
     seed: int
     rank: int = 0
     ranks: int = 1
+    shuffle: bool = False  # some loader of the group asks for it
 
 
 class DrawnOp(Leaf):

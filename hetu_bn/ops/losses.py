@@ -21,7 +21,11 @@ from hetu_bn.placement import Ctx
 
 def _log_softmax(x: Array) -> Array:
     shifted = x - x.max(axis=-1, keepdims=True)
-    result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    # The sum less the top class's 1, or a loss near 0 would round to 0.
+    top = shifted == 0
+    others = np.where(top, 0, np.exp(shifted)).sum(axis=-1, keepdims=True)
+    ties = top.sum(axis=-1, keepdims=True, dtype=others.dtype) - 1
+    result: Array = shifted - np.log1p(others + ties)
     return result
 
 

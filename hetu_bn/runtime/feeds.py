@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hetu_bn.dataloader import DataloaderOp, in_step
 from hetu_bn.errors import FeedError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import Draw, DrawnOp, Leaf, PlaceholderOp
@@ -27,6 +28,8 @@ def gather(
 ) -> dict[Op, Any]:
     """An array for each slot that has one. The planner reports those that are missed."""
     feeds: dict[Op, Any] = {}
+    if loaders := [n for n in slots if isinstance(n, DataloaderOp) and n not in feed_dict]:
+        run = in_step(loaders, run)
     for node in slots:
         if node in feed_dict:
             value = feed_dict[node]

@@ -37,11 +37,10 @@ class Program:
         self._arenas = arenas
         self._steps = [*plan.prepare, *plan.steps]
         self._buffers: dict[Value, Any] = {}  # by root, for all that is not in the arena
+        self._views: dict[Value, Any] = {}  # of the memory that stays from run to run
         self._prepared_at = -1
-        self._fresh = [
-            value.root for value in plan.results if value and value.root.home == "result"
-        ]
-        self._fresh = list(dict.fromkeys(self._fresh))
+        roots = dict.fromkeys(value.root for value in plan.results if value)
+        self._fresh = [root for root in roots if root.home == "result"]
         self._rebound = [
             index
             for index, step in enumerate(self._steps)
@@ -57,11 +56,6 @@ class Program:
             for variable, value in plan.writes.items()
             if value.root is not variable
         ]
-        self._fixed = {
-            value: self.array(value)
-            for value in (*plan.feeds.values(), *plan.kept_values())
-            if value.root.home not in _PER_RUN
-        }
         self._devices = [open_device(device) for device in {step.device for step in self._steps}]
         self._reports: dict[Context, list[Value]] = {}
         for value in plan.reports:
@@ -75,6 +69,16 @@ class Program:
         ]
 
     def array(self, value: Value) -> Any:
+        if value in self._views:
+            return self._views[value]
+        view = self._view(value)
+        if value.root.home not in _PER_RUN:
+            self._views[value] = view
+        return view
+
+    def _view(self, value: Value) -> Any:
+        if value.home == "feed":
+            return self._buffers[value]
         root, offset = value.root, 0
         if root.home == "arena":
             buffer, offset = self._arenas.blocks[root.device], root.offset
@@ -104,7 +108,7 @@ class Program:
             self._calls[index] = self._bind(self._steps[index])
         for node, value in self.plan.feeds.items():
             if value.home == "arena":
-                open_device(value.device).copier(self._fixed[value], feeds[node])()
+                open_device(value.device).copier(self.array(value), feeds[node])()
         stale = self._prepared_at != self._store.version
         try:
             self._run(0 if stale else len(self.plan.prepare), observer)
@@ -117,7 +121,7 @@ class Program:
     def report(self, warn: Warn) -> None:
         """Passes on what the latest run has to say: at once on the CPU, and later from a GPU."""
         for device, values in self._reports.items():
-            arrays = [self._fixed[value] for value in values]
+            arrays = [self.array(value) for value in values]
             open_device(device).report(arrays, functools.partial(_read_reports, values, warn))
 
     def commit_calls(self) -> list[Call]:
@@ -131,10 +135,10 @@ class Program:
             self._buffers.pop(value, None)
 
     def _result(self, value: Value) -> Any:
-        if value not in self._fixed:
+        if value.root.home == "result":
             return self.array(value)
         with open_device(value.device).current():
-            return self._fixed[value].copy()
+            return self.array(value).copy()
 
     def _check_labels(self, feeds: Mapping[Op, Any]) -> None:
         """A GPU tells of a bad label only after the run, so try the host's copy of them first."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ class Runner:
         commit: Sequence[Call] | None = (),
     ) -> tuple[Plan, list[Any]]:
         """`commit` lists writes to make along with the variables'. None: write nothing at all."""
-        if self._running:
+        if self._running and self._is_on_the_stack():
             raise HetuError("an executor cannot be run from inside one of its own steps")
         shapes = {node: array.shape for node, array in feeds.items()}
         previous = self._use_threads()
@@ -87,6 +88,13 @@ class Runner:
         finally:
             self._running = False
             set_threads(previous)
+
+    def _is_on_the_stack(self) -> bool:
+        """`_running` alone can be left over, by an interrupt just before it was cleared."""
+        return any(
+            frame.f_code is Runner._execute.__code__ and frame.f_locals["self"] is self
+            for frame, _ in traceback.walk_stack(None)
+        )
 
     def _use_threads(self) -> int:
         threads = usable_threads(self.options.threads)
@@ -128,9 +136,8 @@ class Runner:
         commit: Sequence[Call] | None,
     ) -> list[Any]:
         try:
-            with np.errstate(
-                all="ignore"
-            ):  # NaN and inf are values here, as on the other back ends
+            # NaN and inf are values here, as on the other back ends.
+            with np.errstate(all="ignore"):
                 results = program.compute(feeds, self._pool, observer)
             if commit is not None:
                 # Before the commit, since a warning filter can make these raise.
