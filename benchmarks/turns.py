@@ -32,7 +32,10 @@ def _serve(pipe, module, variant, threads):
     make = importlib.import_module(f"benchmarks.contestants.{module}").make
     step = None
     while True:
-        request = pipe.recv()
+        try:
+            request = pipe.recv()
+        except EOFError:
+            return
         if request == "time":
             pipe.send(_time(step))
         else:
@@ -81,6 +84,7 @@ class Field:
         return times
 
     def close(self):
+        for pipe in self.pipes.values():
+            pipe.close()
         for process in self.processes:
-            process.terminate()
             process.join()

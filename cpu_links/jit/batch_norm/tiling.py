@@ -15,7 +15,7 @@ from cpu_links.jit.simd import LANES
 COEFFICIENTS = 10
 SUMS = 5
 _CACHE_BYTES = 1 << 17  # for each tensor, what a chunk of channels may hold between its passes
-_TILE_ROWS, _TILE_BYTES = 64, 1 << 13  # large, since each block loads its coefficients anew
+_TILE_ROWS, _TILE_BYTES = 128, 1 << 13  # large, since each block loads its coefficients anew
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def tile(outer: int, channels: int, inner: int, itemsize: int, threads: int) -> 
         slots, copies, spread = channels, 1, 1
         rows_per_tile = _TILE_ROWS
         # Within a long plane, or else in the next channels of the same row.
-        ahead = 2048 if inner * itemsize >= 2048 else max(inner * itemsize, 512)
+        ahead = 4096 if inner * itemsize >= 4096 else max(inner * itemsize, 512)
         per_channel = max(1, outer * inner * itemsize)
         chunk = max(1, _CACHE_BYTES // per_channel)
         # By channel, unless that leaves some threads with much more to do than others.
