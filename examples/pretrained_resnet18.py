@@ -1,6 +1,6 @@
 """Classifies a photograph with timm/resnet18.a1_in1k, then fine-tunes it with frozen batch norm.
 
-pip install 'hetu_bn[pretrained]'
+pip install '.[pretrained]'
 python examples/pretrained_resnet18.py [--weights FOLDER] [--photo FILE]
 """
 

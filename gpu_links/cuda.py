@@ -10,7 +10,7 @@ from typing import Any
 Call = Callable[[], object]
 # What packed loads and cuDNN's tensor-core kernels ask of an address.
 ALIGNMENT = 16
-INSTALL = 'pip install "hetu_bn[cuda13]", or "hetu_bn[cuda12]" for a CUDA 12 driver'
+INSTALL = 'in a clone of hetu_bn, pip install ".[cuda13]", or ".[cuda12]" for a CUDA 12 driver'
 _GPU_DLPACK_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 

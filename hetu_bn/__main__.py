@@ -17,9 +17,9 @@ _PACKAGES = {
     "ml_dtypes": "",
     "numba": "for fast batch norm and optimizers, `pip install numba`",
     "safetensors": "for checkpoints, `pip install safetensors`",
-    "onnx": 'for ONNX export and import, `pip install "hetu_bn[onnx]"`',
-    "mpi4py": 'for data-parallel training, `pip install "hetu_bn[mpi]" mpich`',
-    "cupy": 'for NVIDIA GPUs, `pip install "hetu_bn[cuda13]"` or [cuda12]',
+    "onnx": "for ONNX export and import, `pip install onnx`",
+    "mpi4py": "for data-parallel training, `pip install mpi4py mpich`",
+    "cupy": 'for NVIDIA GPUs, `pip install ".[cuda13]"` or ".[cuda12]" in a clone of hetu_bn',
 }
 
 

@@ -93,7 +93,7 @@ def test_the_mpiexec_of_another_library_is_noticed(monkeypatch):
 def test_without_mpi4py_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
     monkeypatch.setattr(mpi, "world", mpi.world.__wrapped__)
-    with pytest.raises(ht.DistributedError, match=r'pip install "hetu_bn\[mpi\]".*mpich'):
+    with pytest.raises(ht.DistributedError, match="pip install mpi4py.*mpich"):
         ht.Executor([ht.init.ones((1,))], comm_mode="AllReduce")
 
 

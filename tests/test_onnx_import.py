@@ -307,4 +307,4 @@ def test_seeded_fuzz_loads_and_plans_or_gives_our_error(tmp_path, rounds=800):
 def test_without_the_extra_it_says_what_to_install():
     code = "import sys; sys.modules['onnx'] = None; import hetu_bn as ht; ht.onnx"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'hetu_bn[onnx]'" in result.stderr
+    assert "pip install onnx" in result.stderr

@@ -20,7 +20,7 @@ from hetu_bn.dtypes import Array
 from hetu_bn.errors import DistributedError
 
 _INSTALL = (
-    'pip install "hetu_bn[mpi]" brings mpi4py; add `pip install mpich` (or conda-forge\'s mpich) '
+    "`pip install mpi4py` brings it; add `pip install mpich` (or conda-forge's mpich) "
     "where the machine has no MPI of its own"
 )
 _EXIT = ("exit, having reached the end of its script or sys.exit",)

@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("onnx") is None:
-    raise ModuleNotFoundError("ht.onnx needs its extra: pip install 'hetu_bn[onnx]'", name="onnx")
+    raise ModuleNotFoundError("ht.onnx needs the onnx extra: pip install onnx", name="onnx")
 
 from hetu_bn.onnx.exporter import export
 from hetu_bn.onnx.importer import Model, load

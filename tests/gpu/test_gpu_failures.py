@@ -31,9 +31,9 @@ def test_nothing_imports_cupy_until_a_gpu_is_used():
 
 def test_no_cupy(fresh, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(ht.DeviceError, match=r"CuPy cannot be imported.*hetu_bn\[cuda13\]"):
+    with pytest.raises(ht.DeviceError, match=r"CuPy cannot be imported.*\.\[cuda13\]"):
         convolve(ctx=ht.gpu(0))
-    with pytest.raises(ht.BackendError, match=r"'cudnn' is not available.*hetu_bn\[cuda13\]"):
+    with pytest.raises(ht.BackendError, match=r"'cudnn' is not available.*\.\[cuda13\]"):
         convolve(backends=["cudnn"])
 
 
@@ -58,7 +58,7 @@ def test_a_driver_with_no_device(simulated):
 
 def test_no_cudnn_warns_and_cupy_takes_over(simulated, monkeypatch):
     monkeypatch.setattr(library, "_open", lambda: library.ctypes.CDLL("libcudnn.so.absent"))
-    with pytest.warns(ht.BackendWarning, match=r"cuDNN 9 cannot be loaded.*hetu_bn\[cuda13\]"):
+    with pytest.warns(ht.BackendWarning, match=r"cuDNN 9 cannot be loaded.*\.\[cuda13\]"):
         executor = convolve(ctx=ht.gpu(0))
     (step,) = executor.plan().steps
     assert (step.backend, step.device) == ("cupy", ht.gpu(0))
