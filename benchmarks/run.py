@@ -3,10 +3,11 @@
 import argparse
 import os
 
-from benchmarks import footprint, report, turns
+from benchmarks import breakdown, footprint, report, turns
 from benchmarks.works import GROUPS
 
-PARTS = [*GROUPS, "startup", "memory"]
+TABLES = {"breakdown": breakdown.table, "startup": footprint.startup, "memory": footprint.memory}
+PARTS = [*GROUPS, *TABLES]
 
 
 def main():
@@ -30,7 +31,7 @@ def main():
             charted.update(results if part != "other" else {})
             lines = report.table(results)
         else:
-            lines = getattr(footprint, part)(args.threads)
+            lines = TABLES[part](args.threads)
         print(f"\n## {part}\n", *lines, sep="\n", flush=True)
     if args.chart:
         report.chart(charted, args.chart)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -17,11 +16,6 @@ def address(array: Array | None) -> int:
 def aligned(nbytes: int) -> int:
     """Round up to a whole cache line."""
     return -(-nbytes // 64) * 64
-
-
-def in_memory_order(array: Array) -> Array:
-    """A dense array of any axis order as a flat view."""
-    return np.ravel(array, order="K")
 
 
 def chain(calls: Sequence[Call]) -> Call:

@@ -1,8 +1,20 @@
 """The accuracy table and random problems on each CPU back end, and on several threads."""
 
+import dataclasses
+
+import ml_dtypes
 import numpy as np
 import pytest
-from batch_norm_cases import F32, TABLE, Layer, Target, both_layouts, normal, random_problem
+from batch_norm_cases import (
+    F32,
+    TABLE,
+    Layer,
+    Target,
+    both_layouts,
+    normal,
+    random_problem,
+    rounding,
+)
 
 import hetu_bn as ht
 
@@ -73,3 +85,10 @@ def test_nan_survives_a_fused_relu(target):
 def test_every_kind_of_empty_input(shape, target):
     y, dx, dscale, dbias, *_ = Layer(target, np.zeros(shape, F32)).run()
     assert y.shape == dx.shape == shape and not dscale.any() and not dbias.any()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_precision_runs_on_onednn(dtype):
+    target = dataclasses.replace(TARGETS["onednn"], fallbacks=set())
+    for data_format, (x,) in both_layouts((20 + 3 * normal(16, 5, 40, 40)).astype(dtype)):
+        Layer(target, x, data_format=data_format).check(2 * rounding(dtype))

@@ -43,9 +43,13 @@ def make(work, variant, threads):
 def _stream(work):
     """Reads as many bytes as the inputs have and writes as many as the results, in one copy."""
     size = int(np.prod(work.shape) * (2 if work.kind == "bn" else 3.5))
-    arrays = [np.ones(size, np.float32), np.ones(size, np.float32)]
-    copy = unary(Algorithm.ELTWISE_LINEAR, dense([size]), 1.0)
-    return lambda: copy.bind(arrays)() and None
+    return copier(np.ones(size, np.float32), np.ones(size, np.float32))
+
+
+def copier(source, target):
+    """A copy on all threads."""
+    primitive = unary(Algorithm.ELTWISE_LINEAR, dense([source.size]), 1.0)
+    return lambda: primitive.bind([source, target])() and None
 
 
 def _bare_primitives(executor, feeds):

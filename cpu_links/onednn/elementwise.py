@@ -1,7 +1,10 @@
 """Unary and binary maps, and copies between formats."""
 
+import numpy as np
+
+from cpu_links.calls import Array, Call, aligned
 from cpu_links.onednn.library import Algorithm, Arg, Handle, Prop, engine
-from cpu_links.onednn.memory import Desc
+from cpu_links.onednn.memory import Desc, dense
 from cpu_links.onednn.primitive import Primitive, attributes, describe
 
 
@@ -32,3 +35,24 @@ def reorder(source: Desc, result: Desc) -> Primitive:
     args = source, engine(), result, engine(), attributes()
     descriptor = Handle("primitive_desc", "reorder_primitive_desc_create", *args)
     return Primitive(descriptor, [Arg.SRC, Arg.DST])
+
+
+class Widened:
+    """A float32 stand-in, kept in scratch memory, for a contiguous half-precision array."""
+
+    def __init__(self, size: int, dtype: str) -> None:
+        narrow, wide = dense([size], dtype=dtype), dense([size])
+        self._widen, self._narrow = reorder(narrow, wide), reorder(wide, narrow)
+        self._end = aligned(wide.nbytes)
+        extra = max(self._widen.scratch_bytes, self._narrow.scratch_bytes)
+        self.scratch_bytes = self._end + aligned(extra)
+
+    def reading(self, array: Array, scratch: Array) -> tuple[Array, Call]:
+        """The stand-in, and the call that fills it."""
+        wide = np.ndarray(array.shape, np.float32, scratch)
+        return wide, self._widen.bind([array, wide], scratch[self._end :])
+
+    def writing(self, array: Array, scratch: Array) -> tuple[Array, Call]:
+        """The stand-in, and the call that rounds it into `array`."""
+        wide = np.ndarray(array.shape, np.float32, scratch)
+        return wide, self._narrow.bind([wide, array], scratch[self._end :])

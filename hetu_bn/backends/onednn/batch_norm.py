@@ -1,17 +1,20 @@
 """Batch norm, always channels-last: oneDNN's channels-first kernels are several times slower."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from cpu_links.calls import chain
 from cpu_links.onednn.batch_norm import BatchNorm
+from cpu_links.onednn.elementwise import Widened
 from hetu_bn.backends.base import require
-from hetu_bn.backends.channels import alike_layouts
+from hetu_bn.backends.channels import alike_layouts, full_size_inputs
 from hetu_bn.backends.onednn.common import require_usable, rule
 from hetu_bn.devices import Call
-from hetu_bn.dtypes import Array
+from hetu_bn.dtypes import HALVES, Array
 from hetu_bn.ir import Kernel, Options, Step
 from hetu_bn.ops.batch_norm.nodes import BatchNormGradientOp, BatchNormOp, BatchNormPass
 from hetu_bn.ops.batch_norm.settings import FULL_SIZE_ROLES
@@ -21,7 +24,7 @@ _Body = Callable[[BatchNorm, dict[str, Array], Any, Sequence[Any], Array], None]
 
 def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Kernel:
     x = step.inputs[0]
-    require_usable(x)
+    require_usable(x, halves=True)
     require("mask" not in op.roles, "masks are not supported")
     fused = op.slope is not None or {"residual", "dy2"} & set(op.roles)
     require(not fused and not getattr(op, "inverted", False), "this fusion is not supported")
@@ -29,6 +32,11 @@ def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Ker
     channels = x.shape[axis]
     order = (*(other for other in x.order if other != axis), axis)
     primitives = BatchNorm(x.size // channels, channels)
+
+    # Half precision goes through float32 copies, since the primitives must center it unrounded.
+    operands = len(full_size_inputs(op)) + 1
+    wide = [Widened(x.size, x.dtype.name) for _ in range(operands if x.dtype in HALVES else 0)]
+    ends = list(itertools.accumulate(copy.scratch_bytes for copy in wide))
 
     def matrix(array: Array) -> Array:
         return array.transpose(order).reshape(-1, channels)
@@ -39,11 +47,21 @@ def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Ker
             for role, array in op.by_role(inputs).items()
         }
         first = None if outputs[0] is None else matrix(outputs[0])
-        return functools.partial(body, primitives, given, first, outputs[1:], scratch)
+        *rooms, rest = np.split(scratch, ends)
+        before, after = [], []
+        for role, copy, room in zip(full_size_inputs(op), wide, rooms, strict=False):
+            given[role], call = copy.reading(given[role], room)
+            before.append(call)
+        if wide and first is not None:
+            first, call = wide[-1].writing(first, rooms[-1])
+            after.append(call)
+        run = functools.partial(body, primitives, given, first, outputs[1:], rest)
+        return chain([*before, run, *after])
 
     layouts = alike_layouts(op, step, order)
+    scratch_bytes = max(ends, default=0) + primitives.scratch_bytes
     overwrites = {0: [op.roles.index(overwritten)]}
-    return Kernel(bind, primitives.implementation, *layouts, primitives.scratch_bytes, overwrites)
+    return Kernel(bind, primitives.implementation, *layouts, scratch_bytes, overwrites)
 
 
 def _vector(given: dict[str, Array], role: str, default: float) -> Array:

@@ -8,7 +8,7 @@ from cpu_links.onednn.library import OneDNNError
 from cpu_links.onednn.memory import MAX_RANK, Desc, dense
 from hetu_bn.backends.base import Backend, Declined, Rule, require
 from hetu_bn.devices import Call
-from hetu_bn.dtypes import FLOAT32
+from hetu_bn.dtypes import FLOAT32, HALVES
 from hetu_bn.ir import Kernel, Options, Order, Step, Value
 
 BACKEND = Backend("onednn")
@@ -21,8 +21,11 @@ class Bindable(Protocol):
     def bind(self, arrays: Sequence[Any], scratch: Any) -> Call: ...
 
 
-def require_usable(value: Value) -> None:
-    require(value.dtype == FLOAT32, f"{value.dtype} is not supported")
+def require_usable(value: Value, halves: bool = False) -> None:
+    require(
+        value.dtype == FLOAT32 or (halves and value.dtype in HALVES),
+        f"{value.dtype} is not supported",
+    )
     require(value.size, "the tensor is empty")
     require(value.size < 2**31 and 0 < len(value.shape) <= MAX_RANK, f"shape {value.shape}")
 
