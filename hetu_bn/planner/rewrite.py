@@ -39,9 +39,6 @@ class Rewriter:
         """The steps with these ops, passing over any that are replaced meanwhile."""
         return (s for s in list(self.steps) if isinstance(s.op, kinds) and s in self.steps)
 
-    def is_read(self, value: Value) -> bool:
-        return value in self.kept or bool(self.readers[value])
-
     def sole_reader(self, value: Value) -> Step | None:
         """The one step that reads this value, once, if nothing else needs it."""
         if value in self.kept or len(self.readers[value]) != 1:
