@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from cpu_links.onednn.library import Algorithm, Arg, Handle, Prop
+from cpu_links.onednn.library import Algorithm, Arg, Handle, Prop, load
 from cpu_links.onednn.memory import Desc, any_format, dense, dims
-from cpu_links.onednn.primitive import Primitive, attributes, describe
+from cpu_links.onednn.primitive import Primitive, attributes, describe, implementation_of
 
 _DIRECT = Algorithm.CONVOLUTION_DIRECT
 
@@ -30,13 +30,13 @@ class Convolution:
     def backward_data(self) -> Primitive:
         """Binds the result's gradient, filter, the source's gradient."""
         descs = self.source, self._filter(), self.result
-        descriptor = describe("convolution_backward_data", _DIRECT, *descs, *self._backward())
+        descriptor = self._describe("backward_data", _DIRECT, *descs, *self._backward())
         return Primitive(descriptor, [Arg.DIFF_DST, Arg.WEIGHTS, Arg.DIFF_SRC])
 
     def backward_filter(self) -> Primitive:
         """Binds source, the result's gradient, the filter's gradient."""
         descs = self.source, self._filter(), None, self.result
-        descriptor = describe("convolution_backward_weights", _DIRECT, *descs, *self._backward())
+        descriptor = self._describe("backward_weights", _DIRECT, *descs, *self._backward())
         return Primitive(descriptor, [Arg.SRC, Arg.DIFF_DST, Arg.DIFF_WEIGHTS])
 
     @property
@@ -60,4 +60,13 @@ class Convolution:
     def _describe_forward(self, prop: Prop, bias: bool, attrs: Handle | None) -> Handle:
         bias_desc = dense(self.filter_shape[:1]) if bias else None
         descs = self.source, self._filter(), bias_desc, self.result
-        return describe("convolution_forward", prop, _DIRECT, *descs, *self._window(), attrs=attrs)
+        return self._describe("forward", prop, _DIRECT, *descs, *self._window(), attrs=attrs)
+
+    def _describe(self, kind: str, *args: object, attrs: Handle | None = None) -> Handle:
+        descriptor = describe(f"convolution_{kind}", *args, attrs=attrs)
+        # With a stride, and fewer channels than a vector holds, the `jit_1x1` kernels write past
+        # their scratch: https://github.com/uxlfoundation/oneDNN/issues/6035
+        if self.stride != (1, 1) and self.filter_shape[1] < 16:
+            while "jit_1x1" in implementation_of(descriptor):
+                load().dnnl_primitive_desc_next_impl(descriptor)  # reads `args` again
+        return descriptor

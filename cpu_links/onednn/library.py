@@ -104,6 +104,7 @@ _SIGNATURES = {
     "primitive_attr_set_scratchpad_mode": "pi",
     "primitive_attr_set_post_ops": "pp",
     "primitive_attr_destroy": "p",
+    "primitive_desc_next_impl": "p",
     "primitive_desc_query": "piip",
     "primitive_desc_destroy": "p",
     "primitive_create": "pp",
@@ -128,7 +129,7 @@ _GETTERS = {
     "memory_desc_get_size": ("p", c_size_t),
     "primitive_desc_query_md": ("pii", c_void_p),
 }
-_OUT_OF_MEMORY, _UNIMPLEMENTED = 1, 3
+_OUT_OF_MEMORY, _UNIMPLEMENTED, _LAST_IMPL_REACHED = 1, 3, 4
 _CPU_ENGINE = 1
 
 
@@ -145,7 +146,7 @@ def location() -> str:
 def _check(status: int, function: Any, _: object) -> int:
     if status == _OUT_OF_MEMORY:
         raise MemoryError(f"oneDNN ran out of memory in {function.__name__}")
-    if status == _UNIMPLEMENTED:
+    if status in (_UNIMPLEMENTED, _LAST_IMPL_REACHED):
         raise Unimplemented("oneDNN has no kernel for this problem")
     if status:
         raise OneDNNError(f"{function.__name__} failed with status {status}")

@@ -38,14 +38,18 @@ def describe(kind: str, *args: object, attrs: Handle | None = None) -> Handle:
     return Handle("primitive_desc", maker, engine(), *args, attrs or attributes())
 
 
+def implementation_of(descriptor: Handle) -> str:
+    name = ctypes.c_char_p()
+    load().dnnl_primitive_desc_query(descriptor, Query.IMPL_INFO_STR, 0, ctypes.byref(name))
+    return (name.value or b"").decode()
+
+
 class Primitive:
     """`args` names the arrays that `bind` takes, in order."""
 
     def __init__(self, descriptor: Handle, args: Sequence[Arg]) -> None:
         self.descriptor = descriptor
-        name = ctypes.c_char_p()
-        load().dnnl_primitive_desc_query(descriptor, Query.IMPL_INFO_STR, 0, ctypes.byref(name))
-        self.implementation = (name.value or b"").decode()
+        self.implementation = implementation_of(descriptor)
         self.scratch_bytes = self.desc(Arg.SCRATCHPAD).nbytes
         self._args = [*args, Arg.SCRATCHPAD] if self.scratch_bytes else list(args)
         descs = [self.desc(arg) for arg in self._args]
