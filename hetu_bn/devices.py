@@ -91,7 +91,10 @@ class Host:
         return np.ndarray(shape, dtype, buffer, offset, strides)
 
     def accept(self, value: object, dtype: DType) -> Array:
-        array = as_numbers(_readable(value))
+        if type(value) is np.ndarray and value.dtype == dtype:
+            array = value
+        else:
+            array = as_numbers(_readable(value))
         if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
             return array
         return array.astype(dtype, order="C")

@@ -27,6 +27,7 @@ class Opaque:
 
 
 Layout = Order | Opaque
+Mover = Callable[[int], object]
 Home = Literal["arena", "feed", "variable", "prepared", "result"]
 
 
@@ -105,6 +106,9 @@ class Kernel:
     overwrites: Mapping[int, Sequence[int]] = field(default_factory=dict)
     # The call cannot fail and runs no Python code, so it may write variables where they are.
     atomic: bool = False
+    # By position among the inputs and then the outputs: what points the bound call at another array
+    # on the host, given its address. That costs far less than binding again.
+    movers: Mapping[int, Mover] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)

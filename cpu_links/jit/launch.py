@@ -8,6 +8,7 @@ a launch that runs no Python code, a quick compile, and one pool whatever else i
 import ctypes
 import functools
 import hashlib
+import operator
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -17,11 +18,12 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from cpu_links import openmp
-from cpu_links.calls import Array, Call, address
-from cpu_links.jit.simd import ELEMENTS, pointer
+from cpu_links.calls import Array, Call, Mover, address
+from cpu_links.jit.simd import pointer
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _TEAM = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
@@ -41,8 +43,8 @@ def inlined(function: _F) -> _F:
 
 
 def job_type(integers: str, floats: str = "") -> np.dtype[Any]:
-    """Addresses are integers too; 0 stands for an array that is absent."""
-    names = [*_TEAM, *integers.split()]
+    """Addresses are integers too; 0 stands for an array that is absent. `address` is its own."""
+    names = ["address", *_TEAM, *integers.split()]
     return np.dtype([(name, "i8") for name in names] + [(name, "f8") for name in floats.split()])
 
 
@@ -74,12 +76,18 @@ def write(vector: int, index: int, value: float) -> None:
 
 
 @intrinsic
-def _call(_: Any, function: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.IntType(32), [])
-        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), [])
+def call_c(_: Any, function: Any, args: Any) -> Any:
+    """Calls the function at this address with a tuple of integers. Its result is a C int."""
 
-    return types.int32(types.int64), generate
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        integers = [
+            context.cast(builder, value, kind, types.int64)
+            for value, kind in zip(cgutils.unpack_tuple(builder, values[1]), args, strict=True)
+        ]
+        kind = ir.FunctionType(ir.IntType(32), [value.type for value in integers])
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), integers)
+
+    return types.int32(types.int64, args), generate
 
 
 @device_function
@@ -87,13 +95,13 @@ def team(job: Any) -> tuple[int, int]:
     """This thread's number, and how many there are."""
     if job.GOMP_barrier == 0:
         return 0, 1
-    return int(_call(job.omp_get_thread_num)), int(_call(job.omp_get_num_threads))
+    return int(call_c(job.omp_get_thread_num, ())), int(call_c(job.omp_get_num_threads, ()))
 
 
 @device_function
 def barrier(job: Any) -> None:
     if job.GOMP_barrier:
-        _call(job.GOMP_barrier)
+        call_c(job.GOMP_barrier, ())
 
 
 @device_function
@@ -102,27 +110,30 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 
 @functools.cache
-def _source_stamp() -> int:
-    # Numba's cache watches one file, but a kernel is spread over several.
+def source_stamp() -> int:
+    """For a kernel's closure. Numba's cache watches one file, but a kernel spans several."""
     sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return int.from_bytes(hashlib.sha256(b"".join(sources)).digest()[:7]) | 1
 
 
+def compile_cached(function: Any, name: str, signature: Any) -> Any:
+    # A cache file each: processes that compile at once could mix up the entries of a shared one.
+    function.__qualname__ = name
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+    except (RuntimeError, OSError):  # nowhere to keep a cache
+        return numba.cfunc(signature, error_model="numpy")(function)
+
+
 @functools.cache
 def _compiled(module: Any, element: str) -> Any:
-    like, stamp = ELEMENTS[element], _source_stamp()
+    like, stamp = np.dtype(element).type(0), source_stamp()
 
     def kernel(job: Any) -> None:
         if stamp:
             module.run(numba.carray(job, 1, module.JOB)[0], like)
 
-    # A cache file each: processes that compile at once could mix up the entries of a shared one.
-    kernel.__qualname__ = f"{module.__name__}.{element}"
-    signature = types.void(types.voidptr)
-    try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
-    except (RuntimeError, OSError):  # nowhere to keep a cache
-        return numba.cfunc(signature, error_model="numpy")(kernel)
+    return compile_cached(kernel, f"{module.__name__}.{element}", types.void(types.voidptr))
 
 
 class Launcher:
@@ -132,6 +143,7 @@ class Launcher:
         self._module, self._element, self._threads = module, element, threads
         self._job = np.zeros(1, module.JOB)
         self._record = self._job[0]
+        self.set("address", address(self._job))
         for name, value in fields.items():
             self.set(name, value)
 
@@ -142,6 +154,9 @@ class Launcher:
 
     def set(self, name: str, value: float) -> None:
         self._record[name] = value
+
+    def setter(self, name: str) -> Mover:
+        return functools.partial(operator.setitem, self._record, name)
 
     def get(self, name: str) -> int:
         return int(self._record[name])

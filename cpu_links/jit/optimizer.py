@@ -40,26 +40,26 @@ def _update(job: Any, like: Any, row: Any, first: int, last: int, step: float) -
             p -= rate * g
         elif kind == MOMENTUM:
             v = beta1 * load(old1, i, n, like) - rate * g
-            store(new1, i, n, like, v)
+            store(new1, i, n, v)
             p += v
         elif kind == NESTEROV:
             v = beta1 * (load(old1, i, n, like) - rate * g)
-            store(new1, i, n, like, v)
+            store(new1, i, n, v)
             p += v - rate * g
         elif kind == ADAGRAD:
             v = fma(g, g, load(old1, i, n, like))
-            store(new1, i, n, like, v)
+            store(new1, i, n, v)
             p -= rate * g / (sqrt(v) + eps)
         else:
             m = beta1 * load(old1, i, n, like) + (1 - beta1) * g
             v = beta2 * load(old2, i, n, like) + (1 - beta2) * g * g
-            store(new1, i, n, like, m)
-            store(new2, i, n, like, v)
+            store(new1, i, n, m)
+            store(new2, i, n, v)
             if kind == AMSGRAD:
                 v = maximum(v, load(row[8], i, n, like))
-                store(row[9], i, n, like, v)
+                store(row[9], i, n, v)
             p -= rate * fma(p, weight_decay, m * unbias1 / (sqrt(v * unbias2) + eps))
-        store(new, i, n, like, p)
+        store(new, i, n, p)
 
 
 @inlined

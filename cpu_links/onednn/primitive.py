@@ -4,7 +4,7 @@ import ctypes
 import functools
 from collections.abc import Sequence
 
-from cpu_links.calls import Array, Call, address
+from cpu_links.calls import Array, Call, Mover, address
 from cpu_links.onednn.library import Algorithm, Arg, ExecArg, Handle, Query, engine, load
 from cpu_links.onednn.memory import Desc
 
@@ -83,6 +83,11 @@ class Primitive:
             count,
             ctypes.addressof(table),
         )
+
+    def movers(self) -> list[Mover]:
+        """For each array that `bind` takes."""
+        point = load().dnnl_memory_set_data_handle
+        return [functools.partial(point, memory) for memory in self._memories]
 
     def bind(self, arrays: Sequence[Array], scratch: Array | None = None) -> Call:
         """Point the primitive at these arrays, which the caller keeps alive.

@@ -58,11 +58,13 @@ def _sweep_kernel(
         return sweep.bind({**arrays, **dict(zip(output_names, outputs, strict=True))}, scratch)
 
     positions = full_size_inputs(op)
+    movers = enumerate(map(sweep.mover, (*op.roles, *output_names)))
     return Kernel(
         bind,
         "planes" if sweep.tiling.planes else "columns",
         *alike_layouts(op, step, step.inputs[0].order),
         scratch_bytes=sweep.tiling.scratch_bytes,
+        movers={position: mover for position, mover in movers if mover},
         overwrites={
             index: [positions[role] for role in roles if role in positions]
             for index, roles in overwrites.items()

@@ -271,7 +271,8 @@ def _refuse(keywords: Mapping[str, object]) -> None:
 
 
 def _as_numpy(value: Value, array: Any) -> Array:
-    return as_result(array if value.device == HOST else open_device(value.device).to_host(array))
+    on_host = value.device.kind == "cpu"
+    return as_result(array if on_host else open_device(value.device).to_host(array))
 
 
 def _as_ndarray(value: Value, array: Any) -> NDArray:

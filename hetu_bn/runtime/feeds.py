@@ -10,14 +10,16 @@ from hetu_bn.graph.variables import Draw, DrawnOp, Leaf, PlaceholderOp
 from hetu_bn.ndarray import accept
 from hetu_bn.placement import Context, device_of
 
+_FEEDABLE = PlaceholderOp, DrawnOp
+
 
 def require_slots(feed_dict: object) -> Mapping[Op, Any]:
     if not isinstance(feed_dict, Mapping):
         raise FeedError(f"expected a dict with nodes as keys, got {type(feed_dict).__name__}")
     for node in feed_dict:
-        if not isinstance(node, Op):
-            raise FeedError(f"the keys of feed_dict must be nodes, got {node!r}")
-        if not isinstance(node, PlaceholderOp | DrawnOp):
+        if not isinstance(node, _FEEDABLE):
+            if not isinstance(node, Op):
+                raise FeedError(f"the keys of feed_dict must be nodes, got {node!r}")
             problem = "only a feed slot or a data loader can be fed; load_dict sets variables"
             raise node.error(FeedError, problem)
     return feed_dict

@@ -9,10 +9,10 @@ from hetu_bn.dtypes import Array
 from hetu_bn.errors import HetuError, OutOfMemoryError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ir import Opaque, Step, Value, strides
+from hetu_bn.ir import Mover, Opaque, Step, Value, strides
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
 from hetu_bn.ops.losses import OneHotOp
-from hetu_bn.placement import Context
+from hetu_bn.placement import HOST, Context
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime.buffers import Arenas, ResultPool
 from hetu_bn.runtime.store import Store
@@ -28,28 +28,46 @@ def _unbound() -> None:
     raise RuntimeError("this step is bound for one run at a time")
 
 
+def _moves(step: Step) -> list[tuple[Value, Mover | None]]:
+    """The step's large feeds and results, each with what points its kernel at them."""
+    assert step.kernel is not None
+    used = [*(True for _ in step.inputs), *step.needed]
+    return [
+        (value.root, step.kernel.movers.get(position))
+        for position, value in enumerate((*step.inputs, *step.outputs))
+        if used[position] and value.root.home in _PER_RUN
+    ]
+
+
 class Program:
-    """Only steps that touch a large feed or result are bound again for each run."""
+    """A step that touches a large feed or result is pointed at it, or bound again, for each run."""
 
     def __init__(self, plan: Plan, store: Store, arenas: Arenas) -> None:
         self.plan = plan
         self._store = store
         self._arenas = arenas
         self._steps = [*plan.prepare, *plan.steps]
-        self._buffers: dict[Value, Any] = {}  # by root, for all that is not in the arena
+        self._buffers: dict[Value, Any] = {}  # of this run's large feeds and results, by root
+        self._prepared: dict[Value, Any] = {}
         self._views: dict[Value, Any] = {}  # of the memory that stays from run to run
         self._prepared_at = -1
         roots = dict.fromkeys(value.root for value in plan.results if value)
-        self._fresh = [root for root in roots if root.home == "result"]
-        self._rebound = [
-            index
-            for index, step in enumerate(self._steps)
-            if any(value.root.home in _PER_RUN for value in (*step.inputs, *step.results))
-        ]
-        rebound = set(self._rebound)
-        self._calls = [
-            _unbound if i in rebound else self._bind(s) for i, s in enumerate(self._steps)
-        ]
+        self._fresh = [(root, root.nbytes) for root in roots if root.home == "result"]
+        self._calls: list[Call] = []
+        self._movers: dict[Value, list[Mover]] = {}
+        self._to_bind: list[int] = []  # for the next run
+        self._rebound: list[int] = []  # for every run
+        for index, step in enumerate(self._steps):
+            moves = _moves(step)
+            self._calls.append(_unbound if moves else self._bind(step))
+            if moves:
+                self._to_bind.append(index)
+            if not all(mover for _, mover in moves):
+                self._rebound.append(index)
+            for root, mover in moves:
+                if mover:
+                    self._movers.setdefault(root, []).append(mover)
+        self._results = [self._result(value) for value in plan.results]
         self._commit_start = sum(step.phase != "commit" for step in self._steps)
         self._copies = [
             open_device(variable.device).copier(self.array(variable), self.array(value))
@@ -57,9 +75,13 @@ class Program:
             if value.root is not variable
         ]
         self._devices = [open_device(device) for device in {step.device for step in self._steps}]
-        self._reports: dict[Context, list[Value]] = {}
+        reports: dict[Context, list[Value]] = {}
         for value in plan.reports:
-            self._reports.setdefault(value.device, []).append(value)
+            reports.setdefault(value.device, []).append(value)
+        self._reports = [
+            (open_device(device), values, [self.array(value) for value in values])
+            for device, values in reports.items()
+        ]
         self._fed_labels = [
             step
             for step in self._steps
@@ -71,24 +93,25 @@ class Program:
     def array(self, value: Value) -> Any:
         if value in self._views:
             return self._views[value]
-        view = self._view(value)
-        if value.root.home not in _PER_RUN:
-            self._views[value] = view
-        return view
-
-    def _view(self, value: Value) -> Any:
-        if value.home == "feed":
-            return self._buffers[value]
-        root, offset = value.root, 0
+        root = value.root
+        if root.home in _PER_RUN:
+            buffer = self._buffers[root]
+            return buffer if value.home == "feed" else self._view(value, buffer)
         if root.home == "arena":
-            buffer, offset = self._arenas.blocks[root.device], root.offset
+            buffer = self._arenas.blocks[root.device]
         elif root.home == "variable":
             assert isinstance(root.node, VariableOp)
             buffer = self._store.array(root.node, root.shape)
         else:
-            if root.home == "prepared" and root not in self._buffers:
-                self._buffers[root] = open_device(root.device).allocate(root.nbytes)
-            buffer = self._buffers[root]
+            if root not in self._prepared:
+                self._prepared[root] = open_device(root.device).allocate(root.nbytes)
+            buffer = self._prepared[root]
+        self._views[value] = self._view(value, buffer)
+        return self._views[value]
+
+    def _view(self, value: Value, buffer: Any) -> Any:
+        root = value.root
+        offset = root.offset if root.home == "arena" else 0
         if isinstance(value.layout, Opaque):
             return buffer[offset : offset + value.nbytes]
         steps = strides(value.shape, value.layout, value.dtype.itemsize)
@@ -98,17 +121,23 @@ class Program:
         self, feeds: Mapping[Op, Any], pool: ResultPool, observer: Observer | None = None
     ) -> list[Any]:
         """Runs all but the commit, so no variable changes. Call `release` afterwards."""
-        self._check_labels(feeds)
+        if self._fed_labels:
+            self._check_labels(feeds)
+        buffers = self._buffers
         for node, value in self.plan.feeds.items():
             if value.home == "feed":
-                self._buffers[value] = feeds[node]
-        for root in self._fresh:
-            self._buffers[root] = pool.take(root.device, root.nbytes, 2 * len(self._fresh) + 2)
-        for index in self._rebound:
-            self._calls[index] = self._bind(self._steps[index])
-        for node, value in self.plan.feeds.items():
-            if value.home == "arena":
+                buffers[value] = feeds[node]
+            else:
                 open_device(value.device).copier(self.array(value), feeds[node])()
+        for root, nbytes in self._fresh:
+            buffers[root] = pool.take(root.device, nbytes, 2 * len(self._fresh) + 2)
+        for root, movers in self._movers.items():
+            address = buffers[root].ctypes.data
+            for move in movers:
+                move(address)
+        for index in self._to_bind:
+            self._calls[index] = self._bind(self._steps[index])
+        self._to_bind = self._rebound
         stale = self._prepared_at != self._store.version
         try:
             self._run(0 if stale else len(self.plan.prepare), observer)
@@ -116,13 +145,12 @@ class Program:
             for device in self._devices:
                 device.finish_checks()
         self._prepared_at = self._store.version
-        return [value and self._result(value) for value in self.plan.results]
+        return [result() for result in self._results]
 
     def report(self, warn: Warn) -> None:
         """Passes on what the latest run has to say: at once on the CPU, and later from a GPU."""
-        for device, values in self._reports.items():
-            arrays = [self.array(value) for value in values]
-            open_device(device).report(arrays, functools.partial(_read_reports, values, warn))
+        for device, values, arrays in self._reports:
+            device.report(arrays, functools.partial(_read_reports, values, warn))
 
     def commit_calls(self) -> list[Call]:
         return [*self._calls[self._commit_start :], *self._copies]
@@ -131,14 +159,23 @@ class Program:
         """Lets go of this run's feeds and results."""
         for index in self._rebound:
             self._calls[index] = _unbound
-        for value in (*self.plan.feeds.values(), *self._fresh):
-            self._buffers.pop(value, None)
+        self._buffers.clear()
 
-    def _result(self, value: Value) -> Any:
-        if value.root.home == "result":
-            return self.array(value)
-        with open_device(value.device).current():
-            return self.array(value).copy()
+    def _result(self, value: Value | None) -> Call:
+        """What gives the caller this value, after a run."""
+        if value is None:
+            return lambda: None
+        device, root, buffers = open_device(value.device), value.root, self._buffers
+        if root.home == "result":
+            view = value.shape, value.dtype, strides(value.shape, value.order, value.dtype.itemsize)
+            return lambda: device.view(buffers[root], 0, *view)
+        array = self.array(value)
+
+        def copy() -> Any:
+            with device.current():
+                return array.copy()
+
+        return array.copy if value.device == HOST else copy
 
     def _check_labels(self, feeds: Mapping[Op, Any]) -> None:
         """A GPU tells of a bad label only after the run, so try the host's copy of them first."""

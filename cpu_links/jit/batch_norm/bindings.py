@@ -1,19 +1,22 @@
 """Arrays in, bound call out. Full-size arrays are dense and lie alike; others are contiguous."""
 
 import dataclasses
-import weakref
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 
-from cpu_links.calls import Array, Call, address
-from cpu_links.jit.batch_norm import backward, double_backward, forward, running
-from cpu_links.jit.batch_norm.sweep import LEAKY
+from cpu_links.calls import Array, Call, Mover, address
+from cpu_links.jit.batch_norm import backward, double_backward, forward, loops, running
 from cpu_links.jit.batch_norm.tiling import Tiling
+from cpu_links.jit.lanes import size_of
 from cpu_links.jit.launch import Launcher, tagged
+from cpu_links.jit.simd import CAN_STREAM, ELEMENTS
 
 _FULL_SIZE = {"x", "mask", "residual", "y", "dy", "dy2", "ddx", "dx", "gated", "grad_x", "grad_dy"}
 # How many rows of one value per channel the other arrays have; 0: the kernel's number of sums.
 _ROWS = {"stats": 3, "sums": 0, "given_sums": 0}
+_OPTIONS = ("reduce", "apply", "training", "relu", "leaky", "inverted")
+# A result of this size would leave the cache before it is read, and push its inputs out too.
+STREAM_BYTES = 1 << 23
 
 Arrays = Mapping[str, Array | None]
 
@@ -22,25 +25,53 @@ class Sweep:
     """One of the three kernels. `bind` takes arrays by the names in that kernel's JOB."""
 
     def __init__(
-        self, module: ModuleType, tiling: Tiling, element: str, sums: int, **fields: float
+        self, module: ModuleType, tiling: Tiling, element: str, sums: int, **settings: float
     ) -> None:
-        self.tiling, self._sums = tiling, sums
-        self._bound: dict[str, weakref.ref[Array]] = {}
-        geometry = dataclasses.asdict(tiling)
-        del geometry["threads"]
-        self._launcher = Launcher(module, element, tiling.threads, **geometry, **fields)
+        self.tiling, self._module, self._element, self._sums = tiling, module, element, sums
+        on = {**settings, "reduce": settings["rounds"], "apply": settings["applies"]}
+        self._options = tuple(name for name in _OPTIONS if on.get(name))
+        fields = {**dataclasses.asdict(tiling), **settings, "data_type": ELEMENTS.index(element)}
+        fields = {name: value for name, value in fields.items() if name in module.JOB.names}
+        self._launcher = Launcher(module, "float64", **fields)
 
     def bind(self, arrays: Arrays, scratch: Array) -> Call:
-        # A step is bound again for each run, with most of its arrays the same as before.
-        for name, array in (*arrays.items(), ("scratch", scratch)):
-            known = self._bound.get(name)
-            if known is None or array is None or known() is not array:
-                self._bound.pop(name, None)
-                self._launcher.set(name, self._checked_address(name, array))
-                if array is not None:
-                    self._bound[name] = weakref.ref(array)
-        # The forward kernel's third sum counts what a mask keeps.
-        return self._launcher.bind(sum_count=self._sums or 2 + ("mask" in self._bound))
+        places = {name: self._checked_address(name, array) for name, array in arrays.items()}
+        given = {name: places[name] for name in sorted(_FULL_SIZE) if arrays.get(name) is not None}
+        tiling, width = self.tiling, self._module.WIDTH
+        variant = loops.Variant(
+            self._module.__name__,
+            self._element,
+            tiling.inner % width if tiling.planes else None,
+            tiling.ahead,
+            (*self._options, *given),
+            tuple(name for name in self._module.STREAMED if self._streams(name, given)),
+        )
+        return self._launcher.bind(
+            loops=loops.compiled(variant).address,
+            scratch=self._checked_address("scratch", scratch),
+            # The forward kernel's third sum counts what a mask keeps.
+            sum_count=self._sums or 2 + ("mask" in given),
+            **places,
+        )
+
+    def mover(self, name: str) -> Mover | None:
+        """For an array of full size. An output must stay aligned, and apart from the inputs."""
+        return self._launcher.setter(name) if name in _FULL_SIZE else None
+
+    def _streams(self, output: str, given: Mapping[str, int]) -> bool:
+        """A store past the cache need not read its line first, but must fill all of it."""
+        tiling, width, size = self.tiling, self._module.WIDTH, size_of(self._element)
+        if (
+            not CAN_STREAM
+            or output not in given
+            or tiling.rows * tiling.width * size < STREAM_BYTES
+        ):
+            return False
+        whole = (
+            width * size >= 64 and (tiling.inner if tiling.planes else tiling.width) % width == 0
+        )
+        in_place = list(given.values()).count(given[output]) > 1  # then it has just been read
+        return whole and given[output] % 64 == 0 and not in_place
 
     def _checked_address(self, name: str, array: Array | None) -> int:
         tiling = self.tiling
@@ -58,7 +89,7 @@ class Sweep:
 
 
 def _rectifier(slope: float | None) -> dict[str, float]:
-    return {"rectifies": LEAKY if slope else slope is not None, "slope": slope or 0.0}
+    return {"relu": slope is not None, "leaky": bool(slope), "slope": slope or 0.0}
 
 
 def normalize(
@@ -83,8 +114,8 @@ def gradient(
 ) -> Sweep:
     """It `reduces` for dscale, dbias, sums or gated, and in training unless given the sums."""
     stages = {"training": training, "rounds": reduces, "applies": applies}
-    rectifier = {**_rectifier(slope), "inverted": LEAKY if inverted and slope else inverted}
-    return Sweep(backward, tiling, element, 2, eps=eps, **stages, **rectifier)
+    rectifier = _rectifier(slope)
+    return Sweep(backward, tiling, element, 2, eps=eps, inverted=inverted, **stages, **rectifier)
 
 
 def double_gradient(

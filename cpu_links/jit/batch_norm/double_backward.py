@@ -6,20 +6,14 @@ docs/batch-norm.md derives the formulas, with the same letters.
 import math
 from typing import Any
 
-from cpu_links.jit.batch_norm.sweep import (
-    CENTER,
-    coefficient,
-    emit,
-    fetch,
-    get_sum,
-    set_coefficient,
-    sweep,
-    sweep_job,
-)
+from cpu_links.jit.batch_norm.loops import Site
+from cpu_links.jit.batch_norm.sweep import CENTER, get_sum, set_coefficient, sweep, sweep_job
 from cpu_links.jit.launch import device_function, read, write
-from cpu_links.jit.simd import fma, if_nonzero, load, splat, widen
+from cpu_links.jit.simd import LANES
 
 JOB = sweep_job("stats given_sums dy ddx ddscale ddbias training grad_x grad_scale grad_dy sums")
+WIDTH = LANES  # any wider, and its five sums and seven coefficients would not fit the registers
+STREAMED = ("grad_x", "grad_dy")
 # grad_x = X_DY * dy + mask * (X_U * u + X_CENTERED * centered + X_ONE)
 # grad_dy = DY_U * u + X_DY * centered + DY_ONE
 X_DY, X_U, X_CENTERED, X_ONE, DY_U, DY_ONE = range(CENTER + 1, CENTER + 7)
@@ -53,37 +47,28 @@ def _use(job: Any, channel: int, own: Any) -> None:
 
 
 @device_function
-def prepare(job: Any, like: Any, channel: int) -> None:
+def prepare(job: Any, channel: int) -> None:
     set_coefficient(job, CENTER, channel, read(job.stats, channel, 0.0))
     if job.rounds == 0:
         _use(job, channel, (0.0, 0.0, 0.0, 0.0, 0.0))
 
 
-@device_function
-def start_reducing(job: Any, like: Any, group: int) -> Any:
-    streams, zero = (job.x, job.dy, job.ddx, job.mask, job.ahead), splat(0.0)
-    return (streams, coefficient(job, CENTER, group, 0.0)), (zero, zero, zero, zero, zero)
+def reduce(at: Site) -> None:
+    centered, grad = at.load("x").wide() - at.coefficient(CENTER), at.load("dy").wide()
+    at.add(S1, grad)
+    at.add(S2, grad, grad.if_nonzero(centered, 0) if at.has("mask") else centered)
+    if at.has("ddx"):
+        u = at.load("ddx").wide()
+        at.add(P, u, grad)
+        if at.has("mask"):
+            kept = at.load("mask").wide()
+            u, centered = kept.if_nonzero(u, 0), kept.if_nonzero(centered, 0)
+        at.add(U1, u)
+        at.add(U2, u, centered)
 
 
 @device_function
-def reduce(constants: Any, sums: Any, like: Any, index: int, count: int) -> Any:
-    (x, dy, ddx, mask, ahead), center = constants
-    s1, s2, u1, u2, p = sums
-    centered = widen(fetch((x, ahead), index, count, like)) - center
-    grad = widen(fetch((dy, ahead), index, count, like))
-    s2 = fma(grad, if_nonzero(grad, centered, 0.0) if mask else centered, s2)
-    if ddx:
-        u = widen(fetch((ddx, ahead), index, count, like))
-        p = fma(u, grad, p)
-        if mask:
-            kept = widen(load(mask, index, count, like))
-            u, centered = if_nonzero(kept, u, 0.0), if_nonzero(kept, centered, 0.0)
-        u1, u2 = u1 + u, fma(u, centered, u2)
-    return s1 + grad, s2, u1, u2, p
-
-
-@device_function
-def finish(job: Any, like: Any, channel: int) -> None:
+def finish(job: Any, channel: int) -> None:
     r = 1 / math.sqrt(read(job.stats, job.channels + channel, 1.0) + job.eps)
     s1, s2 = get_sum(job, S1, channel), r * get_sum(job, S2, channel)
     u1, u2 = get_sum(job, U1, channel), r * get_sum(job, U2, channel)
@@ -93,34 +78,20 @@ def finish(job: Any, like: Any, channel: int) -> None:
     _use(job, channel, own)
 
 
-@device_function
-def start_applying(job: Any, like: Any, group: int) -> Any:
-    streams = job.x, job.dy, job.ddx, job.mask, job.grad_x, job.grad_dy, job.ahead, job.training
-    return streams, (
-        coefficient(job, CENTER, group, 0.0),
-        coefficient(job, X_DY, group, 0.0),
-        coefficient(job, X_U, group, 0.0),
-        coefficient(job, X_CENTERED, group, 0.0),
-        coefficient(job, X_ONE, group, 0.0),
-        coefficient(job, DY_U, group, 0.0),
-        coefficient(job, DY_ONE, group, 0.0),
-    )
+def apply(at: Site) -> None:
+    centered = at.load("x").wide() - at.coefficient(CENTER)
+    pull = centered.fma(at.coefficient(X_CENTERED), at.coefficient(X_ONE))
+    grad_dy = centered.fma(at.coefficient(X_DY), at.coefficient(DY_ONE))
+    if at.has("ddx"):
+        u = at.load("ddx").wide()
+        pull, grad_dy = u.fma(at.coefficient(X_U), pull), u.fma(at.coefficient(DY_U), grad_dy)
+    if at.has("grad_x"):
+        if at.has("mask"):
+            pull = at.load("mask").wide().if_nonzero(pull, 0)
+        dy, factor = at.load("dy").wide(), at.coefficient(X_DY)
+        at.store("grad_x", dy.fma(factor, pull) if at.has("training") else dy * factor)
+    if at.has("grad_dy"):
+        at.store("grad_dy", grad_dy)
 
 
-@device_function
-def apply(constants: Any, like: Any, index: int, count: int) -> None:
-    x, dy, ddx, mask, grad_x, grad_dy, ahead, training = constants[0]
-    center, x_dy, x_u, x_centered, x_one, dy_u, dy_one = constants[1]
-    centered = widen(fetch((x, ahead), index, count, like)) - center
-    u = widen(fetch((ddx, ahead), index, count, like)) if ddx else splat(0.0)
-    if grad_x:
-        value = widen(fetch((dy, ahead), index, count, like)) * x_dy
-        if training:
-            pull = fma(u, x_u, fma(centered, x_centered, x_one))
-            value += if_nonzero(widen(load(mask, index, count, like)), pull, 0.0) if mask else pull
-        emit((grad_x, ahead), index, count, like, value)
-    if grad_dy:
-        emit((grad_dy, ahead), index, count, like, fma(u, dy_u, fma(centered, x_dy, dy_one)))
-
-
-run = sweep(prepare, start_reducing, reduce, finish, start_applying, apply)
+run = sweep(prepare, finish)

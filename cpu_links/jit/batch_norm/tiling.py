@@ -1,8 +1,8 @@
 """How a tensor, seen as (outer, channels, inner), is cut into blocks and shared among threads.
 
-A block is some rows of one group, all under the same vector of coefficients.
-- Planes: a group is one channel, and the lanes run along its `inner` positions.
-- Columns, where `inner` is short: a group is LANES neighbouring columns, each with its channel.
+A block is a few rows under one vector of coefficients; few, so that memory is read nearly in order.
+- Planes: a block has one channel, and the lanes run along its `inner` positions.
+- Columns, where `inner` is short: each lane of a block is a column, with its own channel.
 Coefficients and sums have a slot for each channel or column.
 """
 
@@ -10,12 +10,13 @@ import math
 from dataclasses import dataclass
 
 from cpu_links.jit.launch import team_size
-from cpu_links.jit.simd import LANES
 
 COEFFICIENTS = 10
 SUMS = 5
-_CACHE_BYTES = 1 << 17  # for each tensor, what a chunk of channels may hold between its passes
-_TILE_ROWS, _TILE_BYTES = 128, 1 << 13  # large, since each block loads its coefficients anew
+LINE = 16  # float32 values in a cache line
+_TILE_BYTES = 2048
+# A chunk of channels is small enough to be in cache for its second pass, if its runs stay long.
+_CHUNK_BYTES, _RUN_BYTES = 1 << 21, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,12 @@ class Tiling:
     planes: bool
     rows: int
     width: int  # elements in a row
-    groups: int
-    length: int  # elements of a group in a row
     slots: int
     copies: int  # how often the channels repeat in a row
     spread: int  # neighbouring slots with the same channel
     tile: int  # rows in a block
     ahead: int  # how far beyond a vector to prefetch, in bytes
-    chunk: int  # groups that a thread takes through every pass in one go; 0: threads split rows
+    chunk: int  # channels that a thread takes through every pass in one go; 0: threads split rows
     parts: int  # ranges of rows with sums of their own
     threads: int
 
@@ -50,31 +49,29 @@ def tile(outer: int, channels: int, inner: int, itemsize: int, threads: int) -> 
         size = outer * inner
         outer = math.gcd(size, 64) if threads > 1 else 1
         inner = size // outer
-    planes = inner >= 2 * LANES or inner == LANES
+    planes = inner >= LINE
     if planes:
-        rows, width, groups, length = outer, channels * inner, channels, inner
-        slots, copies, spread = channels, 1, 1
-        rows_per_tile = _TILE_ROWS
-        # Within a long plane, or else in the next channels of the same row.
-        ahead = 4096 if inner * itemsize >= 4096 else max(inner * itemsize, 512)
-        per_channel = max(1, outer * inner * itemsize)
-        chunk = max(1, _CACHE_BYTES // per_channel)
+        rows, width, used, copies, spread = outer, channels * inner, channels, 1, 1
+        plane = inner * itemsize
+        rows_per_tile = max(1, min(4, _TILE_BYTES // plane), _TILE_BYTES // (channels * plane))
+        ahead = _TILE_BYTES
+        chunk = max(math.ceil(_RUN_BYTES / plane), _CHUNK_BYTES // (outer * plane))
         # By channel, unless that leaves some threads with much more to do than others.
         by_channel = math.ceil(channels / threads) * threads <= 1.15 * channels or rows < threads
     else:
         # A short row is joined with the next ones until it fills whole vectors.
         short = channels * inner
-        copies = math.gcd(outer, LANES // math.gcd(short, LANES)) if short < 8 * LANES else 1
+        copies = math.gcd(outer, LINE // math.gcd(short, LINE)) if short < 8 * LINE else 1
         rows, width, spread = outer // copies, copies * short, inner
-        groups, length = math.ceil(width / LANES), LANES
-        slots = groups * LANES
-        long_rows = width * itemsize >= 1024
-        rows_per_tile = _TILE_ROWS if long_rows else max(16, _TILE_BYTES // (width * itemsize))
-        # The next groups of a long row, or else the same place in the next tile.
-        ahead = 128 if long_rows else rows_per_tile * width * itemsize
-        chunk, by_channel = groups, threads == 1
+        rows_per_tile = max(4, _TILE_BYTES // (width * itemsize))
+        # The next tile or, along a long row, the next blocks of this one.
+        size = rows_per_tile * width * itemsize
+        ahead = next((each for each in (_TILE_BYTES, 2 * _TILE_BYTES) if size <= each), 256)
+        used, chunk, by_channel = width, channels, threads == 1
+    # An odd number of cache lines keeps the rows of slots out of each other's cache sets.
+    slots = 8 * (math.ceil(used / 8) | 1)
     return Tiling(
-        *(channels, outer, inner, planes, rows, width, groups, length, slots, copies, spread),
+        *(channels, outer, inner, planes, rows, width, slots, copies, spread),
         tile=rows_per_tile,
         ahead=ahead,
         chunk=chunk if by_channel else 0,

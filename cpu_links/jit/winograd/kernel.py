@@ -7,11 +7,8 @@ filters), from (3, 3, channels, filters). All offsets here are in bytes.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
-from cpu_links.jit.launch import barrier, device_function, inlined, job_type, share, team
+from cpu_links.jit.launch import barrier, call_c, device_function, inlined, job_type, share, team
 from cpu_links.jit.simd import LANES, get, if_positive, maximum, pointer, prefetch, put, splat
 from cpu_links.jit.winograd import transforms
 
@@ -27,17 +24,6 @@ VECTOR = 4 * LANES
 # The start of a worker's scratch: a half-transformed tile, then a vector of zeros for padding.
 ZEROS = 36 * VECTOR
 HEADER = ZEROS + VECTOR
-
-
-@intrinsic
-def _execute(_: Any, function: Any, primitive: Any, stream: Any, count: Any, args: Any) -> Any:
-    """dnnl_primitive_execute."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64)] * 4)
-        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
-
-    return types.int32(*[types.int64] * 5), generate
 
 
 @device_function
@@ -215,7 +201,7 @@ def _multiply_tiles(job: Any, worker: int, own: int) -> None:
         last = min(first + job.block, end)
         for side in range(1 + is_gradient):
             _gather(job, own, first, last, side == 1)
-        status = _execute(job.execute, matmul[0], matmul[1], matmul[2], matmul[3])
+        status = call_c(job.execute, (matmul[0], matmul[1], matmul[2], matmul[3]))
         if status:
             job.status = status
         if not is_gradient:

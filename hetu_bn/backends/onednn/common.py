@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from cpu_links.onednn.library import OneDNNError
 from cpu_links.onednn.memory import MAX_RANK, Desc, dense
+from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends.base import Backend, Declined, Rule, require
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import FLOAT32, HALVES
@@ -59,6 +60,8 @@ def kernel(primitive: Bindable, **details: Any) -> Kernel:
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         return primitive.bind([*inputs, *outputs], scratch)
 
+    if isinstance(primitive, Primitive):
+        details["movers"] = dict(enumerate(primitive.movers()))
     return Kernel(bind, primitive.implementation, scratch_bytes=primitive.scratch_bytes, **details)
 
 

@@ -1,5 +1,6 @@
 """Convolution, and the copies to and from the filter formats that it chooses."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,8 +65,7 @@ def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
         return chain([Host().copier(outputs[0], residual), convolve])
 
     layouts[len(step.inputs) - 1] = CHANNELS_LAST
-    result.bind, result.overwrites = bind, {0: [len(step.inputs) - 1]}
-    return result
+    return dataclasses.replace(result, bind=bind, overwrites={0: [len(step.inputs) - 1]}, movers={})
 
 
 @rule(Conv2dGradientOfDataOp)
