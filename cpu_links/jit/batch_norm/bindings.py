@@ -42,7 +42,6 @@ class Sweep:
             self._module.__name__,
             self._element,
             tiling.inner % width if tiling.planes else None,
-            tiling.ahead,
             (*self._options, *given),
             tuple(name for name in self._module.STREAMED if self._streams(name, given)),
         )

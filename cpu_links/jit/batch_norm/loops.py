@@ -25,13 +25,13 @@ from cpu_links.jit.launch import compile_cached, source_stamp
 
 # What wide vectors leave is done with these and then one by one: masked stores are far slower.
 _NARROW = 4
+_AHEAD = 512  # how many elements further along a plane to prefetch
 
 
 class Variant(NamedTuple):
     kernel: str  # the module's name
     element: str
     tail: int | None  # what wide vectors leave of a plane; None for columns
-    ahead: int
     features: tuple[str, ...]  # the stages, options and full-size arrays that there are
     streamed: tuple[str, ...]  # the outputs that are written past the cache
 
@@ -76,6 +76,7 @@ class Site:
 
     def __init__(self, writer: _Writer, slot: Any, width: int) -> None:
         self.index: Any = None
+        self.ahead: Any = None  # the index to prefetch
         self._writer, self._slot, self._width = writer, slot, width
         self._builder, self._variant = writer.builder, writer.variant
         self._start = writer.builder.block  # runs once for the block
@@ -127,13 +128,12 @@ class Site:
         return Lanes(self._builder, lanes.repeated(self._builder, scalar, self._width))
 
     def _address(self, name: str, prefetches: bool) -> Any:
-        size = lanes.size_of(self._variant.element)
-        address = self._writer.offset(self._writer.job[name], self.index, I64(size))
+        writer, size = self._writer, lanes.size_of(self._variant.element)
         if prefetches and self._width > _NARROW:
+            ahead = writer.offset(writer.job[name], self.ahead, I64(size))
             for line in range(0, self._width * size, 64):
-                ahead = self._builder.add(address, I64(self._variant.ahead + line))
-                lanes.prefetch(self._builder, ahead, level=1)
-        return address
+                lanes.prefetch(self._builder, self._builder.add(ahead, I64(line)), level=1)
+        return writer.offset(writer.job[name], self.index, I64(size))
 
 
 Body = Callable[[Site], None]
@@ -149,6 +149,7 @@ def _planes(writer: _Writer, body: Body, rows: Range, channels: Range) -> None:
             start = writer.offset(builder.mul(row, writer.job["width"]), channel, inner)
             end = builder.add(start, builder.sub(inner, I64(tail)))
             with writer.loop(start, end, I64(widths[0])) as wide.index:
+                wide.ahead = builder.add(wide.index, I64(_AHEAD))
                 body(wide)
             split = tail - tail % _NARROW
             for site, positions in (narrow, range(0, split, _NARROW)), (single, range(split, tail)):
@@ -165,13 +166,18 @@ def _planes(writer: _Writer, body: Body, rows: Range, channels: Range) -> None:
 
 def _columns(writer: _Writer, body: Body, rows: Range, columns: Range) -> None:
     builder, (start, stop) = writer.builder, columns
+    next_tile, height = builder.mul(rows[1], writer.job["width"]), builder.sub(rows[1], rows[0])
     # Streamed rows are whole vectors.
     for width in (writer.kernel.WIDTH, _NARROW, 1)[: 1 if writer.variant.streamed else 3]:
         end = builder.add(start, builder.and_(builder.sub(stop, start), I64(-width)))
         with writer.loop(start, end, I64(width)) as column:
             site = Site(writer, column, width)
-            with writer.loop(*rows, I64(1)) as row:
-                site.index = writer.offset(column, row, writer.job["width"])
+            with writer.loop(I64(0), height, I64(1)) as down:
+                site.index = writer.offset(column, builder.add(rows[0], down), writer.job["width"])
+                # The next tile is fetched in the order in which it lies, not that of its use.
+                site.ahead = writer.offset(
+                    writer.offset(next_tile, column, height), down, I64(width)
+                )
                 body(site)
             for which, total in site.sums().items():
                 writer.save_sum(which, column, total)
@@ -186,13 +192,13 @@ def _write(builder: Any, variant: Variant, args: Any) -> None:
     )
     for stage, comparison in ("reduce", "=="), ("apply", "!="):
         if stage in variant.features:
+            tile = writer.job[f"{stage}_rows"]
             with (
                 builder.if_then(builder.icmp_signed(comparison, applying, I64(0))),
-                writer.loop(first_row, last_row, writer.job["tile"]) as row,
+                writer.loop(first_row, last_row, tile) as row,
             ):
-                end = builder.add(row, writer.job["tile"])
-                rows = row, lanes.call(builder, "llvm.smin.i64", I64, end, last_row)
-                walk(writer, getattr(writer.kernel, stage), rows, (first_slot, last_slot))
+                end = lanes.call(builder, "llvm.smin.i64", I64, builder.add(row, tile), last_row)
+                walk(writer, getattr(writer.kernel, stage), (row, end), (first_slot, last_slot))
     if variant.streamed:  # other threads may read the outputs next
         lanes.call(builder, "llvm.x86.sse.sfence", ir.VoidType())
 

@@ -14,7 +14,7 @@ from cpu_links.jit.launch import team_size
 COEFFICIENTS = 10
 SUMS = 5
 LINE = 16  # float32 values in a cache line
-_TILE_BYTES = 2048
+_PAGE = 4096
 # A chunk of channels is small enough to be in cache for its second pass, if its runs stay long.
 _CHUNK_BYTES, _RUN_BYTES = 1 << 21, 1 << 16
 
@@ -30,8 +30,8 @@ class Tiling:
     slots: int
     copies: int  # how often the channels repeat in a row
     spread: int  # neighbouring slots with the same channel
-    tile: int  # rows in a block
-    ahead: int  # how far beyond a vector to prefetch, in bytes
+    reduce_rows: int  # in a block
+    apply_rows: int
     chunk: int  # channels that a thread takes through every pass in one go; 0: threads split rows
     parts: int  # ranges of rows with sums of their own
     threads: int
@@ -53,8 +53,7 @@ def tile(outer: int, channels: int, inner: int, itemsize: int, threads: int) -> 
     if planes:
         rows, width, used, copies, spread = outer, channels * inner, channels, 1, 1
         plane = inner * itemsize
-        rows_per_tile = max(1, min(4, _TILE_BYTES // plane), _TILE_BYTES // (channels * plane))
-        ahead = _TILE_BYTES
+        reduce_rows = apply_rows = max(1, min(4, _PAGE // 2 // plane), _PAGE // (channels * plane))
         chunk = max(math.ceil(_RUN_BYTES / plane), _CHUNK_BYTES // (outer * plane))
         # By channel, unless that leaves some threads with much more to do than others.
         by_channel = math.ceil(channels / threads) * threads <= 1.15 * channels or rows < threads
@@ -63,17 +62,16 @@ def tile(outer: int, channels: int, inner: int, itemsize: int, threads: int) -> 
         short = channels * inner
         copies = math.gcd(outer, LINE // math.gcd(short, LINE)) if short < 8 * LINE else 1
         rows, width, spread = outer // copies, copies * short, inner
-        rows_per_tile = max(4, _TILE_BYTES // (width * itemsize))
-        # The next tile or, along a long row, the next blocks of this one.
-        size = rows_per_tile * width * itemsize
-        ahead = next((each for each in (_TILE_BYTES, 2 * _TILE_BYTES) if size <= each), 256)
+        reduce_rows = max(8, 2 * _PAGE // (width * itemsize))
+        # Rows whole pages apart share a cache set, where loads and stores hold each other up.
+        apply_rows = reduce_rows // 2 if width * itemsize % _PAGE else 2
         used, chunk, by_channel = width, channels, threads == 1
     # An odd number of cache lines keeps the rows of slots out of each other's cache sets.
     slots = 8 * (math.ceil(used / 8) | 1)
     return Tiling(
         *(channels, outer, inner, planes, rows, width, slots, copies, spread),
-        tile=rows_per_tile,
-        ahead=ahead,
+        reduce_rows=reduce_rows,
+        apply_rows=apply_rows,
         chunk=chunk if by_channel else 0,
         parts=1 if by_channel else threads,
         threads=threads,
