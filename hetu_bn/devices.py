@@ -18,6 +18,7 @@ from hetu_bn.placement import Context
 Call = Callable[[], object]
 Reader = Callable[[Sequence[Array]], None]
 ALIGNMENT = 64
+_PAGE = 4096
 _CUDA_MEMORY = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
 
 
@@ -83,8 +84,11 @@ class Host:
         return min(limits)
 
     def allocate(self, nbytes: int) -> Array:
-        raw = np.empty(nbytes + ALIGNMENT, np.uint8)
-        start = -raw.ctypes.data % ALIGNMENT
+        # NumPy's large arrays start just into a page. A result that starts a little further in
+        # makes the CPU mistake each load for a read of the store before it, at up to 2.5x the time.
+        alignment = _PAGE if nbytes > 16 * _PAGE else ALIGNMENT
+        raw = np.empty(nbytes + alignment, np.uint8)
+        start = -raw.ctypes.data % alignment
         return raw[start : start + nbytes]
 
     def view(self, buffer: Array, offset: int, shape: Shape, dtype: DType, strides: Shape) -> Array:
