@@ -1,11 +1,12 @@
 """Runs, results, state and errors."""
 
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 from resnet import resnet
-from support import CPU_BACKENDS, run, slots
+from support import CPU_BACKENDS, error, run, slots
 
 import hetu_bn as ht
 from hetu_bn.runtime.runner import PLAN_LIMIT
@@ -196,3 +197,37 @@ def test_a_run_from_inside_a_step_is_refused():
     executor = ht.Executor([Reentrant(Reentrant, [])])
     with pytest.raises(ht.HetuError, match="inside one of its own steps"):
         executor.run()
+
+
+def _batch_norm_and_gradient(x, other):
+    y = ht.batch_normalization_op(x, None, None, training=True)
+    return [y, *ht.gradients(y, [x], other)]
+
+
+def _convolution_with_residual(x, other):
+    x, other = (ht.transpose_op(each, (0, 3, 1, 2)) for each in (x, other))  # channels last
+    y = ht.conv2d_op(x, ht.init.he_normal((16, 16, 1, 1))) + other
+    return [ht.transpose_op(y, (0, 2, 3, 1))]
+
+
+@pytest.mark.parametrize(
+    ("build", "backend"),
+    [
+        (_batch_norm_and_gradient, "numba"),
+        (_convolution_with_residual, "onednn"),
+        (lambda x, other: [ht.batch_matmul_op(x, other), x - other, ht.tanh_op(x)], "onednn"),
+    ],
+)
+def test_kernels_follow_each_runs_arrays_and_keep_none(build, backend):
+    inputs = ht.placeholder_op("x"), ht.placeholder_op("other")
+    nodes, rng = build(*inputs), np.random.default_rng(0)
+    fast, slow = ht.Executor(nodes, seed=0), ht.Executor(nodes, seed=0, backends=["numpy"])
+    feeds = [{n: rng.standard_normal((4, 16, 16, 16), np.float32) for n in inputs} for _ in "abc"]
+    results = [fast.run(feed_dict=each, convert_to_numpy_ret_vals=True) for each in feeds]
+    assert {step.backend for step in fast.plan().steps} == {backend}
+    for each, values in zip(feeds, results, strict=True):
+        for got, want in zip(values, slow.run(feed_dict=each), strict=True):
+            assert error(got, want) < 1e-5
+    last_feed = weakref.ref(each[inputs[0]])
+    del feeds, each
+    assert last_feed() is None

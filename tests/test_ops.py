@@ -1,11 +1,12 @@
 """The op case table on every CPU back end."""
 
 import inspect
+import re
 
 import ml_dtypes
 import numpy as np
 import pytest
-from support import CPU_BACKENDS, error, run, slots
+from support import CPU_BACKENDS, backends_of, error, run, slots
 
 import hetu_bn as ht
 from hetu_bn.testing.cases import CASES
@@ -86,3 +87,29 @@ def test_a_loss_near_zero_keeps_its_digits():
     (logits, labels), feeds = slots(np.float32([[30, 0], [1, 1]]), np.float32([0, 0]))
     (loss,), _ = run([ht.softmaxcrossentropy_sparse_op(logits, labels)], feeds)
     np.testing.assert_allclose(loss, [np.exp(-30), np.log(2)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_loss_kernels_treat_extreme_logits_as_numpy_does(dtype):
+    inf, nan = np.inf, np.nan
+    rows = [[1e4, -1e4, 0], [2, 2, 2], [-inf, 1, 2], [inf, 1, 2], [1, nan, 2], [-inf] * 3]
+    logits = np.array(rows * 1000, dtype)  # enough for three threads
+    labels = np.repeat(np.array([0, 1, 2, -1], dtype), 1500)
+    (x, y), feeds = slots(logits, labels)
+    loss = ht.softmaxcrossentropy_sparse_op(x, y)
+    nodes = [loss, *ht.gradients(loss, [x])]
+    got, executor = run(nodes, feeds, num_threads=3)
+    for kind in ("SparseLabelsOp", "SoftmaxCrossEntropyOp", "SoftmaxCrossEntropyGradientOp"):
+        assert backends_of(executor, kind) == {"numba"}
+    for value, want in zip(got, run(nodes, feeds, backends=["numpy"])[0], strict=True):
+        np.testing.assert_allclose(value, want, rtol=8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("label", [3, -2, 0.5, np.nan, np.inf, 1e30])
+def test_the_label_kernel_names_a_bad_label_and_then_goes_on(label):
+    (x, y), feeds = slots(np.zeros((2, 3), np.float32), np.float32([1, 2]))
+    executor = ht.Executor([ht.softmaxcrossentropy_sparse_op(x, y)])
+    with pytest.raises(ht.LabelError, match=re.escape(f"from 0 to 2, got {label:g}")):
+        executor.run(feed_dict={**feeds, y: [1, label]})
+    np.testing.assert_allclose(executor.run(feed_dict=feeds)[0], np.log(3), rtol=1e-6)
+    assert backends_of(executor, "SparseLabelsOp") == {"numba"}

@@ -37,6 +37,18 @@ def device_function(function: _F) -> _F:
     return cast(_F, register_jitable(forceinline=True, **options)(function))
 
 
+@intrinsic
+def keep_small(_: Any) -> Any:
+    """Keeps the calling function out of line. Unrolled in every caller, loops take seconds."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.function.attributes.discard("alwaysinline")
+        builder.function.attributes.add("noinline")
+        builder.function.attributes.add("optsize")
+
+    return types.void(), generate
+
+
 def inlined(function: _F) -> _F:
     """For the outer layers of a kernel. Numba optimises all that a function calls once more."""
     return cast(_F, numba.njit(inline="always")(function))

@@ -15,7 +15,7 @@ from cpu_links.jit.batch_norm.sweep import (
     sweep_job,
 )
 from cpu_links.jit.batch_norm.tiling import LINE
-from cpu_links.jit.launch import device_function, read, write
+from cpu_links.jit.launch import device_function, keep_small, read, write
 from cpu_links.jit.simd import element_at
 
 JOB = sweep_job("bias mean var count residual y stats", "slope")
@@ -35,6 +35,7 @@ def _use(job: Any, channel: int, mean: float, var: float, count: float) -> None:
 
 @device_function
 def _first_value(job: Any, channel: int) -> Any:
+    keep_small()
     for row in range(job.outer):
         start = (row * job.channels + channel) * job.inner
         for index in range(start, start + job.inner):

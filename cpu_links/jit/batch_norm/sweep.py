@@ -9,7 +9,16 @@ import numpy as np
 from cpu_links.jit.batch_norm.loops import Site
 from cpu_links.jit.batch_norm.tiling import COEFFICIENTS, SUMS, Tiling
 from cpu_links.jit.lanes import Lanes
-from cpu_links.jit.launch import barrier, call_c, device_function, inlined, job_type, share, team
+from cpu_links.jit.launch import (
+    barrier,
+    call_c,
+    device_function,
+    inlined,
+    job_type,
+    keep_small,
+    share,
+    team,
+)
 from cpu_links.jit.simd import ELEMENTS, pointer
 
 HIGH, GAIN, OFFSET, CENTER = range(4)  # the coefficients that kernels have in common
@@ -29,15 +38,19 @@ def get_coefficient(job: Any, which: int, channel: int) -> Any:
 
 
 @device_function
+def _repeat(job: Any, row: Any, channel: int) -> None:
+    keep_small()
+    for copy in range(job.copies):
+        for i in range(job.spread):
+            row[(copy * job.channels + channel) * job.spread + i] = row[channel * job.spread]
+
+
+@device_function
 def set_coefficient(job: Any, which: int, channel: int, value: Any) -> None:
     row = pointer(job.scratch + 8 * which * job.slots, value)
     row[channel * job.spread] = value
     if job.copies * job.spread > 1:
-        slot, end = channel * job.spread, job.copies * job.channels * job.spread
-        while slot < end:
-            for i in range(job.spread):
-                row[slot + i] = value
-            slot += job.channels * job.spread
+        _repeat(job, row, channel)
 
 
 @device_function
@@ -62,6 +75,7 @@ def affine(at: Site, x: Lanes) -> Lanes:
 
 @device_function
 def get_sum(job: Any, which: int, channel: int) -> Any:
+    keep_small()
     table, result = pointer(job.scratch, 0.0), 0.0
     for part in range(job.parts):
         row = (COEFFICIENTS + part * SUMS + which) * job.slots

@@ -1,6 +1,5 @@
-"""Our own compiled CPU kernels: batch norm with its fusions, and optimizer updates."""
+"""Batch norm with its fusions, and the sums that its kernels can take."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from cpu_links.calls import chain
-from cpu_links.jit import optimizer
 from cpu_links.jit.batch_norm import bindings
 from cpu_links.jit.batch_norm.tiling import Tiling, tile
 from cpu_links.jit.simd import ELEMENTS
-from hetu_bn.backends.base import Backend, require
+from hetu_bn.backends.base import require
 from hetu_bn.backends.channels import alike_layouts, around_axes, full_size_inputs
+from hetu_bn.backends.numba.common import BACKEND
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import FLOAT32, FLOAT64
-from hetu_bn.ir import Kernel, Options, Step, Value, plain
+from hetu_bn.ir import Kernel, Options, Step, Value
 from hetu_bn.ops.batch_norm.nodes import (
     BatchNormDoubleGradientOp,
     BatchNormGradientOp,
@@ -24,10 +23,7 @@ from hetu_bn.ops.batch_norm.nodes import (
     BatchNormPass,
 )
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
-from hetu_bn.ops.optimizer import UpdateOp
 from hetu_bn.ops.reduction import ReduceSumOp
-
-BACKEND = Backend("numba")
 
 
 def _tiling(x: Value, axes: Sequence[int], options: Options) -> Tiling:
@@ -137,22 +133,3 @@ def channel_sums(op: ReduceSumOp, step: Step, options: Options) -> Kernel:
         )
 
     return Kernel(bind, "channel sums", scratch_bytes=tiling.scratch_bytes)
-
-
-@BACKEND.rule(UpdateOp)
-def update(op: UpdateOp, step: Step, options: Options) -> Kernel:
-    dtype = step.inputs[0].dtype
-    require(dtype in (FLOAT32, FLOAT64), f"{dtype} parameters")
-    constants = dataclasses.asdict(op.rule)
-    kind = constants.pop("kind")
-
-    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        old, new = op.per_parameter(inputs), op.per_parameter(outputs)
-        grads = [inputs[index] for index in op.gradient_inputs]
-        steps = (inputs[len(outputs) - 1], outputs[-1]) if op.rule.counts_steps else None
-        return optimizer.update(
-            kind, old, new, grads, inputs[-1], steps, options.threads, **constants
-        )
-
-    layouts = {index: plain(value.shape) for index, value in enumerate(step.inputs)}
-    return Kernel(bind, kind, input_layouts=layouts, atomic=True)
