@@ -88,11 +88,13 @@ class NDArray:
         return f"NDArray({self.asnumpy()}, ctx={self.ctx}, dtype={self.dtype})"
 
 
+def unwrapped(value: object) -> object:
+    return value._data if isinstance(value, NDArray) else value
+
+
 def accept(value: object, ctx: Context, dtype: DType) -> Any:
     """Any array-like as a contiguous array of the device's own kind, copied only if need be."""
-    if isinstance(value, NDArray):
-        value = value._data
-    return open_device(ctx).accept(value, dtype)
+    return open_device(ctx).accept(unwrapped(value), dtype)
 
 
 def array(arr: object, ctx: Ctx, dtype: Any = np.float32) -> NDArray:

@@ -16,7 +16,7 @@ def bad_argument(name: str, expected: str, value: object, wrong_type: bool = Fal
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, (float, numbers.Real)):  # the second test alone is slow
         raise bad_argument(name, "a number", value, wrong_type=True)
     if not low <= float(value) <= high:
         raise bad_argument(name, f"a number from {low:g} to {high:g}", value)

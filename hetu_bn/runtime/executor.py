@@ -17,7 +17,7 @@ from hetu_bn.dtypes import Array
 from hetu_bn.errors import GraphError, GraphTypeError, UnsupportedError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import as_nodes, topo_sort
-from hetu_bn.graph.variables import Draw, DrawnOp, Leaf, VariableOp, as_shape, parameters
+from hetu_bn.graph.variables import Draw, DrawnOp, VariableOp, as_shape, parameters
 from hetu_bn.ir import Options, Value
 from hetu_bn.ndarray import NDArray, as_result
 from hetu_bn.ops.arguments import bad_argument, integer
@@ -51,14 +51,6 @@ class Config:
     @property
     def nrank(self) -> int | None:
         return None if self.replica is None else self.replica.world.size
-
-
-@dataclass(frozen=True)
-class _Inputs:
-    """What a list of nodes takes from outside."""
-
-    slots: list[Leaf]
-    loaders: list[DrawnOp]
 
 
 class Executor:
@@ -115,7 +107,7 @@ class Executor:
         self._share = options.rank, options.ranks  # of each loader's data
         self._runner = Runner(self._store, options)
         self._variables: dict[VariableOp, None] = {}
-        self._inputs: Cache[_Inputs] = Cache(PLAN_LIMIT + len(self._groups))
+        self._inputs: Cache[feeding.Inputs] = Cache(PLAN_LIMIT + len(self._groups))
         self._positions = dict.fromkeys(self._groups, 0)  # batches that each name has taken
         self._latest: dict[str, Plan] = {}
         self._observer: Observer | None = numerics.guard if check_numerics else None
@@ -207,9 +199,9 @@ class Executor:
         mode = None if inference is None else bool(inference)
         with self._store.lock:
             inputs, draw = self._inputs_of(fetches), self._draw(name)
-            feeds = feeding.gather(inputs.slots, given, draw, self.ctx)
+            feeds = inputs.gather(given, draw)
             advance = []
-            if any(node not in given for node in inputs.loaders):
+            if inputs.loaders and any(node not in given for node in inputs.loaders):
                 advance = [
                     functools.partial(operator.setitem, self._positions, name, draw.position + 1)
                 ]
@@ -245,14 +237,13 @@ class Executor:
     def _visible_variables(self) -> list[VariableOp]:
         return [variable for variable in self._variables if variable.kind != "random"]
 
-    def _inputs_of(self, fetches: tuple[Op, ...]) -> _Inputs:
-        def find() -> _Inputs:
+    def _inputs_of(self, fetches: tuple[Op, ...]) -> feeding.Inputs:
+        def find() -> feeding.Inputs:
             order = topo_sort(fetches)
             self._declare(order)
             if self._replica is not None:
                 self._replica.admit_if_training(order)
-            slots = [n for n in order if isinstance(n, Leaf) and not isinstance(n, VariableOp)]
-            return _Inputs(slots, [n for n in slots if isinstance(n, DrawnOp) and n.takes_batches])
+            return feeding.Inputs(order, self.ctx)
 
         return self._inputs.get(fetches, find)
 

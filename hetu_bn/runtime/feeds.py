@@ -4,17 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hetu_bn.dataloader import DataloaderOp, in_step
+from hetu_bn.devices import open_device
 from hetu_bn.errors import FeedError
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.variables import Draw, DrawnOp, Leaf, PlaceholderOp
-from hetu_bn.ndarray import accept
+from hetu_bn.graph.variables import Draw, DrawnOp, Leaf, PlaceholderOp, VariableOp
+from hetu_bn.ndarray import unwrapped
 from hetu_bn.placement import Context, device_of
 
 _FEEDABLE = PlaceholderOp, DrawnOp
 
 
 def require_slots(feed_dict: object) -> Mapping[Op, Any]:
-    if not isinstance(feed_dict, Mapping):
+    if not isinstance(feed_dict, (dict, Mapping)):  # the second test alone is slow
         raise FeedError(f"expected a dict with nodes as keys, got {type(feed_dict).__name__}")
     for node in feed_dict:
         if not isinstance(node, _FEEDABLE):
@@ -25,22 +26,29 @@ def require_slots(feed_dict: object) -> Mapping[Op, Any]:
     return feed_dict
 
 
-def gather(
-    slots: Sequence[Leaf], feed_dict: Mapping[Op, Any], run: Draw, device: Context
-) -> dict[Op, Any]:
-    """An array for each slot that has one. The planner reports those that are missed."""
-    feeds: dict[Op, Any] = {}
-    if loaders := [n for n in slots if isinstance(n, DataloaderOp) and n not in feed_dict]:
-        run = in_step(loaders, run)
-    for node in slots:
-        if node in feed_dict:
-            value = feed_dict[node]
-        elif isinstance(node, DrawnOp):
-            value = node.draw(run)
-        else:
-            continue
-        try:
-            feeds[node] = accept(value, device_of(node.ctx or device), node.dtype)
-        except ValueError as error:
-            raise node.error(FeedError, str(error)) from None
-    return feeds
+class Inputs:
+    """What a list of nodes takes from outside."""
+
+    def __init__(self, order: Sequence[Op], default: Context) -> None:
+        self.slots = [n for n in order if isinstance(n, Leaf) and not isinstance(n, VariableOp)]
+        self.loaders = [n for n in self.slots if isinstance(n, DrawnOp) and n.takes_batches]
+        self._forms = [(n, open_device(device_of(n.ctx or default)), n.dtype) for n in self.slots]
+
+    def gather(self, feed_dict: Mapping[Op, Any], run: Draw) -> dict[Op, Any]:
+        """An array for each slot that has one. The planner reports those that are missed."""
+        feeds: dict[Op, Any] = {}
+        if self.loaders:
+            unfed = [n for n in self.loaders if isinstance(n, DataloaderOp) and n not in feed_dict]
+            run = in_step(unfed, run) if unfed else run
+        for node, device, dtype in self._forms:
+            if node in feed_dict:
+                value = feed_dict[node]
+            elif isinstance(node, DrawnOp):
+                value = node.draw(run)
+            else:
+                continue
+            try:
+                feeds[node] = device.accept(unwrapped(value), dtype)
+            except ValueError as error:
+                raise node.error(FeedError, str(error)) from None
+        return feeds

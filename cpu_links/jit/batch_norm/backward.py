@@ -7,6 +7,7 @@ from cpu_links.jit.batch_norm.loops import Site
 from cpu_links.jit.batch_norm.sweep import (
     CENTER,
     affine,
+    get_coefficient,
     get_sum,
     set_affine,
     set_coefficient,
@@ -20,21 +21,14 @@ from cpu_links.jit.launch import device_function, read, write
 # With `inverted`, x holds the forward output. `gated` receives dy as the ReLU passed it on.
 JOB = sweep_job("bias stats given_sums dy dy2 y relu inverted dx dscale dbias gated sums", "slope")
 WIDTH, STREAMED = LINE, ("dx",)
-WIDE_GAIN, MEAN_DY, PULL = range(CENTER + 1, CENTER + 4)
+# TO_XHAT turns the centered input into xhat, and WIDE_GAIN xhat's gradient into x's.
+TO_XHAT, WIDE_GAIN, MEAN_DY, PULL = range(CENTER + 1, CENTER + 5)
 DY, DY_CENTERED = range(2)
 
 
 @device_function
-def _scales(job: Any, channel: int) -> tuple[float, float]:
-    """What turns the centered input into xhat, and xhat's gradient into x's."""
-    scale = read(job.scale, channel, 1.0)
-    std = math.sqrt(read(job.stats, job.channels + channel, 1.0) + job.eps)
-    return 1 / (scale if job.inverted else std), scale / std
-
-
-@device_function
 def _use(job: Any, channel: int, sum_dy: float, sum_dy_xhat: float) -> None:
-    to_xhat, gain = _scales(job, channel)
+    to_xhat, gain = get_coefficient(job, TO_XHAT, channel), get_coefficient(job, WIDE_GAIN, channel)
     count = max(read(job.stats, 2 * job.channels + channel, 0.0), 1.0)
     sum_dy = read(job.given_sums, channel, sum_dy)
     sum_dy_xhat = read(job.given_sums, job.channels + channel, sum_dy_xhat)
@@ -45,7 +39,10 @@ def _use(job: Any, channel: int, sum_dy: float, sum_dy_xhat: float) -> None:
 @device_function
 def prepare(job: Any, channel: int) -> None:
     mean, bias = read(job.stats, channel, 0.0), read(job.bias, channel, 0.0)
-    gain = _scales(job, channel)[1]
+    scale = read(job.scale, channel, 1.0)
+    std = math.sqrt(read(job.stats, job.channels + channel, 1.0) + job.eps)
+    gain = scale / std
+    set_coefficient(job, TO_XHAT, channel, 1 / (scale if job.inverted else std))
     set_coefficient(job, CENTER, channel, bias if job.inverted else mean)
     set_coefficient(job, WIDE_GAIN, channel, gain)
     if job.relu:
@@ -86,7 +83,7 @@ def finish(job: Any, channel: int) -> None:
     sum_dy = get_sum(job, DY, channel)
     sum_dy_xhat = get_sum(job, DY_CENTERED, channel)
     if job.outer * job.inner:
-        sum_dy_xhat *= _scales(job, channel)[0]
+        sum_dy_xhat *= get_coefficient(job, TO_XHAT, channel)
     write(job.dbias, channel, sum_dy)
     write(job.dscale, channel, sum_dy_xhat)
     write(job.sums, channel, sum_dy)

@@ -74,21 +74,33 @@ def affine(at: Site, x: Lanes) -> Lanes:
 
 
 @device_function
-def get_sum(job: Any, which: int, channel: int) -> Any:
+def _sums(job: Any, part: int, which: int) -> Any:
+    return pointer(job.scratch + 8 * (COEFFICIENTS + part * SUMS + which) * job.slots, 0.0)
+
+
+@device_function
+def _add_repeats(job: Any, row: Any, channel: int) -> float:
     keep_small()
-    table, result = pointer(job.scratch, 0.0), 0.0
+    total = 0.0
+    for copy in range(job.copies):
+        for i in range(job.spread):
+            total += row[(copy * job.channels + channel) * job.spread + i]
+    return total
+
+
+@device_function
+def get_sum(job: Any, which: int, channel: int) -> float:
+    total = 0.0
     for part in range(job.parts):
-        row = (COEFFICIENTS + part * SUMS + which) * job.slots
-        for copy in range(job.copies):
-            for i in range(job.spread):
-                result += table[row + (copy * job.channels + channel) * job.spread + i]
-    return result
+        row = _sums(job, part, which)
+        total += row[channel] if job.copies * job.spread == 1 else _add_repeats(job, row, channel)
+    return total
 
 
 @device_function
 def _clear_sums(job: Any, part: int, first: int, last: int) -> None:
     for which in range(job.sum_count):
-        row = pointer(job.scratch + 8 * (COEFFICIENTS + part * SUMS + which) * job.slots, 0.0)
+        row = _sums(job, part, which)
         for slot in range(first, last):
             row[slot] = 0.0
 
