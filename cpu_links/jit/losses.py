@@ -1,5 +1,6 @@
 """Softmax cross-entropy, its gradient and one-hot labels, on rows of float32 or float64."""
 
+import ctypes
 import math
 import sys
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from cpu_links.jit.launch import (
     team_size,
     write,
 )
+from cpu_links.jit.simd import pointer
 
 ONE_HOT, LOSS, GRADIENT = range(3)
 JOB = job_type("task rows classes logits labels grad out bad", "ignored")
@@ -34,7 +36,7 @@ def _one_hot(job: Any, row: int, start: int, end: int) -> None:
         if 0 <= label < job.classes and label == int(label):
             write(job.out, start + int(label), 1.0)
         else:
-            job.bad = 1
+            pointer(job.bad, 0)[0] = 1
 
 
 @device_function
@@ -92,12 +94,15 @@ def one_hot(labels: Array, out: Array, ignored: int | None, threads: int) -> Cal
     """The call tells whether every label was a class's index, or `ignored`."""
     rows = math.prod(out.shape[:-1])
     launcher = _launcher(ONE_HOT, out, threads, labels=(labels, rows), out=(out, out.size))
-    launch = launcher.bind(ignored=math.nan if ignored is None else ignored)
+    bad = ctypes.c_int64()
+    launch = launcher.bind(
+        bad=ctypes.addressof(bad), ignored=math.nan if ignored is None else ignored
+    )
 
     def encode() -> bool:
-        launcher.set("bad", 0)
+        bad.value = 0
         launch()
-        return not launcher.get("bad")
+        return not bad.value
 
     return encode
 

@@ -87,7 +87,8 @@ class Runner:
                     warnings.warn(unsafe.layer.error(BatchNormWarning, str(unsafe)), stacklevel=3)
         finally:
             self._running = False
-            set_threads(previous)
+            if previous != self.options.threads:
+                set_threads(previous)
 
     def _is_on_the_stack(self) -> bool:
         """`_running` alone can be left over, by an interrupt just before it was cleared."""

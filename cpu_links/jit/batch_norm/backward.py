@@ -19,7 +19,10 @@ from cpu_links.jit.lanes import Lanes
 from cpu_links.jit.launch import device_function, read, write
 
 # With `inverted`, x holds the forward output. `gated` receives dy as the ReLU passed it on.
-JOB = sweep_job("bias stats given_sums dy dy2 y relu inverted dx dscale dbias gated sums", "slope")
+# `divisor` is 1 but for `channel_sums`.
+JOB = sweep_job(
+    "bias stats given_sums dy dy2 y relu inverted dx dscale dbias gated sums", "slope divisor"
+)
 WIDTH, STREAMED = LINE, ("dx",)
 # TO_XHAT turns the centered input into xhat, and WIDE_GAIN xhat's gradient into x's.
 TO_XHAT, WIDE_GAIN, MEAN_DY, PULL = range(CENTER + 1, CENTER + 5)
@@ -84,7 +87,7 @@ def finish(job: Any, channel: int) -> None:
     sum_dy_xhat = get_sum(job, DY_CENTERED, channel)
     if job.outer * job.inner:
         sum_dy_xhat *= get_coefficient(job, TO_XHAT, channel)
-    write(job.dbias, channel, sum_dy)
+    write(job.dbias, channel, sum_dy / job.divisor)
     write(job.dscale, channel, sum_dy_xhat)
     write(job.sums, channel, sum_dy)
     write(job.sums, job.channels + channel, sum_dy_xhat)

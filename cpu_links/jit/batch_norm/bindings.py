@@ -113,8 +113,13 @@ def gradient(
 ) -> Sweep:
     """It `reduces` for dscale, dbias, sums or gated, and in training unless given the sums."""
     stages = {"training": training, "rounds": reduces, "applies": applies}
-    rectifier = _rectifier(slope)
-    return Sweep(backward, tiling, element, 2, eps=eps, inverted=inverted, **stages, **rectifier)
+    rectifier = {**_rectifier(slope), "inverted": inverted}
+    return Sweep(backward, tiling, element, 2, eps=eps, divisor=1, **stages, **rectifier)
+
+
+def channel_sums(tiling: Tiling, element: str, divisor: float) -> Sweep:
+    """Bind the data as `x` and `dy`. `dbias` gets its sums, each over `divisor`."""
+    return Sweep(backward, tiling, element, 2, rounds=1, applies=False, divisor=divisor)
 
 
 def double_gradient(

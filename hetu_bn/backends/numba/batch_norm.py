@@ -1,12 +1,8 @@
 """Batch norm with its fusions, and the sums that its kernels can take."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from cpu_links.calls import chain
 from cpu_links.jit.batch_norm import bindings
 from cpu_links.jit.batch_norm.tiling import Tiling, tile
 from cpu_links.jit.simd import ELEMENTS
@@ -122,14 +118,9 @@ def channel_sums(op: ReduceSumOp, step: Step, options: Options) -> Kernel:
     reduced = op.reduced_axes(len(x.shape))
     tiling = _tiling(x, [axis for axis in range(len(x.shape)) if axis not in reduced], options)
     require(x.size >= 16 * out.size, "too few values in each sum")
-    sweep = bindings.gradient(tiling, x.dtype.name, 0.0, False, reduces=True, applies=False)
+    sweep = bindings.channel_sums(tiling, x.dtype.name, op.count(x.shape) if op.mean else 1)
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        add_up = sweep.bind({"x": inputs[0], "dy": inputs[0], "dbias": outputs[0]}, scratch)
-        if not op.mean:
-            return add_up
-        return chain(
-            [add_up, functools.partial(np.divide, outputs[0], op.count(x.shape), outputs[0])]
-        )
+        return sweep.bind({"x": inputs[0], "dy": inputs[0], "dbias": outputs[0]}, scratch)
 
     return Kernel(bind, "channel sums", scratch_bytes=tiling.scratch_bytes)
