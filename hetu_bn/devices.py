@@ -84,8 +84,8 @@ class Host:
         return min(limits)
 
     def allocate(self, nbytes: int) -> Array:
-        # NumPy's large arrays start just into a page. A result that starts a little further in
-        # makes the CPU mistake each load for a read of the store before it, at up to 2.5x the time.
+        # NumPy's large arrays start just into a page. A kernel that reads one can take twice as
+        # long if its result starts a cache line or two further in.
         alignment = _PAGE if nbytes > 16 * _PAGE else ALIGNMENT
         raw = np.empty(nbytes + alignment, np.uint8)
         start = -raw.ctypes.data % alignment

@@ -31,7 +31,9 @@ class Sweep:
         on = {**settings, "reduce": settings["rounds"], "apply": settings["applies"]}
         self._options = tuple(name for name in _OPTIONS if on.get(name))
         fields = {**dataclasses.asdict(tiling), **settings, "data_type": ELEMENTS.index(element)}
-        fields = {name: value for name, value in fields.items() if name in module.JOB.names}
+        for name in _OPTIONS:  # most options matter to the loops alone
+            if name not in module.JOB.names:
+                fields.pop(name, None)
         self._launcher = Launcher(module, "float64", **fields)
 
     def bind(self, arrays: Arrays, scratch: Array) -> Call:
@@ -60,17 +62,13 @@ class Sweep:
     def _streams(self, output: str, given: Mapping[str, int]) -> bool:
         """A store past the cache need not read its line first, but must fill all of it."""
         tiling, width, size = self.tiling, self._module.WIDTH, size_of(self._element)
-        if (
-            not CAN_STREAM
-            or output not in given
-            or tiling.rows * tiling.width * size < STREAM_BYTES
-        ):
+        large = tiling.rows * tiling.width * size >= STREAM_BYTES
+        if not (CAN_STREAM and large and output in given):
             return False
-        whole = (
-            width * size >= 64 and (tiling.inner if tiling.planes else tiling.width) % width == 0
-        )
+        run = tiling.inner if tiling.planes else tiling.width
+        whole_lines = width * size >= 64 and run % width == 0 and given[output] % 64 == 0
         in_place = list(given.values()).count(given[output]) > 1  # then it has just been read
-        return whole and given[output] % 64 == 0 and not in_place
+        return whole_lines and not in_place
 
     def _checked_address(self, name: str, array: Array | None) -> int:
         tiling = self.tiling

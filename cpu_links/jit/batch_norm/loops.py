@@ -2,7 +2,7 @@
 
 A kernel's `reduce(at)` and `apply(at)` say what happens to one vector of up to WIDTH lanes. They
 run as plain Python while the loops are written, so their branches cost nothing afterwards. Numba's
-own front end would take seconds for each variant, and options as run-time flags halve the speed.
+own front end would take seconds for each variant, and run-time flags would crowd the inner loop.
 """
 
 import ast
