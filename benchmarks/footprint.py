@@ -21,7 +21,8 @@ def _megabytes(key):
 def _child(module, variant, threads, batch, steps):
     make = importlib.import_module(f"benchmarks.contestants.{module}").make
     if not steps:
-        return make(RESNET20, variant, threads)() and None
+        make(RESNET20, variant, threads)()
+        return time.time()
     # A tiny step first, so that loading libraries does not count.
     make(dataclasses.replace(RESNET20, shape=(4, 3, 32, 32)), variant, threads)()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -38,15 +39,15 @@ def _child(module, variant, threads, batch, steps):
 
 def _in_new_process(*arguments, **environment):
     command = [sys.executable, "-m", "benchmarks.footprint", json.dumps(arguments)]
-    start = time.perf_counter()
-    output = subprocess.check_output(command, env={**os.environ, **environment})
-    return json.loads(output), time.perf_counter() - start
+    start = time.time()
+    return json.loads(subprocess.check_output(command, env={**os.environ, **environment})), start
 
 
 def startup(threads):
     with tempfile.TemporaryDirectory() as cache:
         arguments = "ours", "default", threads, 128, 0
-        cold, *warm = (_in_new_process(*arguments, NUMBA_CACHE_DIR=cache)[1] for _ in range(4))
+        runs = [_in_new_process(*arguments, NUMBA_CACHE_DIR=cache) for _ in range(4)]
+    cold, *warm = (end - start for end, start in runs)
     return [
         f"First ResNet-20 step: {cold:.1f} s cold, {sorted(warm)[1]:.1f} s with kernels cached."
     ]

@@ -84,8 +84,8 @@ class Host:
         return min(limits)
 
     def allocate(self, nbytes: int) -> Array:
-        # NumPy's large arrays start just into a page. A kernel that reads one can take twice as
-        # long if its result starts a cache line or two further in.
+        # NumPy's large arrays start just into a page. A kernel that reads one takes up to a fifth
+        # longer if its result starts a cache line or two further in.
         alignment = _PAGE if nbytes > 16 * _PAGE else ALIGNMENT
         raw = np.empty(nbytes + alignment, np.uint8)
         start = -raw.ctypes.data % alignment

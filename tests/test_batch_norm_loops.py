@@ -36,7 +36,13 @@ def test_ragged_edges(shape):
 @pytest.mark.skipif(not CAN_STREAM, reason="needs x86")
 @pytest.mark.parametrize(
     ("shape", "streams"),
-    [((40, 6, 160), True), ((999, 48), True), ((40, 6, 164), False), ((999, 132), False)],
+    [
+        ((40, 6, 160), True),
+        ((999, 48), True),
+        ((65, 1024), True),
+        ((40, 6, 164), False),
+        ((999, 132), False),
+    ],
 )
 def test_only_whole_cache_lines_go_past_the_cache(shape, streams, streamed):
     Layer(NUMBA, normal(*shape)).check()

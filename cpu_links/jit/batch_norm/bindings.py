@@ -47,7 +47,9 @@ class Sweep:
             (*self._options, *given),
             tuple(name for name in self._module.STREAMED if self._streams(name, given)),
         )
+        streamed_rows = tiling.streamed_rows(size_of(self._element))
         return self._launcher.bind(
+            apply_rows=streamed_rows if variant.streamed else tiling.apply_rows,
             loops=loops.compiled(variant).address,
             scratch=self._checked_address("scratch", scratch),
             # The forward kernel's third sum counts what a mask keeps.

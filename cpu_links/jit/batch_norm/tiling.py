@@ -40,6 +40,10 @@ class Tiling:
     def scratch_bytes(self) -> int:
         return 8 * self.slots * (COEFFICIENTS + SUMS * self.parts)
 
+    def streamed_rows(self, itemsize: int) -> int:
+        """`apply_rows` past the cache, where rows whole pages apart can take four times as long."""
+        return min(self.apply_rows, _PAGE // math.gcd(self.width * itemsize, _PAGE))
+
 
 def tile(outer: int, channels: int, inner: int, itemsize: int, threads: int) -> Tiling:
     threads = team_size(outer * channels * inner, threads)
