@@ -15,8 +15,8 @@ _FULL_SIZE = {"x", "mask", "residual", "y", "dy", "dy2", "ddx", "dx", "gated", "
 # How many rows of one value per channel the other arrays have; 0: the kernel's number of sums.
 _ROWS = {"stats": 3, "sums": 0, "given_sums": 0}
 _OPTIONS = ("reduce", "apply", "training", "relu", "leaky", "inverted")
-# A result of this size would leave the cache before it is read, and push its inputs out too.
-STREAM_BYTES = 1 << 23
+# A result this large outgrows a core's own cache, and would push its inputs out of the shared one.
+STREAM_BYTES = 1 << 22
 
 Arrays = Mapping[str, Array | None]
 
@@ -39,17 +39,17 @@ class Sweep:
     def bind(self, arrays: Arrays, scratch: Array) -> Call:
         places = {name: self._checked_address(name, array) for name, array in arrays.items()}
         given = {name: places[name] for name in sorted(_FULL_SIZE) if arrays.get(name) is not None}
-        tiling, width = self.tiling, self._module.WIDTH
+        tiling, width, size = self.tiling, self._module.WIDTH, size_of(self._element)
         variant = loops.Variant(
             self._module.__name__,
             self._element,
             tiling.inner % width if tiling.planes else None,
             (*self._options, *given),
             tuple(name for name in self._module.STREAMED if self._streams(name, given)),
+            tiling.input_cache(size),
         )
-        streamed_rows = tiling.streamed_rows(size_of(self._element))
         return self._launcher.bind(
-            apply_rows=streamed_rows if variant.streamed else tiling.apply_rows,
+            apply_rows=tiling.streamed_rows(size) if variant.streamed else tiling.apply_rows,
             loops=loops.compiled(variant).address,
             scratch=self._checked_address("scratch", scratch),
             # The forward kernel's third sum counts what a mask keeps.

@@ -34,6 +34,7 @@ class Variant(NamedTuple):
     tail: int | None  # what wide vectors leave of a plane; None for columns
     features: tuple[str, ...]  # the stages, options and full-size arrays that there are
     streamed: tuple[str, ...]  # the outputs that are written past the cache
+    input_cache: int  # the level that inputs are prefetched to
 
 
 class _Writer:
@@ -87,12 +88,14 @@ class Site:
 
     def load(self, name: str) -> Lanes:
         """In the data's own precision: float32, unless that is float64."""
-        address = self._address(name, prefetches=True)
+        address = self._address(name, self._variant.input_cache)
         return lanes.load(self._builder, address, self._variant.element, self._width)
 
     def store(self, name: str, value: Lanes) -> None:
         streams = name in self._variant.streamed
-        lanes.store(self._address(name, not streams), self._variant.element, value, streams)
+        # In the first level, the lines to be written would crowd out the inputs.
+        address = self._address(name, prefetch_to=None if streams else 2)
+        lanes.store(address, self._variant.element, value, streams)
 
     def coefficient(self, which: int, wide: bool = True) -> Lanes:
         """One that was set as float64 if `wide`, and else in the data's own precision."""
@@ -127,12 +130,12 @@ class Site:
     def _repeated(self, scalar: Any) -> Lanes:
         return Lanes(self._builder, lanes.repeated(self._builder, scalar, self._width))
 
-    def _address(self, name: str, prefetches: bool) -> Any:
+    def _address(self, name: str, prefetch_to: int | None) -> Any:
         writer, size = self._writer, lanes.size_of(self._variant.element)
-        if prefetches and self._width > _NARROW:
+        if prefetch_to and self._width > _NARROW:
             ahead = writer.offset(writer.job[name], self.ahead, I64(size))
             for line in range(0, self._width * size, 64):
-                lanes.prefetch(self._builder, self._builder.add(ahead, I64(line)), level=1)
+                lanes.prefetch(self._builder, self._builder.add(ahead, I64(line)), prefetch_to)
         return writer.offset(writer.job[name], self.index, I64(size))
 
 

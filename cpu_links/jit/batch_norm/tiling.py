@@ -44,6 +44,10 @@ class Tiling:
         """`apply_rows` past the cache, where rows whole pages apart can take four times as long."""
         return min(self.apply_rows, _PAGE // math.gcd(self.width * itemsize, _PAGE))
 
+    def input_cache(self, itemsize: int) -> int:
+        """The cache level with room for the next block of rows, beside those in use."""
+        return 1 if self.planes or self.reduce_rows * self.width * itemsize <= 2 * _PAGE else 2
+
 
 def tile(outer: int, channels: int, inner: int, itemsize: int, threads: int) -> Tiling:
     threads = team_size(outer * channels * inner, threads)
