@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hetu_bn import init, unsupported
 from hetu_bn.dtypes import widened
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.variables import VariableOp
+from hetu_bn.graph.variables import ConstantSampler, VariableOp
 from hetu_bn.ops.arguments import bad_argument, integer, integers, number, pair
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
 from hetu_bn.ops.convolution import conv2d_add_bias_op, conv2d_op
@@ -150,7 +150,7 @@ class BatchNorm:
                 kind="statistic",
                 element_type=widened(x.dtype),
                 declared_shape=(self.num_channels,),
-                sample=lambda rng, shape: start,
+                sample=ConstantSampler(start),
             )
 
         if self.running_mean is None:

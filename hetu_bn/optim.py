@@ -10,7 +10,7 @@ from hetu_bn.graph.autodiff import gradients
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.origin import current_origin, with_origin
 from hetu_bn.graph.traversal import as_nodes, topo_sort
-from hetu_bn.graph.variables import VariableOp, known_shape, parameters
+from hetu_bn.graph.variables import ConstantSampler, VariableOp, known_shape, parameters
 from hetu_bn.ops.arguments import bad_argument, number
 from hetu_bn.ops.optimizer import SLOTS, LearningRateOp, OptimizerOp, Rule, UpdateOp
 from hetu_bn.placement import Context, context
@@ -111,7 +111,7 @@ def _slot(owner: VariableOp, name: str, shape: Any, dtype: DType, start: float) 
         kind="slot",
         declared_shape=shape,
         element_type=dtype,
-        sample=lambda rng, shape: start,
+        sample=ConstantSampler(start),
     )
 
 

@@ -25,8 +25,19 @@ class Initializer:
     sample: Sampler
 
 
-def zero_sampler(rng: np.random.Generator, shape: Shape) -> float:
-    return 0.0
+@dataclass(frozen=True, eq=False)
+class ConstantSampler:
+    """A sampler that always gives `value`, a number or an array. Unlike a lambda, it pickles."""
+
+    value: Any
+
+    def __call__(self, rng: np.random.Generator, shape: Shape) -> Any:
+        return self.value
+
+
+def key_sampler(rng: np.random.Generator, shape: Shape) -> Array:
+    """Draws integers that can seed a random generator."""
+    return rng.integers(2**62, size=shape)
 
 
 def as_shape(shape: Any, free_axes: bool = False) -> Shape:
@@ -161,7 +172,7 @@ def _copy_of(name: str, value: Any, dtype: DType) -> Initializer:
         array = as_numbers(value).astype(dtype)
     except ValueError as error:
         raise GraphTypeError(f"Variable {name!r}: value: {error}") from None
-    return Initializer(array.shape, lambda rng, shape: array)
+    return Initializer(array.shape, ConstantSampler(array))
 
 
 def known_shape(variable: VariableOp) -> Shape | None:

@@ -8,7 +8,7 @@ from hetu_bn.dtypes import Array, DType, floating
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.graph.variables import VariableOp
+from hetu_bn.graph.variables import VariableOp, key_sampler
 from hetu_bn.ops.arguments import bad_argument, number
 from hetu_bn.ops.basic import SameShapeOp
 from hetu_bn.placement import Ctx
@@ -60,7 +60,7 @@ def dropout_op(node_in: Op, keep_prob: float, ctx: Ctx = None) -> Op:
         kind="random",
         element_type=np.dtype(np.int64),
         declared_shape=(1,),
-        sample=lambda rng, shape: rng.integers(2**62, size=shape),
+        sample=key_sampler,
     )
     mask = DropoutMaskOp(node_in, key, keep_prob=float(keep_prob), ctx=ctx)
     return DropoutOp(node_in, mask, ctx=ctx)

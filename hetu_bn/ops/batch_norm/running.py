@@ -11,7 +11,7 @@ from hetu_bn.errors import BatchNormWarning
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.graph.variables import PerChannelVariableOp, VariableOp, known_shape, zero_sampler
+from hetu_bn.graph.variables import ConstantSampler, PerChannelVariableOp, VariableOp, known_shape
 
 # Why a channel's statistics skipped a batch. 0: they did not.
 SINGLE_VALUE, NOT_FINITE = 1, 2
@@ -22,7 +22,7 @@ def statistic(x: Op, axis: int, channels: int | None, start: float, **keywords: 
         x,
         axis=axis,
         declared_shape=None if channels is None else (channels,),
-        sample=lambda rng, shape: start,
+        sample=ConstantSampler(start),
         kind="statistic",
         **keywords,
     )
@@ -43,7 +43,7 @@ def batch_counter(running: VariableOp, x: Op, axis: int) -> VariableOp:
             axis=axis,
             declared_shape=known_shape(running),
             element_type=FLOAT64,
-            sample=zero_sampler,
+            sample=ConstantSampler(0.0),
             kind="statistic",
         )
     return counter
