@@ -1,11 +1,13 @@
 """Imports run one way."""
 
 import ast
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # A module may import those in its own row and the rows above. Unlisted ones come last.
 LAYERS = [
+    {"kernels"},
     {"errors", "dtypes", "placement"},
     {"graph"},
     {"ops"},
@@ -26,13 +28,24 @@ def imports(package):
                 yield from ((path.relative_to(ROOT), f"{node.module}.{a.name}") for a in node.names)
 
 
+def within(module, package):
+    return f"{module}.".startswith(f"{package}.")
+
+
 def layer(name):
     return next((rank for rank, row in enumerate(LAYERS) if name in row), len(LAYERS))
 
 
 def test_the_link_packages_stand_alone():
     for package, other in [("cpu_links", "gpu_links"), ("gpu_links", "cpu_links")]:
-        assert [item for item in imports(package) if item[1].startswith(("hetu_bn", other))] == []
+        ours = [item for item in imports(package) if item[1].startswith(("hetu_bn", other))]
+        assert [item for item in ours if not within(item[1], "hetu_bn.kernels")] == []
+
+
+def test_kernel_descriptions_need_only_numpy():
+    allowed = ["hetu_bn.kernels", "numpy", *sys.stdlib_module_names]
+    found = imports("hetu_bn/kernels")
+    assert [item for item in found if not any(within(item[1], name) for name in allowed)] == []
 
 
 def test_layers():

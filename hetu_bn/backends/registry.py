@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 
+from hetu_bn.backends import copies
 from hetu_bn.backends.base import Backend, Declined
 from hetu_bn.errors import BackendError, BackendWarning
 from hetu_bn.ir import Kernel, Options, Step
@@ -60,9 +61,21 @@ def warn_about_missing(device_kinds: set[str]) -> None:
 class NoKernel(BackendError):
     """No back end for the step's device takes it."""
 
+    reasons: Sequence[str] = ()  # one from each back end that was asked
+
 
 def _candidates(device: Context, names: Sequence[str]) -> Iterator[tuple[str, Backend | None]]:
     """In order of preference, with None for one that is not installed."""
+    if device.kind not in DEFAULTS.values():
+        # A device from another package: the back ends named for it, or else all that it has.
+        own = {
+            name: backend
+            for name, backend in _loaded.items()
+            if isinstance(backend, Backend) and backend.device_kind == device.kind
+        }
+        yield from [(name, own[name]) for name in names if name in own] or own.items()
+        yield copies.BACKEND.name, copies.BACKEND
+        return
     on_gpu = device.kind == "gpu"
     # Whichever back ends were named, a built-in op stays on its GPU.
     for name in dict.fromkeys([*names, *["cupy"] * on_gpu]):
@@ -88,7 +101,9 @@ def _first_offer(step: Step, options: Options) -> tuple[Kernel, str, list[str]]:
                 return rule(step.op, step, options), name, reasons
             except Declined as declined:
                 reasons.append(f"{name}: {declined}")
-    raise step.op.error(NoKernel, "; ".join(reasons) or f"no back end runs on {step.device}")
+    error = step.op.error(NoKernel, "; ".join(reasons) or f"no back end runs on {step.device}")
+    error.reasons = reasons
+    raise error
 
 
 def choose(step: Step, options: Options) -> tuple[Kernel, str, str | None]:

@@ -18,8 +18,8 @@ def select(plan: Plan) -> None:
     for step in steps:
         if isinstance(step.op, ReshapeOp | TransposeOp):
             selector.add_view(step)
-        elif _needs_the_host(step, plan.options):
-            selector.add_on_host(step)
+        elif reason := _needs_the_host(step, plan.options):
+            selector.add_on_host(step, reason)
         else:
             selector.add(step)
     plan.results = [value and selector.as_result(value) for value in plan.results]
@@ -29,15 +29,17 @@ def select(plan: Plan) -> None:
         _write_variables_in_place(plan)
 
 
-def _needs_the_host(step: Step, options: Options) -> bool:
-    """Built-in ops run on every device. A user's op needs NumPy, unless it has a back end too."""
-    if step.device == HOST or isinstance(step.op, Builtin):
-        return False
+def _needs_the_host(step: Step, options: Options) -> str | None:
+    """Why the step's own device cannot run it. The CPU runs every op, and a GPU every built-in."""
+    if step.device == HOST or (step.device.kind == "gpu" and isinstance(step.op, Builtin)):
+        return None
     try:
         choose(step, options)
-    except NoKernel:
-        return True
-    return False
+    except NoKernel as error:
+        declined = [reason for reason in error.reasons if "no kernel for this op" not in reason]
+        outcome = f"no back end runs this op on {step.device}, so it runs on the CPU"
+        return "; ".join([outcome, *declined])
+    return None
 
 
 class _Selector:
@@ -63,12 +65,12 @@ class _Selector:
                 value.home = "prepared"
         (self.plan.prepare if step.phase == "prepare" else self.plan.steps).append(step)
 
-    def add_on_host(self, step: Step) -> None:
-        wanted, step.device = step.device, HOST
+    def add_on_host(self, step: Step, reason: str) -> None:
+        step.device = HOST
         for value in step.outputs:
             value.device = HOST
         self.add(step)
-        step.fallback_reason = f"no back end runs this op on {wanted}, so it runs on the CPU"
+        step.fallback_reason = reason
 
     def add_view(self, step: Step) -> None:
         (source,), (view,) = step.inputs, step.outputs
