@@ -3,10 +3,12 @@
 import ctypes
 import ctypes.util
 import functools
+import operator
 import os
 import site
 import sys
-from ctypes import c_float, c_int, c_size_t, c_uint, c_void_p
+from collections.abc import Callable
+from ctypes import c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -66,6 +68,7 @@ class Algorithm(IntEnum):
     POOLING_AVG_INCLUDE_PADDING = 767
     BINARY_ADD = 131056
     BINARY_MUL = 131057
+    BINARY_MAX = 131058
     BINARY_DIV = 131060
     BINARY_SUB = 131061
 
@@ -76,7 +79,13 @@ class Query(IntEnum):
 
 
 class Version(ctypes.Structure):
-    _fields_ = [("major", c_int), ("minor", c_int), ("patch", c_int)]
+    _fields_ = [
+        ("major", c_int),
+        ("minor", c_int),
+        ("patch", c_int),
+        ("hash", c_char_p),
+        ("cpu_runtime", c_uint),
+    ]
 
 
 class ExecArg(ctypes.Structure):
@@ -131,6 +140,7 @@ _GETTERS = {
 }
 _OUT_OF_MEMORY, _UNIMPLEMENTED, _LAST_IMPL_REACHED = 1, 3, 4
 _CPU_ENGINE = 1
+_OPENMP_RUNTIME = 2
 
 
 def location() -> str:
@@ -161,7 +171,8 @@ def load() -> ctypes.CDLL:
         for name, letters in _SIGNATURES.items():
             function = getattr(library, f"dnnl_{name}")
             function.argtypes = [_TYPES[letter] for letter in letters]
-            function.errcheck = _check
+            if not name.endswith("_destroy"):  # see Handle
+                function.errcheck = _check
         for name, (letters, result) in _GETTERS.items():
             function = getattr(library, f"dnnl_{name}")
             function.argtypes = [_TYPES[letter] for letter in letters]
@@ -177,17 +188,23 @@ def version() -> tuple[int, int, int]:
     return found.major, found.minor, found.patch
 
 
+def uses_openmp() -> bool:
+    """Whether this build runs on OpenMP, as opposed to TBB, SYCL or a single thread."""
+    return bool(load().dnnl_version().contents.cpu_runtime == _OPENMP_RUNTIME)
+
+
 class Handle:
     """Owns one oneDNN object, made by `dnnl_<maker>` and freed by `dnnl_<kind>_destroy`."""
 
-    def __init__(self, kind: str, maker: str, *args: object) -> None:
-        self._as_parameter_ = c_void_p()
-        self._destroy = getattr(load(), f"dnnl_{kind}_destroy")
-        getattr(load(), f"dnnl_{maker}")(ctypes.byref(self._as_parameter_), *args)
+    # Python discards a KeyboardInterrupt that is raised inside a finalizer. It raises one only
+    # while it runs Python code, so this finalizer consists of C functions alone.
+    __del__ = property(operator.attrgetter("_destroy"))
+    _destroy: Callable[[], object] = object  # until there is something to free
 
-    def __del__(self) -> None:
-        if self._as_parameter_:
-            self._destroy(self._as_parameter_)
+    def __init__(self, kind: str, maker: str, *args: object) -> None:
+        self._as_parameter_ = pointer = c_void_p()
+        getattr(load(), f"dnnl_{maker}")(ctypes.byref(pointer), *args)
+        self._destroy = functools.partial(getattr(load(), f"dnnl_{kind}_destroy"), pointer)
 
 
 @functools.cache

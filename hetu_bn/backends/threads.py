@@ -13,11 +13,12 @@ def _openmp() -> ModuleType:
 
 
 def usable_threads(wanted: int | None) -> int:
+    """How many of the `wanted` threads a kernel can count on; None asks for the default."""
     return int(_openmp().usable_threads(wanted))
 
 
 def set_threads(count: int) -> int:
-    """Returns the previous count, which other OpenMP users in this thread expect back."""
+    """Use exactly `count` threads. Pass the result back to restore the caller's OpenMP settings."""
     return int(_openmp().set_threads(count))
 
 
