@@ -17,6 +17,8 @@ from cpu_links.onednn.primitive import Primitive, describe
 
 _GLOBAL_STATS, _SCALE, _SHIFT = 1, 2, 4
 _BLOCK_ROWS = 16384
+# Fractions spread evenly over [0, 1), in steps of the golden ratio so as to follow no period.
+_SAMPLE = np.arange(1, 128) * 0.6180339887498949 % 1
 
 
 class _Block:
@@ -103,7 +105,8 @@ class BatchNorm:
     ) -> None:
         """out = (x - center) * gain + offset, on top of what it holds if `accumulate`."""
         high = _single(center)
-        vectors = high, self._ones, _single(gain), _single(offset - (center - high) * gain)
+        shift = np.where(center == high, offset, offset - (center - high) * gain)
+        vectors = high, self._ones, _single(gain), _single(shift)
         for work in self._each(scratch):
             rows = out[work.rows]
             work.run(
@@ -132,8 +135,9 @@ class BatchNorm:
         return first + self._rows * level.astype(np.float64), second - (center - high) * first
 
     def _near_mean(self, values: Array) -> Array:
-        sample = values[:: max(1, self._rows // 61)].mean(axis=0, dtype=np.float64)
-        return _single(np.nan_to_num(sample, posinf=0, neginf=0))
+        """The median of a sample of rows, which an outlier cannot drag away from the rest."""
+        sample = values[(_SAMPLE * self._rows).astype(np.intp)]
+        return _single(np.sort(sample, axis=0)[len(sample) // 2])
 
     def _each(self, scratch: Array) -> Iterator[_Work]:
         temporary, rest = scratch[: self._temporary_bytes], scratch[self._temporary_bytes :]

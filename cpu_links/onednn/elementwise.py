@@ -1,5 +1,9 @@
 """Unary and binary maps, and copies between formats."""
 
+import itertools
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from cpu_links.calls import Array, Call, aligned
@@ -28,6 +32,23 @@ def binary(algorithm: Algorithm, left: Desc, right: Desc) -> Primitive:
     return Primitive(
         describe("binary", algorithm, left, right, left), [Arg.SRC, Arg.SRC_1, Arg.DST]
     )
+
+
+def broadcasting(algorithm: Algorithm, left: Sequence[int], right: Sequence[int]) -> Primitive:
+    """`binary` for two row-major arrays of these shapes; `right` has 1 where it broadcasts."""
+    # The kernel guesses its loop from the strides, so it gets no axis that it can do without.
+    axes = [(size, other) for size, other in zip(left, right, strict=True) if size != 1]
+    runs = [list(run) for _, run in itertools.groupby(axes, lambda sizes: sizes[1] == 1)]
+    shapes = ([math.prod(sizes[side] for sizes in run) for run in runs] for side in (0, 1))
+    return binary(algorithm, *(dense(shape or [1]) for shape in shapes))
+
+
+def relu(desc: Desc, slope: float) -> Primitive:
+    """Binds the source twice, then the result."""
+    # max(x, x) only carries the post-ops, which an eltwise primitive does not take.
+    attrs = attributes(slope=slope)
+    descriptor = describe("binary", Algorithm.BINARY_MAX, desc, desc, desc, attrs=attrs)
+    return Primitive(descriptor, [Arg.SRC, Arg.SRC_1, Arg.DST])
 
 
 def reorder(source: Desc, result: Desc) -> Primitive:

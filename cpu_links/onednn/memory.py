@@ -8,6 +8,7 @@ from cpu_links.onednn.library import Handle, load
 MAX_RANK = 12
 DATA_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3}
 _ANY_FORMAT = 1
+_CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def dims(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
@@ -29,10 +30,22 @@ class Desc(Handle):
         return self.nbytes
 
 
+def _usual_order(shape: Sequence[int], order: Sequence[int]) -> Sequence[int]:
+    """The same layout, with each axis of size 1 where oneDNN's kernels expect it.
+
+    They infer the format from all the strides, even those that address nothing. The primitive
+    cache ignores those strides, so it would hand a misled kernel to later callers too.
+    """
+    if tuple(order) == _CHANNELS_LAST:
+        return order
+    longer = (axis for axis in order if shape[axis] != 1)
+    return [axis if size == 1 else next(longer) for axis, size in enumerate(shape)]
+
+
 def dense(shape: Sequence[int], order: Sequence[int] | None = None, dtype: str = "float32") -> Desc:
     """A gapless tensor whose axes lie in memory in `order`, outermost first."""
     strides, step = [0] * len(shape), 1
-    for axis in reversed(range(len(shape)) if order is None else order):
+    for axis in reversed(range(len(shape)) if order is None else _usual_order(shape, order)):
         strides[axis] = step
         step *= shape[axis]
     return Desc("create_with_strides", len(shape), dims(shape), DATA_TYPES[dtype], dims(strides))

@@ -12,11 +12,6 @@ _USER_SCRATCHPAD = 1
 _IN_ORDER_STREAM = 1
 
 
-def rectifier(slope: float) -> Algorithm:
-    """oneDNN's plain ReLU turns NaN into 0. Its ELU with alpha 0 is a ReLU that keeps it."""
-    return Algorithm.ELTWISE_RELU if slope else Algorithm.ELTWISE_ELU
-
-
 def attributes(accumulate: bool = False, slope: float | None = None) -> Handle:
     """Post-ops: add to what the output already holds, then a ReLU with this slope below zero."""
     library = load()
@@ -26,8 +21,12 @@ def attributes(accumulate: bool = False, slope: float | None = None) -> Handle:
     post_ops = Handle("post_ops", "post_ops_create")
     if accumulate:
         library.dnnl_post_ops_append_sum(post_ops, 1.0, 0, 0)
-    if slope is not None:
-        library.dnnl_post_ops_append_eltwise(post_ops, rectifier(slope), slope, 0.0)
+    if slope:
+        library.dnnl_post_ops_append_eltwise(post_ops, Algorithm.ELTWISE_RELU, slope, 0.0)
+    elif slope is not None:
+        # oneDNN's plain ReLU turns NaN into 0. ELU with alpha 0 keeps it, but gives -0 below zero.
+        library.dnnl_post_ops_append_eltwise(post_ops, Algorithm.ELTWISE_ELU, 0.0, 0.0)
+        library.dnnl_post_ops_append_eltwise(post_ops, Algorithm.ELTWISE_ABS, 0.0, 0.0)
     library.dnnl_primitive_attr_set_post_ops(result, post_ops)
     return result
 

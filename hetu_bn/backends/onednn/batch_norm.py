@@ -12,7 +12,13 @@ from cpu_links.onednn.batch_norm import BatchNorm
 from cpu_links.onednn.elementwise import Widened
 from hetu_bn.backends.base import require
 from hetu_bn.backends.channels import alike_layouts, full_size_inputs
-from hetu_bn.backends.onednn.common import require_usable, rule
+from hetu_bn.backends.onednn.common import (
+    Extreme,
+    or_reference,
+    require_usable,
+    require_within,
+    rule,
+)
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import HALVES, Array
 from hetu_bn.ir import Kernel, Options, Step
@@ -20,6 +26,9 @@ from hetu_bn.ops.batch_norm.nodes import BatchNormGradientOp, BatchNormOp, Batch
 from hetu_bn.ops.batch_norm.settings import FULL_SIZE_ROLES
 
 _Body = Callable[[BatchNorm, dict[str, Array], Any, Sequence[Any], Array], None]
+
+# Products of two such values, summed over a block of rows, still fit in float32.
+_LIMIT = 1e15
 
 
 def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Kernel:
@@ -56,7 +65,7 @@ def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Ker
             first, call = wide[-1].writing(first, rooms[-1])
             after.append(call)
         run = functools.partial(body, primitives, given, first, outputs[1:], rest)
-        return chain([*before, run, *after])
+        return or_reference(chain([*before, run, *after]), op, inputs, outputs)
 
     layouts = alike_layouts(op, step, order)
     scratch_bytes = max(ends, default=0) + primitives.scratch_bytes
@@ -67,6 +76,21 @@ def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Ker
 def _vector(given: dict[str, Array], role: str, default: float) -> Array:
     values = given[role][0] if role in given else np.full(given["x"].shape[1], default)
     return values.astype(np.float64)
+
+
+def _inverse_deviation(mean: Array, var: Array, eps: float) -> Array:
+    """1 / sqrt(var + eps), for statistics whose squares neither overflow nor vanish in float32."""
+    r: Array = 1 / np.sqrt(var + eps)
+    require_within(_LIMIT, mean, np.sqrt(var), r * r)
+    return r
+
+
+def _require_factors(*factors: Array) -> None:
+    """Each must keep its precision when it is rounded to float32."""
+    sizes = np.abs(factors)
+    require_within(_LIMIT, sizes)
+    if ((sizes > 0) & (sizes < np.finfo(np.float32).tiny)).any():
+        raise Extreme
 
 
 def _store(outputs: Sequence[Any], *values: Any) -> None:
@@ -87,10 +111,14 @@ def forward(op: BatchNormOp, step: Step, options: Options) -> Kernel:
             (mean, var), count = primitives.moments(x, scratch), np.full(x.shape[1], len(x))
         else:
             mean, var, count = (_vector(given, role, 0) for role in ("mean", "var", "count"))
+        gain = _vector(given, "scale", 1) * _inverse_deviation(mean, var, op.eps)
         _store(rest, [mean, var, count])
         if y is not None:
-            gain = _vector(given, "scale", 1) / np.sqrt(var + op.eps)
-            primitives.affine(x, y, mean, gain, _vector(given, "bias", 0), scratch)
+            bias = _vector(given, "bias", 0) + 0.0  # never -0, like the reference
+            _require_factors(gain, bias)
+            if not op.settings.training:  # otherwise the statistics have vouched for x
+                require_within(_LIMIT, x)
+            primitives.affine(x, y, mean, gain, bias, scratch)
 
     return _kernel(op, step, body, overwritten="x")
 
@@ -101,7 +129,8 @@ def backward(op: BatchNormGradientOp, step: Step, options: Options) -> Kernel:
         primitives: BatchNorm, given: dict[str, Array], dx: Any, rest: Sequence[Any], scratch: Array
     ) -> None:
         x, dy, (mean, var, count) = given["x"], given["dy"], given["stats"]
-        r, zeros = 1 / np.sqrt(var + op.settings.eps), np.zeros_like(mean)
+        r, zeros = _inverse_deviation(mean, var, op.settings.eps), np.zeros_like(mean)
+        require_within(_LIMIT, *([dy] if op.settings.training else [dy, x]))
         is_mean = bool(op.settings.training) and not op.settings.sync
         sum_dy, sum_dy_centered = primitives.sums(x, dy, mean, scratch, is_mean)
         sums = [sum_dy, sum_dy_centered * r]
@@ -110,10 +139,13 @@ def backward(op: BatchNormGradientOp, step: Step, options: Options) -> Kernel:
             return
         gain = _vector(given, "scale", 1) * r
         if not op.settings.training:
-            primitives.affine(dy, dx, zeros, gain, zeros, scratch)
+            _require_factors(gain)
+            primitives.affine(dy, dx, -zeros, gain, -zeros, scratch)  # adding -0 keeps every sign
             return
         mean_dy, mean_dy_xhat = np.asarray(given.get("sums", sums)) / count
+        x_gain = -gain * r * mean_dy_xhat
+        _require_factors(gain, x_gain, mean_dy)
         primitives.affine(dy, dx, mean_dy, gain, zeros, scratch)
-        primitives.affine(x, dx, mean, -gain * r * mean_dy_xhat, zeros, scratch, accumulate=True)
+        primitives.affine(x, dx, mean, x_gain, zeros, scratch, accumulate=True)
 
     return _kernel(op, step, body, overwritten="dy")

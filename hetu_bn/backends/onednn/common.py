@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from cpu_links.onednn.library import OneDNNError
 from cpu_links.onednn.memory import MAX_RANK, Desc, dense
 from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends.base import Backend, Declined, Rule, require
 from hetu_bn.devices import Call
-from hetu_bn.dtypes import FLOAT32, HALVES
+from hetu_bn.dtypes import FLOAT32, HALVES, Array
+from hetu_bn.graph.builtin import Builtin
 from hetu_bn.ir import Kernel, Options, Order, Step, Value
 
 BACKEND = Backend("onednn")
@@ -63,6 +66,29 @@ def kernel(primitive: Bindable, **details: Any) -> Kernel:
     if isinstance(primitive, Primitive):
         details["movers"] = dict(enumerate(primitive.movers()))
     return Kernel(bind, primitive.implementation, scratch_bytes=primitive.scratch_bytes, **details)
+
+
+class Extreme(Exception):
+    """A call met values that oneDNN would get wrong. It has overwritten no input yet."""
+
+
+def require_within(limit: float, *arrays: Array) -> None:
+    """Raises Extreme for NaN, or for a magnitude above `limit`."""
+    for array in arrays:
+        if not (np.float64(array.min()) >= -limit and np.float64(array.max()) <= limit):
+            raise Extreme
+
+
+def or_reference(call: Call, op: Builtin, inputs: Sequence[Any], outputs: Sequence[Any]) -> Call:
+    """Runs `call`, and the op's NumPy reference instead whenever that raises Extreme."""
+
+    def run() -> None:
+        try:
+            call()
+        except Extreme:
+            op.evaluate_all(outputs, inputs)
+
+    return run
 
 
 def require_fast(primitive: Bindable) -> None:

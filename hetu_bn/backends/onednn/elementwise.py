@@ -1,17 +1,30 @@
 """Activations and arithmetic. The output lies like the first full-size input."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from cpu_links.calls import chain
 from cpu_links.onednn import elementwise
 from cpu_links.onednn.library import Algorithm
 from cpu_links.onednn.memory import dense
-from cpu_links.onednn.primitive import Primitive, rectifier
+from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends.base import require
-from hetu_bn.backends.onednn.common import described, kernel, require_fast, rule
+from hetu_bn.backends.onednn.common import (
+    Extreme,
+    kernel,
+    or_reference,
+    require_fast,
+    require_within,
+    rule,
+)
 from hetu_bn.devices import Call
+from hetu_bn.dtypes import Array
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Kernel, Layout, Options, Step, plain
+from hetu_bn.ir import Kernel, Layout, Options, Step
 from hetu_bn.ops.arithmetic import AddOp, BinaryOp, DivOp, MinusOp, MulOp, ScaleShiftOp
 from hetu_bn.ops.unary import (
     AbsOp,
@@ -27,7 +40,6 @@ from hetu_bn.ops.unary import (
 _UNARY: dict[type, Algorithm] = {
     TanhOp: Algorithm.ELTWISE_TANH,
     SigmoidOp: Algorithm.ELTWISE_LOGISTIC,
-    GeluOp: Algorithm.ELTWISE_GELU_ERF,
     SqrtOp: Algorithm.ELTWISE_SQRT,
     AbsOp: Algorithm.ELTWISE_ABS,
 }
@@ -37,37 +49,107 @@ _BINARY = {
     MulOp: Algorithm.BINARY_MUL,
     DivOp: Algorithm.BINARY_DIV,
 }
+_LARGEST = float(np.finfo(np.float32).max)
+_MINUS_ZERO_BITS = np.iinfo(np.int32).min
+
+_Bind = Callable[[Sequence[Any], Sequence[Any], Any], Call]
 
 
-def _flat(step: Step, primitive: Primitive, overwritten: int) -> Kernel:
-    """All operands lie alike, so that the primitive can see them as vectors."""
+def _flat(
+    step: Step, primitive: Primitive, overwritten: int | None, bind: _Bind | None = None
+) -> Kernel:
+    """All operands lie alike, so that the primitive can see them as vectors.
+
+    `bind` is for a kernel that does more than hand the primitive its inputs and output.
+    """
     order = step.inputs[0].order
-    return kernel(
+    offer = kernel(
         primitive,
         input_layouts=dict.fromkeys(range(len(step.inputs)), order),
         output_layouts={0: order},
-        overwrites={0: [overwritten]},
+        overwrites={} if overwritten is None else {0: [overwritten]},
     )
+    return offer if bind is None else dataclasses.replace(offer, bind=bind, movers={})
 
 
-@rule(*_UNARY, ReluOp, ScaleShiftOp)
+@rule(*_UNARY)
 def unary(op: Op, step: Step, options: Options) -> Kernel:
-    vector = dense([step.inputs[0].size])
-    if isinstance(op, ReluOp):
-        primitive = elementwise.unary(rectifier(op.slope), vector, op.slope)
-    elif isinstance(op, ScaleShiftOp):
-        primitive = elementwise.unary(Algorithm.ELTWISE_LINEAR, vector, op.scale, op.shift)
-    else:
-        primitive = elementwise.unary(_UNARY[type(op)], vector)
-    return _flat(step, primitive, 0)
+    return _flat(step, elementwise.unary(_UNARY[type(op)], dense([step.inputs[0].size])), 0)
 
 
-@rule(ReluGradientOp, GeluGradientOp)
-def unary_backward(op: Op, step: Step, options: Options) -> Kernel:
+@rule(ScaleShiftOp)
+def scale_shift(op: ScaleShiftOp, step: Step, options: Options) -> Kernel:
     vector = dense([step.inputs[0].size])
-    if isinstance(op, ReluGradientOp):
-        return _flat(step, elementwise.unary_backward(Algorithm.ELTWISE_RELU, vector, op.slope), 1)
-    return _flat(step, elementwise.unary_backward(Algorithm.ELTWISE_GELU_ERF, vector), 1)
+    if op.shift:
+        linear = elementwise.unary(Algorithm.ELTWISE_LINEAR, vector, op.scale, op.shift)
+        return _flat(step, linear, 0)
+    # Adding a shift of 0 would turn -0 into +0.
+    primitive = elementwise.binary(Algorithm.BINARY_MUL, vector, dense([1]))
+    with np.errstate(over="ignore"):
+        scale = np.array([op.scale], np.float32)
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        return primitive.bind([inputs[0], scale, *outputs], scratch)
+
+    return _flat(step, primitive, 0, bind)
+
+
+@rule(ReluOp)
+def relu(op: ReluOp, step: Step, options: Options) -> Kernel:
+    primitive = elementwise.relu(dense([step.inputs[0].size]), op.slope)
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        return primitive.bind([*inputs, *inputs, *outputs], scratch)
+
+    return _flat(step, primitive, 0, bind)
+
+
+def _require_selectable(y: Array, dy: Array) -> None:
+    """oneDNN multiplies dy by 0 or 1 where it should select, and takes NaN for positive."""
+    require_within(_LARGEST, dy)
+    if np.isnan(y.max()) or dy.view(np.int32).min() == _MINUS_ZERO_BITS:
+        raise Extreme
+
+
+@rule(ReluGradientOp)
+def relu_gradient(op: ReluGradientOp, step: Step, options: Options) -> Kernel:
+    vector = dense([step.inputs[0].size])
+    primitive = elementwise.unary_backward(Algorithm.ELTWISE_RELU, vector, op.slope)
+    add_zero = elementwise.unary(Algorithm.ELTWISE_LINEAR, vector, 1.0, 0.0)
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        check = functools.partial(_require_selectable, *inputs)
+        calls = [check, primitive.bind([*inputs, *outputs], scratch)]
+        if not op.slope:  # a negative dy times 0 is -0
+            calls.append(add_zero.bind([*outputs, *outputs]))
+        return or_reference(chain(calls), op, inputs, outputs)
+
+    return _flat(step, primitive, 1, bind)
+
+
+@rule(GeluOp)
+def gelu(op: GeluOp, step: Step, options: Options) -> Kernel:
+    primitive = elementwise.unary(Algorithm.ELTWISE_GELU_ERF, dense([step.inputs[0].size]))
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        (x,), (y,) = inputs, outputs
+        # oneDNN gives +0 for -0, and far below zero.
+        return chain([primitive.bind([x, y], scratch), functools.partial(np.copysign, y, x, y)])
+
+    return _flat(step, primitive, None, bind)
+
+
+@rule(GeluGradientOp)
+def gelu_gradient(op: GeluGradientOp, step: Step, options: Options) -> Kernel:
+    primitive = elementwise.unary_backward(Algorithm.ELTWISE_GELU_ERF, dense([step.inputs[0].size]))
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        # oneDNN's slope reaches 0 early, which makes NaN of an infinite gradient.
+        check = functools.partial(require_within, _LARGEST, *inputs)
+        call = chain([check, primitive.bind([*inputs, *outputs], scratch)])
+        return or_reference(call, op, inputs, outputs)
+
+    return _flat(step, primitive, 1, bind)
 
 
 @rule(*_BINARY)
@@ -80,15 +162,16 @@ def binary(op: BinaryOp, step: Step, options: Options) -> Kernel:
     left, right = step.inputs[full], step.inputs[1 - full]
     require(left.shape == out.shape, "the first operand would have to broadcast")
     padded = (1,) * (len(out.shape) - len(right.shape)) + right.shape
-    alike = len(right.shape) == len(out.shape)
-    order = left.order if alike else plain(padded)
-    primitive = elementwise.binary(algorithm, described(left), dense(padded, order))
+    shapes = ([shape[axis] for axis in left.order] for shape in (left.shape, padded))
+    primitive = elementwise.broadcasting(algorithm, *shapes)
     require_fast(primitive)
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         return primitive.bind([inputs[full], inputs[1 - full], *outputs], scratch)
 
-    layouts: dict[int, Layout] = {1 - full: order if alike else plain(right.shape)}
+    missing = len(padded) - len(right.shape)
+    order = tuple(axis - missing for axis in left.order if axis >= missing)
+    layouts: dict[int, Layout] = {1 - full: order}
     return Kernel(
         bind,
         primitive.implementation,
