@@ -5,8 +5,12 @@ channels:
 dependencies:
   - python>=3.11
   - pip
-  - numpy>=2.0
+  - numpy>=2.1.2
   - numba>=0.61
   - ml_dtypes>=0.5
   - safetensors>=0.5
+  - tabulate>=0.9
+  - wcwidth
+  - python-graphviz>=0.20
+  - pooch>=1.8
   - onednn=*=omp*

@@ -70,7 +70,7 @@ class OutOfMemoryError(HetuError, MemoryError):
 
 
 class BackendWarning(RuntimeWarning):
-    """A fast back end is missing, so a slower one runs."""
+    """A fast back end is missing or has declined heavy work, so a slower one runs."""
 
 
 class BatchNormWarning(RuntimeWarning):

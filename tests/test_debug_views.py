@@ -28,6 +28,11 @@ AWKWARD = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def wide_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")
+
+
 def block():
     x = ht.placeholder_op("x", shape=(None, 3, 6, 6))
     with ht.name_scope("block"):
@@ -87,13 +92,31 @@ def test_the_plan_table_shows_what_each_step_does():
     assert [row["op"] for row in rows] == [step.op_type for step in plan.steps]
     assert [row["back end"] for row in rows] == [step.backend for step in plan.steps]
     assert [row["implementation"] for row in rows] == [step.implementation for step in plan.steps]
-    assert [row["fallback"] for row in rows] == [step.fallback_reason or "" for step in plan.steps]
     convolution, bn = (next(r for r in rows if r["name"] == name) for name in (conv.name, "bn"))
     assert (convolution["parameters"], convolution["bytes"]) == ("216", "4,608")
     assert (convolution["shape"], convolution["dtype"]) == ("(4, 8, 6, 6)", "float32")
     assert bn["layout"] == ("channels last" if convolution["back end"] == "onednn" else "plain")
     assert bn["fused with"] == y.name
     assert str(plan).endswith(f"peak {plan.peak_bytes:,} bytes")
+
+
+@pytest.mark.parametrize("columns", [60, 80, 100, 120])
+def test_tables_fit_the_terminal_and_notebooks_get_every_column(columns, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    x = ht.placeholder_op("x" * 300, shape=(2, 3, 8, 8))
+    loss = ht.reduce_mean_op(resnet(x, blocks=1), None)
+    nodes, feeds = [loss, ht.optim.SGDOptimizer().minimize(loss)], {x: np.ones(x.shape)}
+    executor = ht.Executor(nodes, backends=["onednn"])
+    plan, health = executor.plan(), ht.debug.batch_norm_health(executor, feed_dict=feeds)
+    profile = ht.debug.profile(executor, feed_dict=feeds, runs=1)
+    for table in (plan, ht.debug.summary(nodes), profile, health):
+        assert max(map(len, str(table).splitlines())) <= columns
+    assert "a wider terminal also shows: " in str(plan) and "back end" in str(plan)
+    assert all(text in plan._repr_html_() for text in ("parameters", "layout", x.name))
+
+
+def test_a_table_may_have_no_rows():
+    assert "0 steps" in str(ht.Executor([ht.init.ones((2,))]).plan())
 
 
 def test_tables_keep_one_line_per_node_and_align_wide_characters():

@@ -72,7 +72,8 @@ class HealthReport:
         ]
         found = {problem for layer in self.layers for problem in layer.problems}
         notes = [f"{problem}: {text}" for problem, text in _REMEDIES.items() if problem in found]
-        return Table.of(["layer", *figures, "problems"], rows, figures, notes)
+        optional = ["values/channel", "constant", "dead"]
+        return Table.of(["layer", *figures, "problems"], rows, figures, notes, optional)
 
 
 def _probes(layer: BatchNormOp, readers: Mapping[Op, Sequence[Op]]) -> dict[str, Op]:

@@ -81,4 +81,5 @@ def summary(nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None = None) -> 
         )
     header = ["name", "op", "shape", "dtype", "parameters", "scope", "inputs", "attributes"]
     note = f"{len(order)} nodes, {sum(counts.values()):,} trainable parameters"
-    return Table.of(header, rows, ["parameters"], [note])
+    optional = ["attributes", "dtype", "scope", "inputs", "parameters"]
+    return Table.of(header, rows, ["parameters"], [note], optional)

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 import os
 import statistics
 import time
@@ -16,9 +15,8 @@ from hetu_bn.devices import Call, open_device
 from hetu_bn.graph.node import Op
 from hetu_bn.ir import Step
 from hetu_bn.ops.arguments import integer
-from hetu_bn.ops.convolution import Conv2dGradientOfDataOp, Conv2dGradientOfFilterOp, Conv2dOp
-from hetu_bn.ops.matmul import BatchMatMulOp
 from hetu_bn.placement import HOST, Context
+from hetu_bn.planner.fallbacks import flops
 from hetu_bn.planner.table import Table, fused_nodes, subject
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.replay import keep_original
@@ -64,7 +62,7 @@ class Profile:
         kinds = [[t.op_type, t.backend, *_figures(t)] for t in self.op_types]
         total = f"{self.seconds * 1e3:.3f} ms in {len(self.steps)} steps"
         return [
-            Table.of(["name", "op", "back end", *figures], steps, figures),
+            Table.of(["name", "op", "back end", *figures], steps, figures, (), ["share", "op"]),
             Table.of(["op", "back end", *figures], kinds, figures, [total]),
         ]
 
@@ -73,22 +71,6 @@ def _figures(timing: Timing) -> list[str]:
     rate = f"{(timing.flops or timing.bytes) / max(timing.seconds, 1e-9) / 1e9:.1f}"
     rates = [rate, ""] if timing.flops else ["", rate]
     return [f"{timing.seconds * 1e3:.3f}", f"{timing.share:.1%}", *rates]
-
-
-def _flops(step: Step) -> int:
-    """A multiplication and an addition for each term."""
-    op, inputs, outputs = step.op, step.inputs, step.outputs
-    if isinstance(op, BatchMatMulOp):
-        return 2 * outputs[0].size * inputs[0].shape[-2 if op.trans_A else -1]
-    if isinstance(op, Conv2dOp):
-        y, weight = outputs[0], inputs[1]
-    elif isinstance(op, Conv2dGradientOfDataOp):
-        y, weight = inputs
-    elif isinstance(op, Conv2dGradientOfFilterOp):
-        y, weight = inputs[1], outputs[0]
-    else:
-        return 0
-    return 2 * y.size * math.prod(weight.shape[1:])
 
 
 def _bytes(step: Step) -> int:
@@ -152,7 +134,7 @@ def profile(
     def timing(label: str, steps: Sequence[Step]) -> Timing:
         spent = sum(seconds[step] for step in steps)
         backends = ", ".join(dict.fromkeys(step.backend for step in steps))
-        work = sum(map(_flops, steps)), sum(map(_bytes, steps))
+        work = sum(map(flops, steps)), sum(map(_bytes, steps))
         return Timing(label, steps[0].op_type, backends, spent, spent / total, *work)
 
     by_type = defaultdict(list)

@@ -6,6 +6,7 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.ir import Options
 from hetu_bn.planner.distribute import announce, distribute
+from hetu_bn.planner.fallbacks import warn_about_fallbacks
 from hetu_bn.planner.fuse import fuse
 from hetu_bn.planner.lower import lower
 from hetu_bn.planner.memory import place
@@ -30,4 +31,5 @@ def make_plan(
         announce(plan)
     select(plan)
     place(plan)
+    warn_about_fallbacks(plan.steps)
     return plan

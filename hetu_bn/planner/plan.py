@@ -10,6 +10,13 @@ from hetu_bn.planner.table import Table, plan_table
 
 @dataclass(eq=False, repr=False)
 class Plan:
+    """What an executor runs for one list of nodes, set of feed shapes and mode.
+
+    `Executor.plan` returns it, and printing it gives a table. `steps` lists the kernel calls in
+    order, each with `op_type`, `backend`, `implementation`, `fallback_reason` and `nodes`.
+    `peak_bytes` is the memory that a run needs beside its feeds and variables.
+    """
+
     options: Options
     training: bool
     steps: list[Step] = field(default_factory=list)
@@ -22,7 +29,6 @@ class Plan:
     # Outputs that say what to warn about; their step's op has `warnings(array)`.
     reports: list[Value] = field(default_factory=list)
     arena_bytes: dict[Context, int] = field(default_factory=dict)
-    # The memory that a run needs beside its feeds and variables.
     peak_bytes: int = 0
 
     def kept_values(self) -> list[Value]:
@@ -41,4 +47,4 @@ class Plan:
         return self._table()._repr_html_()
 
     def _table(self) -> Table:
-        return plan_table([*self.prepare, *self.steps], repr(self).strip("<>"))
+        return plan_table([*self.prepare, *self.steps], self.options, repr(self).strip("<>"))

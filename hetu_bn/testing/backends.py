@@ -1,6 +1,7 @@
 """Fast back ends against the NumPy reference."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from hetu_bn.debug.statistics import peek
 from hetu_bn.debug.tables import in_creation_order
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import FLOAT64, FLOATS, Array, DType, is_bfloat16, widened
+from hetu_bn.errors import BackendWarning
 from hetu_bn.graph.node import Op, rewired
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.ir import Step
@@ -172,12 +174,14 @@ def compare_backends(
     fetches, feed_dict = as_nodes(nodes, "nodes"), require_slots(feed_dict)
     tolerance = None if tolerance is None else number("tolerance", tolerance, 0, 1)
     observer = functools.partial(_check_step, tolerance)
-    # Unfused first, so that a fused kernel is blamed only for what its parts get right.
-    for optimize in (False, True):
-        executor = Executor(fetches, ctx=ctx, seed=0, backends=backends, optimize=optimize)
-        try:
-            plan, _ = executor._run("default", None, feed_dict, inference, observer, commit=False)
-        except _Diverged as diverged:
-            raise diverged.report() from None
-    _check_results(executor, fetches, feed_dict, inference, tolerance)
+    # The returned plan tells which steps fell back.
+    with warnings.catch_warnings(action="ignore", category=BackendWarning):
+        # Unfused first, so that a fused kernel is blamed only for what its parts get right.
+        for optimize in (False, True):
+            executor = Executor(fetches, ctx=ctx, seed=0, backends=backends, optimize=optimize)
+            try:
+                plan, _ = executor._run("default", None, feed_dict, inference, observer, False)
+            except _Diverged as diverged:
+                raise diverged.report() from None
+        _check_results(executor, fetches, feed_dict, inference, tolerance)
     return plan

@@ -1,0 +1,49 @@
+"""Fallbacks in a plan's table, and the warning about heavy work on NumPy."""
+
+import numpy as np
+import pytest
+
+import hetu_bn as ht
+
+
+def network(dtype):
+    x = ht.placeholder_op("x")
+    odd = ht.Variable("odd", np.ones((16, 16, 3, 3)), dtype=dtype)
+    y = ht.conv2d_op(ht.conv2d_op(x, odd, 1), ht.init.ones((16, 16, 3, 3)), 1)
+    loss = ht.reduce_mean_op(y, None)
+    return x, {"train": [loss, ht.optim.SGDOptimizer().minimize(loss)], "test": [y]}
+
+
+def test_one_float64_weight_gets_one_warning_that_names_it():
+    x, groups = network(np.float64)
+    executor = ht.Executor(groups)
+    with pytest.warns(ht.BackendWarning) as caught:
+        for name, batch in [("train", 8), ("train", 9), ("test", 8)]:
+            executor.run(name, feed_dict={x: np.zeros((batch, 16, 32, 32))})
+    (warning,) = caught
+    assert warning.filename == __file__
+    assert all(text in str(warning.message) for text in ("NumPy", "'odd'", "dtype=dtype"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("dtype", "size", "backends"),
+    [(np.float32, 32, None), (np.float64, 4, None), (np.float64, 32, ["numpy"])],
+)
+def test_fast_light_or_chosen_work_gets_no_warning(dtype, size, backends):
+    x, groups = network(dtype)
+    plan = ht.Executor(groups, backends=backends).plan("train", {x: (8, 16, size, size)})
+    used = {step.backend for step in plan.steps if step.op_type == "Conv2dOp"}
+    assert used == {"onednn" if dtype == np.float32 else "numpy"}
+
+
+def test_the_table_shows_only_fallbacks_that_cost_something():
+    def plan(dtype):
+        x, groups = network(dtype)
+        return ht.Executor(groups).plan("train", {x: (8, 16, 4, 4)})
+
+    fast, slow = plan(np.float32), plan(np.float64)
+    assert any("no kernel for this op" in (step.fallback_reason or "") for step in fast.steps)
+    assert "fallback" not in str(fast)
+    assert "numpy [1]" in str(slow) and "no kernel" not in str(slow)
+    assert any(line.startswith("[1] ") and "float64" in line for line in str(slow).splitlines())
