@@ -18,6 +18,7 @@ _PACKAGES = {
     "numba": "for fast batch norm and optimizers, `pip install numba`",
     "safetensors": "for checkpoints, `pip install safetensors`",
     "onnx": "for ONNX export and import, `pip install onnx`",
+    "tensorboard": "for debug.log_to_tensorboard, `pip install tensorboard`",
     "mpi4py": "for data-parallel training, `pip install mpi4py mpich`",
     "cupy": 'for NVIDIA GPUs, `pip install ".[cuda13]"` or ".[cuda12]" in a clone of hetu_bn',
 }

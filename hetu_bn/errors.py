@@ -2,7 +2,7 @@
 
 
 class HetuError(Exception):
-    """The base of every error below."""
+    """The base of every error that hetu_bn raises on purpose."""
 
 
 class GraphError(HetuError, ValueError):
@@ -15,6 +15,12 @@ class GraphTypeError(GraphError, TypeError):
 
 class ShapeError(GraphError):
     """Shapes or ranks do not fit together."""
+
+    def __str__(self) -> str:
+        text = super().__str__()
+        hint = "ht.debug.summary(nodes, feed_shapes, strict=False) shows the shapes up to here"
+        # Only an error that quotes a defining line is about a node of a graph.
+        return f"{text}\n  {hint}" if "defined at " in text and hint not in text else text
 
 
 class FeedError(HetuError, ValueError):

@@ -1,5 +1,7 @@
 """Tables, pictures and the machine report."""
 
+import contextlib
+import functools
 import html.parser
 import os
 import re
@@ -12,6 +14,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from resnet import resnet
+from resnet18 import random_weights, resnet18
 
 import hetu_bn as ht
 
@@ -83,6 +86,45 @@ def test_a_planted_shape_error_names_its_node_and_line():
     ]:
         with pytest.raises(ht.ShapeError, match=rf"(?s)^{planted.name}: .*# the planted line"):
             attempt()
+
+
+def faulty_network():
+    def dense(x, inputs):
+        return ht.relu_op(ht.matmul_op(x, ht.init.ones((inputs, 5))))
+
+    x = ht.placeholder_op("x")
+    with ht.name_scope("first"):
+        y = dense(x, 4)
+    with ht.name_scope("second"):
+        y = dense(y, 6)  # the wrong call
+    return x, y
+
+
+def test_a_shape_error_names_the_scope_the_calling_lines_and_a_way_to_look():
+    x, y = faulty_network()
+    with pytest.raises(ht.ShapeError) as caught:
+        ht.Executor([y]).run(feed_dict={x: np.ones((3, 4))})
+    text = str(caught.value)
+    for part in (
+        "(inputs, 5)",
+        "# the wrong call",
+        "= faulty_network()",
+        "'second'",
+        "strict=False",
+    ):
+        assert text.count(part) == 1
+    assert "pytest" not in text.replace(__file__, "")
+
+
+def test_views_that_are_not_strict_show_the_shapes_up_to_the_fault():
+    x, y = faulty_network()
+    table = ht.debug.summary(y, {x: (3, 4)}, strict=False)
+    shapes = [row["shape"] for row in rows_of(table)[:7]]
+    assert shapes == ["(3, 4)", "(4, 5)", "(3, 5)", "(3, 5)", "(6, 5)", "ERROR", "?"]
+    assert "expected equal inner sizes" in table and "# the wrong call" in table
+    dot = ht.debug.to_dot(y, feed_shapes={x: (3, 4)}, depth=0, strict=False)
+    (marked,) = (line for line in dot.splitlines() if "ERROR" in line)
+    assert y.inputs[0].name in marked and "#ffb3b3" in marked
 
 
 def test_the_plan_table_shows_what_each_step_does():
@@ -177,7 +219,7 @@ def test_each_back_end_has_its_own_colour_and_each_part_its_own_frame():
     x, _, _, loss, train = block()
     plan = ht.Executor([loss, train]).plan(feed_shapes={x: (4, 3, 6, 6)})
     dot = ht.debug.to_dot(plan)
-    legend = dict(re.findall(r'k\d+ \[label="(\w+)".* color="(#\w+)"', dot))
+    legend = dict(re.findall(r'k\d+ \[label=(\w+) color="(#\w+)"', dot))
     assert len(set(legend.values())) == len({step.backend for step in plan.steps}) > 1
     frames = dict(re.findall(r"(?s)cluster_([a-z]+) \{(.*?)(?=subgraph cluster_[a-z]|\Z)", dot))
     for op_type, part in [("Conv2dOp", "forward"), ("BatchNormGradientOp", "gradient")]:
@@ -192,9 +234,7 @@ def test_a_resnet_collapses_to_its_blocks_and_any_block_opens():
     loss = ht.reduce_mean_op(resnet(x), None)
     nodes = [loss, ht.optim.SGDOptimizer().minimize(loss)]
 
-    def boxes(**options):
-        return re.findall(r'^n\d+ \[label="([^\\"]*)', ht.debug.to_dot(nodes, **options), re.M)
-
+    boxes = functools.partial(labels, nodes)
     assert len(boxes()) < 40
     assert boxes().count("block21") == 2  # forward and gradient
     assert "block21_a_bn" in boxes(expand=["block21"])
@@ -202,6 +242,38 @@ def test_a_resnet_collapses_to_its_blocks_and_any_block_opens():
     assert len(boxes(depth=1)) > 300
     with pytest.raises(ht.GraphError, match="among the scopes.*block00"):
         boxes(expand=["block99"])
+
+
+def labels(drawn, **options):
+    dot = ht.debug.to_dot(drawn, **options)
+    return re.findall(r'^\s*n\d+ \[label="?([^\\" ]*)', dot, re.M)
+
+
+def test_the_blocks_of_a_resnet_without_scopes_are_found(monkeypatch):
+    monkeypatch.setattr(ht, "name_scope", lambda name: contextlib.nullcontext())
+    x = ht.placeholder_op("x", shape=(2, 3, 32, 32))
+    loss = ht.reduce_mean_op(resnet18(x, random_weights(widths=(4, 4, 8, 8), classes=3)), None)
+    nodes = [loss, ht.optim.SGDOptimizer().minimize(loss)]
+    for drawn in (nodes, ht.Executor(nodes).plan()):
+        shown = labels(drawn)
+        assert len(shown) <= 60
+        assert [shown.count(f"block{i}") for i in range(1, 10)] == [2] * 8 + [0]
+    opened = labels(nodes, expand=["blocks3-8/block3"])
+    assert {"layer2.0.conv1.weight", "layer2.0.downsample.1"} <= set(opened)
+    assert "layer2.1.bn1" not in opened
+
+
+@pytest.mark.parametrize("layers", [20, 300])
+@pytest.mark.parametrize("kind", ["chain", "masked", "single"])
+def test_a_deep_network_collapses_even_if_names_repeat(kind, layers):
+    x = y = ht.placeholder_op("x", shape=(2, 3))
+    mask = ht.sigmoid_op(x)
+    for _ in range(layers):
+        z = ht.matmul_op(y, ht.init.ones((3, 3), name="w"))
+        if kind != "single":
+            z = ht.relu_op(ht.batch_normalization_op(z, None, None, name="bn"))
+        y = z * mask + y if kind == "masked" else z
+    assert len(labels([y, ht.optim.SGDOptimizer().minimize(y)])) <= 60
 
 
 def test_draw_refuses_clearly(tmp_path, monkeypatch):

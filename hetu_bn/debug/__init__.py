@@ -2,6 +2,7 @@
 
 from hetu_bn.debug.dot import draw, to_dot
 from hetu_bn.debug.health import batch_norm_health
+from hetu_bn.debug.logs import log_to_tensorboard
 from hetu_bn.debug.statistics import recompute_running_statistics
 from hetu_bn.debug.tables import summary
 from hetu_bn.debug.timing import profile
@@ -10,6 +11,7 @@ from hetu_bn.debug.watching import watch
 __all__ = [
     "batch_norm_health",
     "draw",
+    "log_to_tensorboard",
     "profile",
     "recompute_running_statistics",
     "summary",

@@ -1,10 +1,12 @@
 """What a picture shows: boxes for nodes or steps, with name scopes collapsed into one box each."""
 
 import os
-from collections import Counter
+import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from hetu_bn.debug.blocks import Scope, Scopes
 from hetu_bn.debug.tables import FeedShapes, in_creation_order, infer_shapes
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import Leaf, VariableOp
@@ -14,22 +16,24 @@ from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import writes_of
 from hetu_bn.planner.table import fused_nodes, subject
 
-Scope = tuple[str, ...]
-
 
 @dataclass(eq=False)
 class Box:
+    """A node, a step, or a collapsed scope."""
+
     kind: str  # "op", "feed", "variable", or "scope" for a collapsed one
     part: str
     scope: Scope
     lines: list[str]
     shape: str = ""
     tooltip: str = ""
+    op_type: str | None = None
+    has_error: bool = False
     backends: Counter[str] = field(default_factory=Counter)  # steps on each
     sources: list["Box"] = field(default_factory=list)
 
 
-def _box(node: Op, op_type: str | None, shape: str) -> Box:
+def _box(node: Op, scopes: Scopes, op_type: str | None, shape: str) -> Box:
     """Without `op_type`, the box of a leaf."""
     kind = "op" if op_type else "variable" if isinstance(node, VariableOp) else "feed"
     lines = [node.name, op_type] if op_type and op_type not in node.name else [node.name]
@@ -37,23 +41,32 @@ def _box(node: Op, op_type: str | None, shape: str) -> Box:
     if origin.source:
         lines.append(f"{origin.part} of {origin.source}")
     tooltip = f"{os.path.basename(origin.file)}:{origin.line}"
-    return Box(kind, origin.part, origin.scope, lines, shape, tooltip)
+    return Box(kind, origin.part, scopes[node], lines, shape, tooltip, op_type)
 
 
-def graph_boxes(nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None) -> list[Box]:
+def graph_boxes(
+    nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None, strict: bool
+) -> list[Box]:
+    """A box for each node, except an optimizer's own state."""
     order = in_creation_order(nodes)
-    shapes = infer_shapes(order, feed_shapes)
+    shapes, faults = infer_shapes(order, feed_shapes, strict)
+    scopes = Scopes(order)
     boxes: dict[Op, Box] = {}
     for node in order:
         if not (isinstance(node, VariableOp) and node.kind == "slot"):
             op_type = None if isinstance(node, Leaf) else node.op_type
-            boxes[node] = _box(node, op_type, shapes[node].strip("?"))
+            boxes[node] = _box(node, scopes, op_type, shapes[node].strip("?"))
+            if node in faults:
+                boxes[node].has_error = True
+                boxes[node].lines += textwrap.wrap(faults[node].partition(": ")[2], 40)
             inputs = node.inputs[1:] if isinstance(node, OptimizerOp) else node.value_inputs
             boxes[node].sources = [boxes[source] for source in inputs if source in boxes]
     return list(boxes.values())
 
 
 def plan_boxes(plan: Plan) -> list[Box]:
+    """A box for each step, feed and variable."""
+    scopes = Scopes(in_creation_order([node for step in plan.steps for node in step.nodes]))
     boxes: dict[Step | Value, Box] = {}
     first_reader: dict[Value, Box] = {}
 
@@ -61,12 +74,12 @@ def plan_boxes(plan: Plan) -> list[Box]:
         key = value.producer if value.producer in boxes else value.root
         assert key is not None
         if key not in boxes:
-            boxes[key] = _box(value.root.node, None, str(value.root.shape))
+            boxes[key] = _box(value.root.node, scopes, None, str(value.root.shape))
         return boxes[key]
 
     for step in (*plan.prepare, *plan.steps):
         shape = str(step.results[0].shape) if step.results and not writes_of(step) else ""
-        box = _box(subject(step), step.op_type, shape)
+        box = _box(subject(step), scopes, step.op_type, shape)
         box.lines += [f"+ {node.name}" for node in fused_nodes(step)]
         box.backends[step.backend] += 1
         details = box.tooltip, step.backend, step.implementation, step.fallback_reason
@@ -85,12 +98,14 @@ def plan_boxes(plan: Plan) -> list[Box]:
 def collapsed(boxes: Sequence[Box], depth: int, expand: Collection[Scope], unit: str) -> list[Box]:
     """Scopes stay open down to `depth`, and on the way to and inside each of `expand`."""
 
+    faulty = [box.scope for box in boxes if box.has_error]
+
     def is_open(scope: Scope) -> bool:
         related = (scope[: len(path)] == path[: len(scope)] for path in expand)
-        return len(scope) <= depth or any(related)
+        return len(scope) <= depth or any(related) or any(p[: len(scope)] == scope for p in faulty)
 
     groups: dict[tuple[str, Scope], Box] = {}
-    sizes: Counter[Box] = Counter()
+    contents: defaultdict[Box, Counter[str]] = defaultdict(Counter)
     shown: dict[Box, Box] = {}
     for box in boxes:
         prefixes = (box.scope[: n + 1] for n in range(len(box.scope)))
@@ -104,9 +119,13 @@ def collapsed(boxes: Sequence[Box], depth: int, expand: Collection[Scope], unit:
             groups[box.part, closed] = Box("scope", box.part, closed[:-1], [closed[-1]])
         group = shown[box] = groups[box.part, closed]
         group.backends += box.backends
-        sizes[group] += box.kind == "op"
-    for group, size in sizes.items():
-        group.lines.append(f"{size} {unit}{'' if size == 1 else 's'}")
+        contents[group].update([box.op_type.removesuffix("Op")] if box.op_type else [])
+    for group, counts in contents.items():
+        group.lines.append(f"{counts.total()} {unit}{'' if counts.total() == 1 else 's'}")
+        group.tooltip = ", ".join(f"{count} {op}" for op, count in counts.most_common())
+        if group.part == "forward":
+            main = [f"{count} {op}" for op, count in counts.most_common() if op != "Reorder"]
+            group.lines.append(", ".join(main[:2] + ["..."] * (len(main) > 2)))
     # Weights are read again by the gradient and the update; those edges would hide the rest.
     read = {source for box in boxes if box.part == "forward" for source in box.sources}
     for box in boxes:

@@ -2,12 +2,13 @@
 
 import itertools
 import os
-import shutil
-import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hetu_bn.debug.boxes import Box, Scope, collapsed, graph_boxes, plan_boxes
+import graphviz
+
+from hetu_bn.debug.blocks import READABLE, Scope
+from hetu_bn.debug.boxes import Box, collapsed, graph_boxes, plan_boxes
 from hetu_bn.debug.tables import FeedShapes
 from hetu_bn.errors import HetuError
 from hetu_bn.graph.node import Op
@@ -19,7 +20,6 @@ INSTALL = (
     "install it with `apt install graphviz`, `brew install graphviz` "
     "or `conda install -c conda-forge graphviz`"
 )
-_READABLE = 60  # boxes; beyond that, scopes collapse unless the caller gives a depth
 _LONGEST_LINE = 80
 _PARTS = {"forward": "#f3f7fc", "gradient": "#fdf5ee", "update": "#f3faf2"}
 _BACKENDS = {
@@ -30,20 +30,20 @@ _BACKENDS = {
     "cupy": "#c9b6e8",
 }
 _OTHER_BACKENDS = ("#f2a9c4", "#d9b99b", "#a5e3e6", "#c8c8c8")
-_ACROSS = 'color="#00000040" style=dashed constraint=false'  # an edge between two parts
+_ACROSS = {"color": "#00000040", "style": "dashed", "constraint": "false"}  # between two parts
 _SHAPES = {"op": "box", "scope": "box", "feed": "ellipse", "variable": "note"}
 
 
-def _quoted(*lines: str) -> str:
-    """A DOT string that shows these lines as they are. Graphviz reads both \\x and &x; in them."""
+def _label(*lines: str) -> str:
+    """Shows these lines as they are. Graphviz would read \\x, &x; and <x> in them."""
     shown = (printable(line) for line in lines if line)
     short = (s if len(s) <= _LONGEST_LINE else f"{s[: _LONGEST_LINE - 3]}..." for s in shown)
-    escaped = (s.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for s in short)
-    return '"' + "\\n".join(escaped) + '"'
+    text: str = graphviz.nohtml("\\n".join(graphviz.escape(s).replace("&", "&amp;") for s in short))
+    return text
 
 
-def _node(box: Box, colours: Mapping[str, str]) -> str:
-    style, fill = "filled", "white"
+def _look(box: Box, colours: Mapping[str, str]) -> dict[str, str]:
+    style, fill = "filled", "#ffb3b3" if box.has_error else "white"
     if len(box.backends) == 1:
         fill = colours[next(iter(box.backends))]
     elif box.backends:
@@ -51,41 +51,50 @@ def _node(box: Box, colours: Mapping[str, str]) -> str:
         *first, last = (name for name in colours if name in box.backends)
         shares = (f"{colours[n]};{box.backends[n] / box.backends.total():.4f}" for n in first)
         style, fill = "striped", ":".join([*shares, colours[last]])
-    return (
-        f"label={_quoted(*box.lines, box.shape)} tooltip={_quoted(box.tooltip or box.lines[0])} "
-        f'shape={_SHAPES[box.kind]} style={style} fillcolor="{fill}" '
-        f"{'penwidth=2 width=1.7' if box.kind == 'scope' else 'penwidth=0.8'}"
-    )
+    return {
+        "label": _label(*box.lines, box.shape),
+        "tooltip": _label(box.tooltip or box.lines[0]),
+        "shape": _SHAPES[box.kind],
+        "style": style,
+        "fillcolor": fill,
+        **({"penwidth": "2", "width": "1.7"} if box.kind == "scope" else {"penwidth": "0.8"}),
+    }
 
 
-def _clusters(nodes: Mapping[Box, str], level: int, numbers: Iterator[int]) -> Iterator[str]:
+def _add_boxes(
+    graph: graphviz.Digraph,
+    boxes: Mapping[Box, str],
+    colours: Mapping[str, str],
+    level: int = 0,
+) -> None:
+    """Adds the boxes under their ids, in a frame for each scope from this level on."""
     inner: dict[str, dict[Box, str]] = {}
-    for box, statement in nodes.items():
+    for box, box_id in boxes.items():
         if len(box.scope) == level:
-            yield statement
+            graph.node(box_id, **_look(box, colours))
         else:
-            inner.setdefault(box.scope[level], {})[box] = statement
+            inner.setdefault(box.scope[level], {})[box] = box_id
     for name, members in inner.items():
-        yield f"subgraph cluster_{next(numbers)} {{"
-        yield f'label={_quoted(name)} style="rounded,dashed" color="#777777"'
-        yield from _clusters(members, level + 1, numbers)
-        yield "}"
+        with graph.subgraph(name=f"cluster_{level}_{next(iter(members.values()))}") as frame:
+            frame.attr(label=_label(name), style="rounded,dashed", color="#777777")
+            _add_boxes(frame, members, colours, level + 1)
 
 
-def _edges(target: Box, ids: Mapping[Box, str], has_forward: bool) -> Iterator[str]:
-    for part in _PARTS:
+def _add_edges(graph: graphviz.Digraph, ids: Mapping[Box, str]) -> None:
+    has_forward = any(box.part == "forward" for box in ids)
+    for (target, target_id), part in itertools.product(ids.items(), _PARTS):
         sources = [ids[source] for source in target.sources if source.part == part]
-        if part == target.part == "gradient" and has_forward:
-            # Gradients climb back up, beside the forward nodes that they belong to.
-            yield from (f"{ids[target]} -> {source} [dir=back]" for source in sources)
-        elif part == target.part:
-            yield from (f"{source} -> {ids[target]}" for source in sources)
-        elif target.part == "update" and len(sources) > 3:
+        if part != target.part == "update" and len(sources) > 3:
             # One bold edge stands for those from all over that part.
             source = sources[-1 if part == "gradient" else 0]
-            yield f"{source} -> {ids[target]} [{_ACROSS} ltail=cluster_{part} penwidth=3]"
-        else:
-            yield from (f"{source} -> {ids[target]} [{_ACROSS}]" for source in sources)
+            graph.edge(source, target_id, ltail=f"cluster_{part}", penwidth="3", **_ACROSS)
+            continue
+        for source in sources:
+            if part == target.part == "gradient" and has_forward:
+                # Gradients climb back up, beside the forward nodes that they belong to.
+                graph.edge(target_id, source, dir="back")
+            else:
+                graph.edge(source, target_id, **({} if part == target.part else _ACROSS))
 
 
 def _shown(boxes: list[Box], depth: int | None, expand: Sequence[str], unit: str) -> list[Box]:
@@ -98,7 +107,7 @@ def _shown(boxes: list[Box], depth: int | None, expand: Sequence[str], unit: str
         opened += matches
     if depth is None:
         depth = max(map(len, scopes), default=0)
-        while depth and len(collapsed(boxes, depth, (), unit)) > _READABLE:
+        while depth and len(collapsed(boxes, depth, (), unit)) > READABLE:
             depth -= 1
     return collapsed(boxes, integer("depth", depth, 0), opened, unit)
 
@@ -109,43 +118,39 @@ def to_dot(
     depth: int | None = None,
     expand: Sequence[str] = (),
     feed_shapes: FeedShapes | None = None,
+    strict: bool = True,
 ) -> str:
-    """The picture in Graphviz's language.
+    """The picture that `draw` would render, as text in Graphviz's DOT language.
 
-    Name scopes deeper than `depth` collapse into one box each, except those in `expand` (paths
-    such as "stage1/block2"). By default as many levels stay open as leaves the picture readable.
+    It takes `draw`'s keywords, and works without the Graphviz program.
     """
     if isinstance(nodes_or_plan, Plan):
         boxes = _shown(plan_boxes(nodes_or_plan), depth, expand, "step")
     else:
-        boxes = _shown(graph_boxes(nodes_or_plan, feed_shapes), depth, expand, "node")
+        boxes = _shown(graph_boxes(nodes_or_plan, feed_shapes, strict), depth, expand, "node")
     spare = itertools.cycle(_OTHER_BACKENDS)
     used = sorted({name for box in boxes for name in box.backends})
     colours = {name: _BACKENDS.get(name) or next(spare) for name in used}
     ids = {box: f"n{index}" for index, box in enumerate(boxes)}
-    parts, numbers = {box.part for box in boxes}, itertools.count()
-    font = 'fontname="Helvetica" fontsize=11'
-    lines = [
-        "digraph hetu_bn {",
-        f"graph [{font} compound=true newrank=true nodesep=0.25 ranksep=0.28 labeljust=l]",
-        f'node [{font} color="#888888" height=0.3 margin="0.1,0.05"]',
-        "edge [arrowsize=0.6]",
-    ]
+    font = {"fontname": "Helvetica", "fontsize": "11"}
+    graph = graphviz.Digraph("hetu_bn", edge_attr={"arrowsize": "0.6"})
+    graph.attr(
+        compound="true", newrank="true", nodesep="0.25", ranksep="0.28", labeljust="l", **font
+    )
+    graph.attr("node", color="#888888", height="0.3", margin="0.1,0.05", **font)
     for part, background in _PARTS.items():
-        if members := {b: f"{ids[b]} [{_node(b, colours)}]" for b in boxes if b.part == part}:
-            lines.append(f"subgraph cluster_{part} {{")
-            lines.append(f'label="{part}" style=filled color="#cccccc" fillcolor="{background}"')
-            lines += [*_clusters(members, 0, numbers), "}"]
-    lines += [edge for box in boxes for edge in _edges(box, ids, "forward" in parts)]
+        if members := {box: ids[box] for box in boxes if box.part == part}:
+            with graph.subgraph(name=f"cluster_{part}") as frame:
+                frame.attr(label=part, style="filled", color="#cccccc", fillcolor=background)
+                _add_boxes(frame, members, colours)
+    _add_edges(graph, ids)
     if colours:
-        lines += ["subgraph cluster_legend {", 'label="back ends" color="#cccccc"']
-        for index, (name, colour) in enumerate(colours.items()):
-            lines.append(
-                f'k{index} [label={_quoted(name)} shape=box style=filled color="{colour}"]'
-            )
-        lines += [f"k{index} -> k{index + 1} [style=invis]" for index in range(len(colours) - 1)]
-        lines.append("}")
-    return "\n".join([*lines, "}"]) + "\n"
+        with graph.subgraph(name="cluster_legend", edge_attr={"style": "invis"}) as legend:
+            legend.attr(label="back ends", color="#cccccc")
+            for index, (name, colour) in enumerate(colours.items()):
+                legend.node(f"k{index}", _label(name), shape="box", style="filled", color=colour)
+            legend.edges(itertools.pairwise(f"k{index}" for index in range(len(colours))))
+    return str(graph.source)
 
 
 class Picture:
@@ -168,17 +173,31 @@ def draw(
     depth: int | None = None,
     expand: Sequence[str] = (),
     feed_shapes: FeedShapes | None = None,
+    strict: bool = True,
 ) -> Picture:
-    """Renders `to_dot`'s picture, and writes it to `path` (.svg or .png) if one is given."""
+    """Draws a graph or a plan with Graphviz, and returns a picture that a notebook shows.
+
+    A name scope can collapse into one box. Where a scope holds many nodes, or there are no scopes,
+    repeated blocks are found and treated as scopes: "block3", or "blocks1-4" for a run of them.
+
+    Args:
+        nodes_or_plan: One node, several, or the result of `Executor.plan`.
+        path: A file to write, which ends in .svg or .png.
+        depth: How many levels of scopes stay open. By default, as many as fit in 60 boxes.
+        expand: Scopes to open whatever the depth, such as "stage1/block2".
+        feed_shapes: For nodes, a shape for each placeholder.
+        strict: Whether shapes that do not fit raise `ShapeError`. If False, that node is red.
+    """
     kind = "svg" if path is None else Path(path).suffix[1:].lower()
     if kind not in ("svg", "png"):
         raise bad_argument("path", "a file name that ends in .svg or .png", path)
-    text = to_dot(nodes_or_plan, depth=depth, expand=expand, feed_shapes=feed_shapes)
-    if (program := shutil.which("dot")) is None:
-        raise HetuError(f"Graphviz is not installed (no `dot` on the PATH); {INSTALL}")
-    done = subprocess.run([program, f"-T{kind}"], input=text.encode(), capture_output=True)
-    if done.returncode:
-        raise HetuError(f"Graphviz failed: {done.stderr.decode(errors='replace').strip()}")
+    text = to_dot(nodes_or_plan, depth=depth, expand=expand, feed_shapes=feed_shapes, strict=strict)
+    try:
+        data = graphviz.pipe("dot", kind, text.encode(), quiet=True)
+    except graphviz.ExecutableNotFound:
+        raise HetuError(f"Graphviz is not installed (no `dot` on the PATH); {INSTALL}") from None
+    except graphviz.CalledProcessError as error:
+        raise HetuError(f"Graphviz failed: {error.stderr.decode(errors='replace')}") from None
     if path is not None:
-        Path(path).write_bytes(done.stdout)
-    return Picture(kind, done.stdout)
+        Path(path).write_bytes(data)
+    return Picture(kind, data)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from hetu_bn.errors import ShapeError
+from hetu_bn.errors import GraphError, ShapeError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, is_known
@@ -22,27 +22,42 @@ def in_creation_order(nodes: Op | Sequence[Op]) -> list[Op]:
     return sorted(topo_sort(as_nodes(nodes, "nodes")), key=lambda node: node.id)
 
 
-def infer_shapes(order: Sequence[Op], feed_shapes: FeedShapes | None) -> dict[Op, str]:
-    """Each node's shape as text: "?" where it takes a feed to tell."""
+def _output_shapes(node: Op, shapes: Mapping[Op, tuple[Shape, ...]]) -> tuple[Shape, ...] | None:
+    if (isinstance(node, Leaf) and not node.inputs) or not all(n in shapes for n in node.inputs):
+        return node.static_shapes
+    inputs = [(shapes[source] or ((),))[0] for source in node.inputs]
+    if node.output_index:
+        inputs[0] = shapes[node.inputs[0]][node.output_index]
+    # Only the built-in shape rules are written to cope with free axes.
+    if isinstance(node, Builtin) or all(map(is_known, inputs)):
+        return tuple(map(tuple, node.checked_shapes(inputs)))
+    return None
+
+
+def infer_shapes(
+    order: Sequence[Op], feed_shapes: FeedShapes | None, strict: bool = True
+) -> tuple[dict[Op, str], dict[Op, str]]:
+    """Each node's shape as text ("?" if unknown), and the message of each that has a fault."""
     shapes: dict[Op, tuple[Shape, ...]] = {}
-    for node, given in require_slots({} if feed_shapes is None else feed_shapes).items():
-        shape = as_shape(given, free_axes=True)
-        if node.static_shapes and node.static_shapes[0] != shape:
-            raise node.error(ShapeError, f"expected shape {node.static_shape}, got {shape}")
-        shapes[node] = (shape,)
+    faults: dict[Op, str] = {}
+    given = require_slots({} if feed_shapes is None else feed_shapes)
+    fed = {node: as_shape(shape, free_axes=True) for node, shape in given.items()}
     for node in order:
-        if node in shapes:
-            continue
-        if (node.inputs or not isinstance(node, Leaf)) and all(n in shapes for n in node.inputs):
-            inputs = [(shapes[source] or ((),))[0] for source in node.inputs]
-            if node.output_index:
-                inputs[0] = shapes[node.inputs[0]][node.output_index]
-            # Only the built-in shape rules are written to cope with free axes.
-            if isinstance(node, Builtin) or all(map(is_known, inputs)):
-                shapes[node] = tuple(map(tuple, node.checked_shapes(inputs)))
-        elif node.static_shapes is not None:
-            shapes[node] = node.static_shapes
-    return {n: "" if not n.dtypes else str(shapes[n][0]) if n in shapes else "?" for n in order}
+        try:
+            found = (fed[node],) if node in fed else _output_shapes(node, shapes)
+            if node in fed and node.static_shapes and node.static_shapes[0] != fed[node]:
+                raise node.error(ShapeError, f"expected shape {node.static_shape}, got {fed[node]}")
+        # A user's shape rule may fail in any of these ways.
+        except (ValueError, AssertionError, TypeError, IndexError) as error:
+            if strict:
+                raise
+            is_ours = isinstance(error, GraphError)
+            faults[node] = str(error).split("\n")[0] if is_ours else f"{node.name}: {error!r}"
+        else:
+            if found is not None:
+                shapes[node] = found
+    texts = {n: "" if not n.dtypes else str(shapes[n][0]) if n in shapes else "?" for n in order}
+    return texts | dict.fromkeys(faults, "ERROR"), faults
 
 
 def _attributes(attributes: Mapping[str, object]) -> Iterator[str]:
@@ -56,10 +71,27 @@ def _attributes(attributes: Mapping[str, object]) -> Iterator[str]:
             yield f"{key}={value}"
 
 
-def summary(nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None = None) -> Table:
-    """A row for each node that these depend on. `feed_shapes` fills in shapes that are open."""
+def summary(
+    nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None = None, *, strict: bool = True
+) -> Table:
+    """A table of these nodes and all that they depend on, in the order they were defined.
+
+    Args:
+        nodes: One node or several.
+        feed_shapes: A shape for each placeholder; it fills in the shapes that would show as "?".
+        strict: Whether shapes that do not fit raise `ShapeError`. If False, the table shows the
+            shapes up to the fault, marks the node with "ERROR", and gives the error below.
+
+    >>> import hetu_bn as ht
+    >>> x = ht.placeholder_op("x")
+    >>> y = ht.matmul_op(x, ht.init.ones((4, 5)))
+    >>> "(3, 5)" in ht.debug.summary(y, {x: (3, 4)})
+    True
+    >>> "ERROR" in ht.debug.summary(y, {x: (3, 7)}, strict=False)
+    True
+    """
     order = in_creation_order(nodes)
-    shapes = infer_shapes(order, feed_shapes)
+    shapes, faults = infer_shapes(order, feed_shapes, strict)
     counts: dict[Op, int] = {v: math.prod(known_shape(v) or ()) for v in parameters(order)}
     rows = []
     for node in order:
@@ -81,5 +113,8 @@ def summary(nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None = None) -> 
         )
     header = ["name", "op", "shape", "dtype", "parameters", "scope", "inputs", "attributes"]
     note = f"{len(order)} nodes, {sum(counts.values()):,} trainable parameters"
+    errors = [
+        line for n, text in faults.items() for line in f"ERROR {text}\n  {n.origin}".split("\n")
+    ]
     optional = ["attributes", "dtype", "scope", "inputs", "parameters"]
-    return Table.of(header, rows, ["parameters"], [note], optional)
+    return Table.of(header, rows, ["parameters"], [*errors, note], optional)

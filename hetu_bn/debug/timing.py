@@ -6,17 +6,18 @@ import os
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hetu_bn.devices import Call, open_device
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Step
+from hetu_bn.ir import Step, Value
 from hetu_bn.ops.arguments import integer
 from hetu_bn.placement import HOST, Context
 from hetu_bn.planner.fallbacks import flops
+from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.table import Table, fused_nodes, subject
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.replay import keep_original
@@ -37,17 +38,24 @@ class Timing:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
+    """What `profile` returns. Print it for a table of the steps, and one of the op types."""
+
     steps: list[Timing]  # in the order they ran
     op_types: list[Timing]  # slowest first
     _events: list[dict[str, Any]]
 
     @property
     def seconds(self) -> float:
+        """The time of all steps of one run."""
         return sum(step.seconds for step in self.steps)
 
-    def write_trace(self, path: str | os.PathLike[str]) -> None:
-        """Every timed run in Chrome's trace event format, which Perfetto opens."""
-        trace = {"traceEvents": self._events, "displayTimeUnit": "ms"}
+    def write_trace(self, path: str | os.PathLike[str], *, memory: bool = False) -> None:
+        """Writes every timed run in Chrome's trace event format, which Perfetto opens.
+
+        With `memory`, each device gets a track of the bytes that are in use during each step.
+        """
+        events = [event for event in self._events if memory or event["ph"] == "X"]
+        trace = {"traceEvents": events, "displayTimeUnit": "ms"}
         Path(path).write_text(json.dumps(trace), encoding="utf-8")
 
     def __repr__(self) -> str:
@@ -98,7 +106,27 @@ class _Clock:
         self.spans.append((step, start, time.perf_counter()))
 
 
-def _event(step: Step, start: float, end: float) -> dict[str, Any]:
+def _bytes_in_use(plan: Plan) -> dict[Step, dict[Context, int]]:
+    """During each step: its scratch space, and the values computed so far that are still needed."""
+    last_use = {v.root: step for step in plan.steps for v in (*step.results, *step.inputs)}
+    kept = {value.root for value in plan.kept_values()}
+    live: list[Value] = []
+    usage = {}
+    for step in plan.steps:
+        live += [value for value in step.results if value.base is None and value.nbytes]
+        during = [*live, *filter(None, [step.scratch])]
+        # An output that overwrites an input lies at the same offset.
+        places = {(v.device, v.offset if v.home == "arena" else v): v.nbytes for v in during}
+        usage[step] = dict.fromkeys(plan.arena_bytes, 0)
+        for (device, _), nbytes in places.items():
+            usage[step][device] = usage[step].get(device, 0) + nbytes
+        live = [value for value in live if value in kept or last_use[value] is not step]
+    return usage
+
+
+def _events(
+    step: Step, start: float, end: float, memory: Mapping[Context, int]
+) -> Iterator[dict[str, Any]]:
     details = {
         "op": step.op_type,
         "back end": step.backend,
@@ -107,7 +135,10 @@ def _event(step: Step, start: float, end: float) -> dict[str, Any]:
         "origin": str(subject(step).origin),
     }
     times = {"ph": "X", "ts": start * 1e6, "dur": (end - start) * 1e6, "pid": 1, "tid": 1}
-    return {"name": subject(step).name, "cat": step.op.origin.part, **times, "args": details}
+    yield {"name": subject(step).name, "cat": step.op.origin.part, **times, "args": details}
+    for device, nbytes in memory.items():
+        counter = {"ph": "C", "ts": start * 1e6, "pid": 1, "args": {"bytes": nbytes}}
+        yield {"name": f"memory on {device}", **counter}
 
 
 def profile(
@@ -118,10 +149,20 @@ def profile(
     runs: int = 5,
     inference: bool | None = None,
 ) -> Profile:
-    """Each step's median time over `runs` runs, after one to warm up. No state changes."""
+    """Times each step of a run. It changes no variable, random state or loader position.
+
+    `name`, `feed_dict` and `inference` are those of `Executor.run`. A step's time is its median
+    over `runs` runs, after one to warm up.
+
+    >>> import hetu_bn as ht
+    >>> y = ht.matmul_op(ht.init.ones((8, 8)), ht.placeholder_op("x"))
+    >>> profile = ht.debug.profile(ht.Executor([y]), feed_dict={y.inputs[1]: [[1]] * 8})
+    >>> sum(step.flops for step in profile.steps)
+    128
+    """
     runs, clock = integer("runs", runs, 1), _Clock()
     with executor._store.lock:
-        executor._run(name, None, feed_dict, inference, clock, commit=False)
+        plan, _ = executor._run(name, None, feed_dict, inference, clock, commit=False)
         clock.spans.clear()
         for _ in range(runs):
             executor._run(name, None, feed_dict, inference, clock, commit=False)
@@ -142,8 +183,14 @@ def profile(
         by_type[step.op_type].append(step)
     kinds = [timing(op_type, steps) for op_type, steps in by_type.items()]
     first = clock.spans[0][1] if clock.spans else 0.0
+    memory = _bytes_in_use(plan)
+    events = [
+        event
+        for step, start, end in clock.spans
+        for event in _events(step, start - first, end - first, memory.get(step, {}))
+    ]
     return Profile(
         [timing(subject(step).name, [step]) for step in seconds],
         sorted(kinds, key=lambda kind: -kind.seconds),
-        [_event(step, start - first, end - first) for step, start, end in clock.spans],
+        events,
     )
