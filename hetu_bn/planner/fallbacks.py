@@ -3,9 +3,9 @@
 import math
 import warnings
 
-import numpy as np
-
+from hetu_bn.dtypes import FLOAT64, FLOATS
 from hetu_bn.errors import BackendWarning
+from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import PlaceholderOp, VariableOp
 from hetu_bn.ir import Options, Step
@@ -64,13 +64,11 @@ def _work(step: Step) -> int:
     return _WORK_PER_VALUE * _largest(step) if _is_norm_or_pooling(step) else flops(step)
 
 
-def _source_of_type(step: Step) -> str:
-    """Names the variable or feed that made this step float64: often a single one, by mistake."""
-    leaves = [n for n in topo_sort([step.op]) if isinstance(n, VariableOp | PlaceholderOp)]
-    wide = [node for node in leaves if node.dtype == np.float64]
-    if not wide or step.outputs[0].dtype != np.float64:
-        return ""
-    return f"\nIts type comes from {wide[0].name!r}, which is float64,\n  {wide[0].origin}"
+def _float_sources(steps: list[Step]) -> list[Op]:
+    """The floating-point variables and feeds that these steps' layers compute from."""
+    forward = [step.op for step in steps if step.op.origin.part == "forward"]
+    order = topo_sort(forward or [step.op for step in steps])
+    return [n for n in order if isinstance(n, VariableOp | PlaceholderOp) and n.dtype in FLOATS]
 
 
 def warn_about_fallbacks(steps: list[Step]) -> None:
@@ -86,14 +84,17 @@ def warn_about_fallbacks(steps: list[Step]) -> None:
     ids = {step.op.id for step in slow}
     if sum(map(_work, slow)) < _HEAVY or not _warned.isdisjoint(ids):
         return
+    sources = _float_sources(slow)
+    wide = [node for node in sources if node.dtype == FLOAT64]
+    if wide and len(wide) == len(sources):  # float64 throughout is a choice, not a slip
+        return
     worst = max(slow, key=_work)
     others = f" and {len(slow) - 1} more step{'s' * (len(slow) > 2)}" if slow[1:] else ""
-    origin = worst.op.origin
     message = (
         f"{worst.op.name}{others} will run on NumPy, which is slower "
         f"({'; '.join(_refusals(worst))}). print(executor.plan()) lists the fallbacks."
     )
-    warnings.warn_explicit(
-        message + _source_of_type(worst), BackendWarning, origin.file, origin.line
-    )
+    if wide:
+        message += f"\nThe type comes from {wide[0].name!r}, which is float64,\n  {wide[0].origin}"
+    warnings.warn_explicit(message, BackendWarning, worst.op.origin.file, worst.op.origin.line)
     _warned.update(ids)

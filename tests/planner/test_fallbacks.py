@@ -37,6 +37,12 @@ def test_fast_light_or_chosen_work_gets_no_warning(dtype, size, backends):
     assert used == {"onednn" if dtype == np.float32 else "numpy"}
 
 
+@pytest.mark.filterwarnings("error")
+def test_float64_throughout_gets_a_footnote_but_no_warning():
+    x, w = (ht.placeholder_op(name, dtype=np.float64, shape=(512, 512)) for name in "xw")
+    assert "float64 is not supported" in str(ht.Executor([x @ w]).plan())
+
+
 def test_the_table_shows_only_fallbacks_that_cost_something():
     def plan(dtype):
         x, groups = network(dtype)
