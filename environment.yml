@@ -12,5 +12,4 @@ dependencies:
   - tabulate>=0.9
   - wcwidth
   - python-graphviz>=0.20
-  - pooch>=1.8
   - onednn=*=omp*
