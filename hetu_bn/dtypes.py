@@ -1,7 +1,8 @@
 """Element types, and the aliases that the whole package shares."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -77,12 +78,25 @@ def widened(dtype: DType) -> DType:
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
 
+@contextmanager
+def conversion_of(value: object) -> Iterator[None]:
+    """Turns whatever another library raises about `value` into a ValueError that quotes it."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        found = f"{type(value).__name__} ({type(error).__name__}: {error})"
+        raise ValueError(f"expected an array of numbers, got {found}") from error
+
+
 def as_numbers(value: object) -> Array:
     """`value` as a host array of real numbers; ValueError if it is anything else."""
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"expected an array of numbers, got {type(value).__name__}") from error
+    if type(value) is np.ndarray:
+        array = value
+    else:
+        with conversion_of(value):
+            array = np.asarray(value)
     if not is_number(array.dtype):
         found = f"{type(value).__name__} with elements of type {array.dtype}"
         raise ValueError(f"expected an array of real numbers, got {found}")

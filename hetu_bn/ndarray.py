@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.devices import open_device
+from hetu_bn.devices import ForeignArray, open_device
 from hetu_bn.dtypes import Array, DType, as_dtype
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.variables import as_shape
@@ -37,24 +37,46 @@ def as_result(host_array: Array) -> Array:
 
 
 class NDArray:
+    """An array on a device, as `Executor.run`, `ht.array` and `ht.empty` return it.
+
+    It can be fed to a run, assigned to (`a[:] = values`), and read by NumPy. On the CPU and the
+    GPU, other libraries can share its memory through DLPack. One with a single element converts
+    to a number and formats as one. Reading waits for the device.
+
+    Attributes:
+        ctx: The device that holds it.
+
+    Example:
+        >>> loss = ht.array([0.25], ht.cpu())
+        >>> f"{loss:.1e}", loss.item(), loss.asnumpy().shape
+        ('2.5e-01', 0.25, (1,))
+    """
+
     def __init__(self, data: Any, ctx: Context) -> None:
         self._data = data
         self.ctx = ctx
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return tuple(self._data.shape)
 
     @property
     def dtype(self) -> DType:
+        """The NumPy type of the elements."""
         dtype: DType = self._data.dtype
         return dtype
 
     def asnumpy(self) -> Array:
-        """A copy on the host."""
+        """Returns a NumPy copy."""
         return as_result(open_device(self.ctx).to_host(self._data))
 
+    def item(self) -> Any:
+        """Returns the only element as a Python number."""
+        return self.asnumpy().item()
+
     def copyto(self, target: "NDArray | Context") -> "NDArray":
+        """Copies this into an NDArray of the same shape, or to a device. Returns the copy."""
         if not isinstance(target, NDArray):
             return array(self, target, self.dtype)
         if target.shape != self.shape:
@@ -62,24 +84,43 @@ class NDArray:
         target[:] = self
         return target
 
+    def __getitem__(self, index: Any) -> Any:
+        """Returns a NumPy copy of these elements."""
+        return np.asarray(self)[index].copy()
+
     def __setitem__(self, index: Any, value: object) -> None:
-        whole = isinstance(index, slice) and index == slice(None)
-        with open_device(self.ctx).current():
-            self._data[... if whole else index] = accept(value, self.ctx, self.dtype)
+        if isinstance(index, slice) and index == slice(None):
+            index = ...
+        device = open_device(self.ctx)
+        if isinstance(self._data, ForeignArray):  # such a device copies only whole arrays
+            values = device.to_host(self._data)
+            values[index] = accept(value, HOST, self.dtype)
+            device.from_host(self._data, values)
+            return
+        with device.current():
+            self._data[index] = accept(value, self.ctx, self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if not is_gpu_ctx(self.ctx):
+        if self.ctx.kind == "cpu":
             return np.array(self._data, dtype, copy=copy)
         if copy is False:
             raise ValueError(f"an array on {self.ctx} cannot be read without a copy")
         return np.asarray(self.asnumpy(), dtype)
 
+    def _shareable(self) -> Any:
+        if isinstance(self._data, ForeignArray):
+            raise BufferError(f"an array on {self.ctx} cannot be shared; use asnumpy()")
+        return self._data
+
     def __dlpack__(self, **options: Any) -> Any:
         with open_device(self.ctx).current():
-            return self._data.__dlpack__(**options)
+            return self._shareable().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self._data.__dlpack_device__()
+        return self._shareable().__dlpack_device__()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.asnumpy(), spec) if spec else str(self)
 
     def __float__(self) -> float:
         return float(self.asnumpy().item())
@@ -98,6 +139,17 @@ def accept(value: object, ctx: Context, dtype: DType) -> Any:
 
 
 def array(arr: object, ctx: Ctx, dtype: Any = np.float32) -> NDArray:
+    """Copies numbers to a device.
+
+    Args:
+        arr: Nested lists, an NDArray, or an array of NumPy or of a library that has DLPack.
+        ctx: The device, such as `ht.gpu(0)`. None means the CPU.
+        dtype: The type to convert to. It is float32 unless given, whatever the type of `arr`.
+
+    Example:
+        >>> ht.array([[1, 2, 3]], ht.cpu()).shape
+        (1, 3)
+    """
     where = as_context(ctx or HOST)
     source = accept(arr, where, as_dtype(dtype))
     result = empty(source.shape, where, dtype)
@@ -106,6 +158,6 @@ def array(arr: object, ctx: Ctx, dtype: Any = np.float32) -> NDArray:
 
 
 def empty(shape: Shape, ctx: Ctx = HOST, dtype: Any = np.float32) -> NDArray:
-    where, sizes, element = as_context(ctx or HOST), as_shape(shape), as_dtype(dtype)
-    buffer = open_device(where).allocate(int(np.prod(sizes)) * element.itemsize)
-    return NDArray(buffer.view(element).reshape(sizes), where)
+    """Allocates an array of this shape and type on the device `ctx`, without setting its values."""
+    where = as_context(ctx or HOST)
+    return NDArray(open_device(where).empty(as_shape(shape), as_dtype(dtype)), where)

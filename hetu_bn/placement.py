@@ -8,9 +8,13 @@ from dataclasses import dataclass
 
 from hetu_bn.errors import DeviceError
 
+KINDS = {"cpu", "gpu"}  # `register_device` adds to these
+
 
 @dataclass(frozen=True)
 class Context:
+    """A device's name, such as `gpu:0`: its kind, and its number among those of that kind."""
+
     kind: str
     device_id: int = 0
 
@@ -27,10 +31,16 @@ _current: ContextVar[Context | None] = ContextVar("device", default=None)
 
 
 def cpu(dev_id: int = 0) -> Context:
+    """Names the CPU, for use as a `ctx` argument. Every `dev_id` means the same memory."""
     return Context("cpu", dev_id)
 
 
 def gpu(dev_id: int = 0) -> Context:
+    """Names the NVIDIA GPU with this number, for use as a `ctx` argument.
+
+    The text "gpu:0" means the same as `gpu(0)`. If there is no such GPU, the executor or array
+    that first uses it raises `DeviceError`.
+    """
     return Context("gpu", dev_id)
 
 
@@ -38,15 +48,20 @@ HOST = cpu()
 
 
 def is_gpu_ctx(ctx: Ctx) -> bool:
+    """Whether `ctx` names an NVIDIA GPU. False for None."""
     return ctx is not None and as_context(ctx).kind == "gpu"
 
 
 def as_context(ctx: object) -> Context:
     if isinstance(ctx, Context):
         return ctx
-    if isinstance(ctx, str) and (match := re.fullmatch(r"(cpu|gpu)(?::(\d+))?", ctx.lower())):
+    match = re.fullmatch(r"(\w+)(?::(\d+))?", ctx.lower()) if isinstance(ctx, str) else None
+    if match and match[1] in KINDS:
         return Context(match[1], int(match[2] or 0))
-    raise DeviceError(f"ctx must be ht.cpu(), ht.gpu(0) or text such as 'gpu:0', got {ctx!r}")
+    problem = f"ctx must be ht.cpu(), ht.gpu(0) or text such as 'gpu:0', got {ctx!r}"
+    if match:
+        problem += f"; the kinds of device are {', '.join(sorted(KINDS))}"
+    raise DeviceError(problem)
 
 
 def device_of(ctx: Context) -> Context:
@@ -55,12 +70,20 @@ def device_of(ctx: Context) -> Context:
 
 
 def get_current_context() -> Context | None:
+    """The device of the innermost `with ht.context(...)` block, or None outside any."""
     return _current.get()
 
 
 @contextmanager
 def context(ctx: Ctx) -> Iterator[Context | None]:
-    """Nodes and executors made inside default to this device."""
+    """Nodes and executors made inside default to this device.
+
+    Example:
+        >>> with ht.context("cpu:0"):
+        ...     x = ht.placeholder_op("x")
+        >>> x.ctx
+        cpu:0
+    """
     token = _current.set(None if ctx is None else as_context(ctx))
     try:
         yield _current.get()

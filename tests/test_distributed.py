@@ -118,7 +118,7 @@ def test_outside_a_job_there_are_no_ranks_and_sync_changes_nothing():
         ({"comm_mode": "ring"}, ht.GraphError, 'comm_mode must be "AllReduce"'),
         ({"dist_strategy": "allreduce"}, ht.GraphTypeError, "ht.dist.DataParallel"),
         ({"pipeline": "gpipe"}, ht.UnsupportedError, "pipeline parallelism"),
-        ({"cstable_policy": "LRU"}, ht.UnsupportedError, "parameter server"),
+        ({"use_sparse_pull": True}, ht.UnsupportedError, "parameter server"),
         ({"num_thread": None}, TypeError, "unexpected keyword argument 'num_thread'"),
     ],
 )

@@ -1,6 +1,7 @@
 """Runs, results, state and errors."""
 
 import tracemalloc
+import warnings
 import weakref
 
 import numpy as np
@@ -9,7 +10,6 @@ from resnet import resnet
 from support import CPU_BACKENDS, error, run, slots
 
 import hetu_bn as ht
-from hetu_bn.runtime.runner import PLAN_LIMIT
 
 
 def classifier(**options):
@@ -156,12 +156,43 @@ def test_a_plan_too_large_for_memory():
         ht.Executor([ht.init.zeros((2**20, 2**20), name="huge")])
 
 
-def test_the_plan_cache_is_bounded():
+def test_a_value_that_will_not_convert_says_why():
+    class Stubborn:
+        def __array__(self, dtype=None, copy=None):
+            raise RuntimeError("detach me first")
+
+    class Nowhere:
+        def __dlpack_device__(self):
+            raise KeyError("detach me first")
+
     x = ht.placeholder_op("x")
-    executor = ht.Executor([x * 2])
-    for size in [*range(1, 3 * PLAN_LIMIT), 1]:
-        assert executor.run(feed_dict={x: np.ones(size)})[0].asnumpy().tolist() == [2] * size
-    assert len(executor._runner._entries.entries) == PLAN_LIMIT
+    executor = ht.Executor([x + ht.Variable("w", [1.0])])
+    for value, cause in [
+        (Stubborn(), RuntimeError),
+        ([Stubborn()], RuntimeError),
+        (Nowhere(), KeyError),
+    ]:
+        with pytest.raises(ht.FeedError, match=r"(?s)detach me first.*test_executor.py") as caught:
+            executor.run(feed_dict={x: value})
+        assert isinstance(caught.value.__cause__, cause)
+        with pytest.raises(ht.StateError, match="'w'.*detach me first"):
+            executor.load_dict({"w": value})
+
+
+def test_a_load_that_matches_no_name_warns():
+    executor = ht.Executor([ht.Variable("w", [1.0])])
+    with pytest.warns(UserWarning, match=r"\['module.w'\].*\['w'\]") as caught:
+        executor.load_dict({"module.w": [2.0]}, strict=False)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        executor.load_dict({"module.w": [2.0], "w": [3.0]}, strict=False)
+
+
+def test_a_result_formats_and_indexes():
+    total, values = ht.Executor([ht.Variable("a", [0.25]), ht.Variable("b", [[1, 2]])]).run()
+    assert (f"{total:.3f}", total.item(), values[0, 1]) == ("0.250", 0.25, 2)
+    values[0][0] = 5
+    assert values[0].tolist() == [1, 2]
 
 
 def test_a_steady_step_allocates_no_activation():

@@ -86,3 +86,29 @@ def test_a_feature_that_we_lack_says_so(module, name, feature):
 def test_a_misspelling_is_not_taken_for_a_missing_feature():
     with pytest.raises(AttributeError, match="has no attribute 'rellu_op'"):
         _ = ht.rellu_op
+
+
+def test_a_subexecutor_sets_the_mode_of_its_name():
+    x = ht.placeholder_op("x")
+    y = ht.batch_normalization_op(x, None, None, eps=1e-12)
+    executor, feeds = ht.Executor({"a": [y], "b": [y, *ht.gradients(y, [x])]}), {x: [[1], [5]]}
+    assert [each.inference for each in executor.subexecutor.values()] == [True, False]
+    assert executor.run("a", None, feeds, True)[0].ravel().tolist() == [1, 5]
+    executor.subexecutor["a"].inference, executor.subexecutor["b"].inference = False, True
+    assert executor.run("b", None, feeds, True)[0].ravel().tolist() == [1, 5]
+    assert executor.run("a", None, feeds, True, True)[0].ravel().tolist() == [1, 5]
+    assert executor.run("a", None, feeds, True)[0].ravel().tolist() == [-1, 1]
+    assert executor.plan("a", {x: (3, 1)}).training
+    executor.subexecutor["a"].inference = None
+    assert not executor.plan("a", {x: (3, 1)}).training
+
+
+def test_keywords_that_scripts_always_pass_do_nothing(tmp_path):
+    keywords = {
+        "bsp": -1,
+        "cstable_policy": "LRU",
+        "cache_bound": 100,
+        "log_path": tmp_path / "log",
+    }
+    assert float(ht.Executor([ht.Variable("w", [2.0])], **keywords).run()[0]) == 2
+    assert not list(tmp_path.iterdir())

@@ -8,7 +8,8 @@ ROOT = Path(__file__).parents[1]
 # A module may import those in its own row and the rows above. Unlisted ones come last.
 LAYERS = [
     {"kernels"},
-    {"errors", "dtypes", "placement"},
+    {"errors", "dtypes", "placement", "files"},
+    {"checkpoint"},
     {"graph"},
     {"ops"},
     {"devices", "ndarray", "ir", "random", "dataloader"},
@@ -23,6 +24,9 @@ def imports(package):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from ((path.relative_to(ROOT), alias.name) for alias in node.names)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+                if isinstance(node.args[0], ast.Constant):
+                    yield path.relative_to(ROOT), node.args[0].value
             elif isinstance(node, ast.ImportFrom):
                 assert node.level == 0, f"{path} has a relative import"
                 yield from ((path.relative_to(ROOT), f"{node.module}.{a.name}") for a in node.names)

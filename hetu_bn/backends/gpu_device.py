@@ -2,10 +2,8 @@
 
 import collections
 import contextlib
-import functools
 import itertools
 import math
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from gpu_links import cuda
-from hetu_bn.devices import Call, Device, Host, Reader, open_device
-from hetu_bn.dtypes import Array, DType, is_number
+from hetu_bn.devices import Call, Device, Host, NumPyStyleDriver, Reader, open_device
+from hetu_bn.dtypes import Array, DType, conversion_of, is_number
 from hetu_bn.errors import DeviceError, OutOfMemoryError
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.placement import gpu
@@ -38,19 +36,6 @@ def open_gpu(device_id: int) -> Device:
         found = ", ".join(f"gpu:{index}" for index in range(count)) or "no GPU"
         raise DeviceError(f"there is no {name}: this process can see {found}")
     return Gpu(device_id, alone=count == 1)
-
-
-def _as_device_array(value: object) -> Any:
-    try:
-        return cuda.as_device_array(value)
-    except (BufferError, ImportError, RuntimeError, TypeError) as error:
-        raise ValueError(f"this {type(value).__name__} cannot be read: {error}") from error
-
-
-def download(value: object) -> Array:
-    """A host copy of any library's array on any GPU."""
-    array = _as_device_array(value)
-    return open_device(gpu(array.device.id)).to_host(array)
 
 
 class _Download:
@@ -78,14 +63,16 @@ class _Checks(threading.local):
         self.waiting: list[_Download] = []
 
 
-class Gpu:
+class Gpu(NumPyStyleDriver):
     def __init__(self, device_id: int, alone: bool) -> None:
         self._cupy = cuda.cupy()
         self._id = device_id
         self._alone = alone
         self._sources: dict[int, Array] = {}  # by the id of each upload that is still alive
         self._reports: collections.deque[_Download] = collections.deque()
-        self._reports_lock = threading.Lock()
+        # Other libraries' arrays, each with the event after which no kernel of ours reads it.
+        self._borrowed: collections.deque[tuple[Any, Any]] = collections.deque()
+        self._lock = threading.Lock()  # for taking from the front of those two
         self._checks = _Checks()
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
@@ -115,17 +102,44 @@ class Gpu:
         return self._cupy.ndarray(shape, dtype, start, strides)
 
     def accept(self, value: object, dtype: DType) -> Any:
-        array = _as_device_array(value)
+        with conversion_of(value):
+            array = cuda.as_device_array(value)
         if array is not None and array.device.id == self._id:
             if not is_number(array.dtype):
                 raise ValueError(f"expected an array of real numbers, got type {array.dtype}")
+            array = array if array is value else self._borrow(array)
             return self._fitting(array.size * dtype.itemsize, lambda: cuda.dense(array, dtype))
-        source = Host().accept(value if array is None else array, dtype)
+        if array is not None:
+            value = open_device(gpu(array.device.id)).to_host(array)
+        source = Host().accept(value, dtype)
         # CuPy copies it to pinned memory first, so this neither waits nor sees later changes.
         upload = self._fitting(source.nbytes, lambda: self._cupy.asarray(source))
         self._sources[id(upload)] = source
         weakref.finalize(upload, self._sources.pop, id(upload), None)
         return upload
+
+    def _borrow(self, array: Any) -> Any:
+        """A view of another library's array, whose memory is held until our kernels are done.
+
+        That library knows only of its own stream, and would reuse the memory at once.
+        """
+
+        def give_back() -> None:
+            with self.current():
+                self._borrowed.append((self._cupy.cuda.get_current_stream().record(), array))
+
+        self._release_borrowed()
+        view = array.view()
+        weakref.finalize(view, give_back).atexit = False
+        return view
+
+    def _release_borrowed(self) -> None:
+        with self._lock:
+            while self._borrowed and self._borrowed[0][0].done:
+                self._borrowed.popleft()
+
+    def from_host(self, target: Any, source: Array) -> None:
+        self.copy(target, self.accept(source, target.dtype))
 
     def host_source(self, array: Any) -> Array | None:
         return self._sources.get(id(array))
@@ -133,20 +147,19 @@ class Gpu:
     def to_host(self, array: Any) -> Array:
         with self.current():
             result: Array = array.get(order="C")
-        self._deliver_reports()
+        self.deliver_reports()
         return result
 
-    def copier(self, target: Any, source: Any) -> Call:
-        return self.confine(functools.partial(operator.setitem, target, Ellipsis, source))
-
     def report(self, arrays: Sequence[Any], reader: Reader) -> None:
-        self._deliver_reports()
+        # Nothing is delivered here: a reader that raised would stop the run that is under way, or
+        # not, depending on how far the GPU has got.
         with self.current():
             self._reports.append(_Download(arrays, reader))
 
-    def _deliver_reports(self) -> None:
+    def deliver_reports(self) -> None:
+        self._release_borrowed()
         while True:
-            with self._reports_lock:
+            with self._lock:
                 if not (self._reports and self._reports[0].arrival.done):
                     return
                 download = self._reports.popleft()

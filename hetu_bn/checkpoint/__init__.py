@@ -1,7 +1,5 @@
-"""Checkpoints, as `Executor.save` and `Executor.load` use them. See docs/checkpoints.md."""
+"""The files that `Executor.save` writes and `Executor.load` reads. See docs/checkpoints.md."""
 
 from hetu_bn.checkpoint.file import FORMAT_VERSION, read
-from hetu_bn.checkpoint.state import load as load
-from hetu_bn.checkpoint.state import save as save
 
 __all__ = ["FORMAT_VERSION", "read"]

@@ -59,7 +59,11 @@ def read_file(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
 
 
 def read(path: PathLike) -> dict[str, Array]:
-    """A checkpoint's arrays, as `state_dict` gave them, for `load_dict` or for other tools."""
+    """Returns the arrays in the checkpoint file at `path` by name, as `state_dict` gave them.
+
+    Pass some or all of them to `Executor.load_dict`, or to other tools. Raises `CheckpointError`
+    if the file is damaged, is not a checkpoint, or comes from a newer release.
+    """
     arrays, record = read_file(Path(path).expanduser())
     names = (name for name, kind in record["variables"] if kind != "random")
     return {name: arrays[name] for name in names if name in arrays}

@@ -1,6 +1,8 @@
 """The memory that an executor's programs share."""
 
+import contextlib
 import sys
+from collections import defaultdict
 from typing import Any
 
 from hetu_bn.devices import open_device
@@ -8,19 +10,24 @@ from hetu_bn.placement import Context
 
 
 class Arenas:
-    """One block per device, as large as the largest plan so far. Runs take turns in it."""
+    """One block per device, large enough for every plan so far. Runs take turns in it."""
 
     def __init__(self) -> None:
         self.blocks: dict[Context, Any] = {}
 
     def fits(self, sizes: dict[Context, int]) -> bool:
-        return all(d in self.blocks and self.blocks[d].nbytes >= size for d, size in sizes.items())
+        blocks = self.blocks
+        return all(d in blocks and blocks[d].shape[0] >= size for d, size in sizes.items())
 
-    def grow(self, sizes: dict[Context, int]) -> None:
+    def grow(self, sizes: dict[Context, int], spare: float) -> None:
+        """Replaces the blocks that are too small, with a `spare` share more if there is room."""
         for device, size in sizes.items():
             if not self.fits({device: size}):
                 self.blocks.pop(device, None)
-                self.blocks[device] = open_device(device).allocate(size)
+                with contextlib.suppress(MemoryError):
+                    self.blocks[device] = open_device(device).allocate(size + int(size * spare))
+                if device not in self.blocks:
+                    self.blocks[device] = open_device(device).allocate(size)
 
 
 class ResultPool:
@@ -28,17 +35,19 @@ class ResultPool:
 
     def __init__(self) -> None:
         # Each buffer, with the references that its memory has when no result points into it.
-        self._buffers: list[tuple[Any, int]] = []
+        # Sizes within a factor of two share a list, so that a result never holds much more memory.
+        self._buffers: defaultdict[int, list[tuple[Any, int]]] = defaultdict(list)
 
     def take(self, device: Context, nbytes: int, limit: int) -> Any:
-        """A buffer of bytes. The pool remembers the `limit` latest."""
+        """A buffer of bytes. The pool remembers the `limit` latest of about this size."""
         if device.kind != "cpu":  # the device has a pool of its own
             return open_device(device).allocate(nbytes)
-        for index, (buffer, idle) in enumerate(self._buffers):
-            if buffer.nbytes == nbytes and sys.getrefcount(buffer.base) == idle:
-                self._buffers.append(self._buffers.pop(index))
-                return buffer[:]
+        buffers = self._buffers[nbytes.bit_length()]
+        for index, (buffer, idle) in enumerate(buffers):
+            if buffer.nbytes >= nbytes and sys.getrefcount(buffer.base) == idle:
+                buffers.append(buffers.pop(index))
+                return buffer[:nbytes]
         buffer = open_device(device).allocate(nbytes)
-        self._buffers.append((buffer, sys.getrefcount(buffer.base)))
-        del self._buffers[:-limit]
+        buffers.append((buffer, sys.getrefcount(buffer.base)))
+        del buffers[:-limit]
         return buffer[:]

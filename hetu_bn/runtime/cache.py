@@ -1,15 +1,15 @@
 """A dict that forgets the entry used longest ago."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Generic, TypeVar
 
 _V = TypeVar("_V")
 
 
 class Cache(Generic[_V]):
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, too_many: Callable[[Collection[_V]], bool]) -> None:
+        self._too_many = too_many
         self.entries: OrderedDict[Hashable, _V] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], _V]) -> _V:
@@ -20,6 +20,6 @@ class Cache(Generic[_V]):
         else:
             return self.entries[key]
         value = self.entries[key] = make()
-        while len(self.entries) > self.limit:
+        while self._too_many(self.entries.values()):
             self.entries.popitem(last=False)
         return value

@@ -1,7 +1,6 @@
 """The Executor: named lists of nodes over one set of variables."""
 
 import functools
-import importlib
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -31,11 +30,13 @@ from hetu_bn.runtime.replica import DataParallel, Replica, asks_for_ranks
 from hetu_bn.runtime.runner import PLAN_LIMIT, Runner
 from hetu_bn.runtime.store import Store
 
-# Keywords of Hetu's executor, by the feature that they belong to.
+# Hetu's scripts always pass these. Without a parameter server they do nothing, there as here.
+_HETU_IDLE = ("bsp", "cache_bound", "cstable_policy", "log_path")
+# Other keywords of Hetu's executor, by the feature that they belong to.
 _HETU_ONLY = {
-    "parameter server": "bsp cache_bound cstable_policy prefetch use_sparse_pull",
+    "parameter server": "prefetch use_sparse_pull",
     "pipeline parallelism": "gpipe layer_indices pipedream pipeline use_preduce",
-    "run logger": "log_path logger project run_id run_name timing",
+    "run logger": "logger project run_id run_name timing",
     "manual scheduling": "dynamic_memory enable_lazy overlap use_nccl_collectives",
 }
 
@@ -50,10 +51,70 @@ class Config:
 
     @property
     def nrank(self) -> int | None:
+        """The number of ranks in the data-parallel job, or None outside one."""
         return None if self.replica is None else self.replica.world.size
 
 
+class SubExecutor:
+    """One named list of nodes, as `executor.subexecutor[name]` gives it."""
+
+    def __init__(self, nodes: tuple[Op, ...]) -> None:
+        self._nodes = nodes
+        self._inference: bool | None = None
+
+    @property
+    def inference(self) -> bool:
+        """The mode of this name's runs, where `run` is given none.
+
+        Until it is set, and again once it is set to None, the nodes decide: a list that holds an
+        optimizer, or the gradient of a batch norm or of dropout, runs in training mode.
+        """
+        if self._inference is None:
+            return not any(node.implies_training for node in topo_sort(self._nodes))
+        return self._inference
+
+    @inference.setter
+    def inference(self, mode: bool | None) -> None:
+        self._inference = None if mode is None else bool(mode)
+
+
 class Executor:
+    """Runs a graph, and holds the values of its variables.
+
+    Args:
+        eval_node_dict: The nodes to compute: a list, whose name is "default", or a dict of named
+            lists such as `{"train": [loss, update], "test": [logits]}`. All share the variables.
+        config: Another executor's `config`, to share that executor's variables.
+        ctx: The device for nodes that name none. By default that of `config`, else that of the
+            enclosing `ht.context`, else the CPU.
+        seed: Fixes the initial values, dropout and shuffling.
+        comm_mode: "AllReduce" trains data-parallel over the ranks of an MPI job.
+        dist_strategy: `ht.dist.DataParallel()` does the same.
+        backends: The names of the back ends to try for each step, in order. NumPy comes last.
+        optimize: False turns off fusion, folding and the reuse of memory, for debugging.
+        num_threads: The most CPU threads to use. By default, all that the process may use.
+        check_numerics: Raise `NumericsError` at the first step that meets NaN or infinity.
+        allow_tf32: Let a GPU round float32 operands to TF32 in convolutions and matmuls.
+        **hetu_only: Hetu's `bsp`, `cache_bound`, `cstable_policy` and `log_path` do nothing. Its
+            other keywords raise `UnsupportedError` unless they are None or False.
+
+    Attributes:
+        config: What another executor needs to share these variables.
+        ctx: The default device.
+        param_nodes: The trainable variables.
+        topo_order: Every node of the lists, each after its inputs.
+        subexecutor: For each name, an object whose `inference` sets that name's default mode.
+        rank: This process's number in a data-parallel job, or None outside one.
+        local_rank: The same among the processes on this machine.
+
+    Example:
+        >>> x, w = ht.placeholder_op("x"), ht.Variable("w", [1.0, 2.0])
+        >>> executor = ht.Executor([x * w])
+        >>> (y,) = executor.run(feed_dict={x: [3, 4]})
+        >>> y.asnumpy().tolist()
+        [3.0, 8.0]
+    """
+
     def __init__(
         self,
         eval_node_dict: Sequence[Op] | Mapping[str, Sequence[Op]],
@@ -76,6 +137,7 @@ class Executor:
             eval_node_dict if isinstance(eval_node_dict, Mapping) else {"default": eval_node_dict}
         )
         self._groups = {name: tuple(as_nodes(nodes, f"{name!r}")) for name, nodes in groups.items()}
+        self.subexecutor = {name: SubExecutor(nodes) for name, nodes in self._groups.items()}
         self.topo_order = topo_sort(node for nodes in self._groups.values() for node in nodes)
         self.param_nodes = parameters(self.topo_order)
         if config is not None and not isinstance(config, Config):
@@ -107,7 +169,8 @@ class Executor:
         self._share = options.rank, options.ranks  # of each loader's data
         self._runner = Runner(self._store, options)
         self._variables: dict[VariableOp, None] = {}
-        self._inputs: Cache[feeding.Inputs] = Cache(PLAN_LIMIT + len(self._groups))
+        limit = PLAN_LIMIT + len(self._groups)
+        self._inputs: Cache[feeding.Inputs] = Cache(lambda entries: len(entries) > limit)
         self._positions = dict.fromkeys(self._groups, 0)  # batches that each name has taken
         self._latest: dict[str, Plan] = {}
         self._observer: Observer | None = numerics.guard if check_numerics else None
@@ -126,7 +189,23 @@ class Executor:
         convert_to_numpy_ret_vals: bool = False,
         inference: bool | None = None,
     ) -> list[Any]:
-        """A value for each node, in order; None for an optimizer."""
+        """Computes one list of nodes, and applies its updates to the variables.
+
+        The first run with new feed shapes makes a plan, which later runs reuse. A run that raises
+        changes no variable.
+
+        Args:
+            name: The list to run.
+            eval_node_list: Nodes to compute in place of that list's own.
+            feed_dict: An array for each placeholder that the nodes read, by node.
+            convert_to_numpy_ret_vals: Return NumPy arrays in place of NDArrays.
+            inference: True makes batch norm use its running statistics and turns dropout off;
+                False is training mode. None leaves it to `subexecutor[name].inference`.
+
+        Returns:
+            A value for each node, in order, and None for an optimizer. Later runs do not change
+            these arrays.
+        """
         plan, arrays = self._run(name, eval_node_list, feed_dict, inference, self._observer)
         wrap = _as_numpy if convert_to_numpy_ret_vals else _as_ndarray
         return [
@@ -136,7 +215,11 @@ class Executor:
     def plan(
         self, name: str = "default", feed_shapes: Mapping[Op, Sequence[int]] | None = None
     ) -> Plan:
-        """The plan for these shapes; without any, that of this name's latest run."""
+        """Returns the steps that a run of this name takes. Print it to see them as a table.
+
+        `feed_shapes` gives a shape for each placeholder that has no fixed one. Without it, this
+        is the plan of the name's latest run, if there was one. Nothing is computed.
+        """
         fetches = self._fetches(name, None)
         with self._store.lock:
             if feed_shapes is None and name in self._latest:
@@ -150,10 +233,10 @@ class Executor:
                     shapes[node] = node.draw(self._draw(name)).shape
                 elif node.shape is not None and None not in node.shape:
                     shapes[node] = as_shape(node.shape)
-            return self._runner.plan(fetches, dict(shapes.items()), None)
+            return self._runner.plan(fetches, shapes, self.subexecutor[name]._inference)
 
     def get_batch_num(self, name: str = "default") -> int | None:
-        """Batches in one pass over this name's loaders; None if it has no loader."""
+        """The number of batches in one pass over this name's loaders, or None without any."""
         with self._store.lock:
             loaders = self._inputs_of(self._fetches(name, None)).loaders
             counts = {node: node.batch_count(self._draw(name)) for node in loaders}
@@ -164,26 +247,51 @@ class Executor:
         return next(iter(counts.values()), None)
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies of the parameters, running statistics and optimizer slots, by name."""
+        """Returns NumPy copies of the parameters, running statistics and optimizer slots, by name."""
         with self._store.lock:
             return self._store.read(self._visible_variables())
 
     def load_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Sets variables from arrays by name, as `state_dict` gives them.
+
+        Args:
+            state_dict: The new values. Each is converted to its variable's type.
+            strict: False passes over missing and unknown names, and warns if no name matches.
+
+        Raises:
+            StateError: It lists every name or value that does not fit. Nothing was loaded.
+        """
         if not isinstance(state_dict, Mapping):
             raise GraphTypeError(f"state_dict must be a dict, got {type(state_dict).__name__}")
         with self._store.lock:
             self._store.write(self._visible_variables(), state_dict, strict)
 
     def save(self, file_path: str | os.PathLike[str], file_name: str) -> None:
-        """Writes a checkpoint into the directory `file_path`. Of several ranks, rank 0 does."""
+        """Writes the checkpoint `file_name` into the directory `file_path`, made if need be.
+
+        It holds the variables and all else that `load` needs to resume training exactly. The file
+        appears whole or not at all. In a data-parallel job, only rank 0 writes.
+        """
+        from hetu_bn.runtime import resume  # which imports safetensors
+
         if self.rank:
             return
         with self._store.lock:
-            importlib.import_module("hetu_bn.checkpoint").save(self, file_path, file_name)
+            state = resume.State(self._store, self._variables, self.topo_order, self._positions)
+            resume.save(state, file_path, file_name)
 
     def load(self, file_path: str | os.PathLike[str], file_name: str) -> None:
+        """Restores the checkpoint `file_name` from the directory `file_path`.
+
+        Raises:
+            CheckpointError: The file is damaged, or is not a checkpoint. Nothing was loaded.
+            StateError: It was saved from another graph or optimizer. Nothing was loaded.
+        """
+        from hetu_bn.runtime import resume
+
         with self._store.lock, self._replica.loading() if self._replica else nullcontext():
-            importlib.import_module("hetu_bn.checkpoint").load(self, file_path, file_name)
+            state = resume.State(self._store, self._variables, self.topo_order, self._positions)
+            resume.load(state, file_path, file_name)
 
     def _run(
         self,
@@ -196,7 +304,7 @@ class Executor:
     ) -> tuple[Plan, list[Any]]:
         fetches = self._fetches(name, eval_node_list)
         given = {} if feed_dict is None else feeding.require_slots(feed_dict)
-        mode = None if inference is None else bool(inference)
+        mode = self.subexecutor[name]._inference if inference is None else bool(inference)
         with self._store.lock:
             inputs, draw = self._inputs_of(fetches), self._draw(name)
             feeds = inputs.gather(given, draw)
@@ -251,6 +359,8 @@ class Executor:
 def _refuse(keywords: Mapping[str, object]) -> None:
     """None and False, with which scripts leave a feature of Hetu off, pass."""
     for keyword, value in keywords.items():
+        if keyword in _HETU_IDLE:
+            continue
         feature = next((key for key, names in _HETU_ONLY.items() if keyword in names.split()), None)
         if feature is None:
             raise GraphTypeError(f"Executor got an unexpected keyword argument {keyword!r}")

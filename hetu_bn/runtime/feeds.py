@@ -50,5 +50,5 @@ class Inputs:
             try:
                 feeds[node] = device.accept(unwrapped(value), dtype)
             except ValueError as error:
-                raise node.error(FeedError, str(error)) from None
+                raise node.error(FeedError, str(error)) from error.__cause__
         return feeds

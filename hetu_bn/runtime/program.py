@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hetu_bn.devices import Call, open_device
+from hetu_bn.devices import BYTE, Call, open_device
 from hetu_bn.dtypes import Array
 from hetu_bn.errors import HetuError, OutOfMemoryError
 from hetu_bn.graph.node import Op
@@ -15,6 +15,7 @@ from hetu_bn.ops.losses import OneHotOp
 from hetu_bn.placement import HOST, Context
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime.buffers import Arenas, ResultPool
+from hetu_bn.runtime.prepared import Prepared
 from hetu_bn.runtime.store import Store
 
 # observer(step, inputs, outputs, call) runs in place of each call, and must make that call.
@@ -42,13 +43,15 @@ def _moves(step: Step) -> list[tuple[Value, Mover | None]]:
 class Program:
     """A step that touches a large feed or result is pointed at it, or bound again, for each run."""
 
-    def __init__(self, plan: Plan, store: Store, arenas: Arenas) -> None:
+    def __init__(
+        self, plan: Plan, store: Store, arenas: Arenas, prepared: Mapping[Value, Prepared]
+    ) -> None:
         self.plan = plan
         self._store = store
         self._arenas = arenas
         self._steps = [*plan.prepare, *plan.steps]
         self._buffers: dict[Value, Any] = {}  # of this run's large feeds and results, by root
-        self._prepared: dict[Value, Any] = {}
+        self._prepared = prepared
         self._views: dict[Value, Any] = {}  # of the memory that stays from run to run
         self._prepared_at = -1
         roots = dict.fromkeys(value.root for value in plan.results if value)
@@ -74,7 +77,8 @@ class Program:
             for variable, value in plan.writes.items()
             if value.root is not variable
         ]
-        self._devices = [open_device(device) for device in {step.device for step in self._steps}]
+        self.commits_in_python = any(open_device(v.device).copies_in_python for v in plan.writes)
+        self._accelerators = [open_device(d) for d in {s.device for s in self._steps} - {HOST}]
         reports: dict[Context, list[Value]] = {}
         for value in plan.reports:
             reports.setdefault(value.device, []).append(value)
@@ -103,24 +107,24 @@ class Program:
             assert isinstance(root.node, VariableOp)
             buffer = self._store.array(root.node, root.shape)
         else:
-            if root not in self._prepared:
-                self._prepared[root] = open_device(root.device).allocate(root.nbytes)
-            buffer = self._prepared[root]
+            buffer = self._prepared[root].buffer
         self._views[value] = self._view(value, buffer)
         return self._views[value]
 
     def _view(self, value: Value, buffer: Any) -> Any:
         root = value.root
-        offset = root.offset if root.home == "arena" else 0
+        device, offset = open_device(root.device), root.offset if root.home == "arena" else 0
         if isinstance(value.layout, Opaque):
-            return buffer[offset : offset + value.nbytes]
+            return device.view(buffer, offset, (value.nbytes,), BYTE, (1,))
         steps = strides(value.shape, value.layout, value.dtype.itemsize)
-        return open_device(root.device).view(buffer, offset, value.shape, value.dtype, steps)
+        return device.view(buffer, offset, value.shape, value.dtype, steps)
 
     def compute(
         self, feeds: Mapping[Op, Any], pool: ResultPool, observer: Observer | None = None
     ) -> list[Any]:
         """Runs all but the commit, so no variable changes. Call `release` afterwards."""
+        for device in self._accelerators:
+            device.deliver_reports()
         if self._fed_labels:
             self._check_labels(feeds)
         buffers = self._buffers
@@ -138,14 +142,31 @@ class Program:
         for index in self._to_bind:
             self._calls[index] = self._bind(self._steps[index])
         self._to_bind = self._rebound
-        stale = self._prepared_at != self._store.version
+        store = self._store
         try:
-            self._run(0 if stale else len(self.plan.prepare), observer)
+            if self._prepared and (
+                self._prepared_at != store.version or store.prepared.being_written
+            ):
+                self._prepare(observer)
+            self._run(len(self.plan.prepare), self._commit_start, observer)
         finally:
-            for device in self._devices:
+            for device in self._accelerators:
                 device.finish_checks()
-        self._prepared_at = self._store.version
         return [result() for result in self._results]
+
+    def _prepare(self, observer: Observer | None) -> None:
+        """Brings the prepared weights up to date, unless other plans have."""
+        store, buffers = self._store, self._prepared.values()
+        if store.prepared.being_written:  # some run stopped halfway through a shared buffer
+            store.version += 1
+        store.prepared.being_written = True
+        # An observer has to see how this plan's own values come about.
+        if observer is not None or any(buffer.version != store.version for buffer in buffers):
+            self._run(0, len(self.plan.prepare), observer)
+            for buffer in buffers:
+                buffer.version = store.version
+        store.prepared.being_written = False
+        self._prepared_at = store.version
 
     def report(self, warn: Warn) -> None:
         """Passes on what the latest run has to say: at once on the CPU, and later from a GPU."""
@@ -172,8 +193,9 @@ class Program:
         array = self.array(value)
 
         def copy() -> Any:
-            with device.current():
-                return array.copy()
+            result = device.empty(value.shape, value.dtype)
+            device.copy(result, array)
+            return result
 
         return array.copy if value.device == HOST else copy
 
@@ -196,21 +218,21 @@ class Program:
         with device.current():
             return device.confine(step.kernel.bind(*self._arrays(step), scratch))
 
-    def _run(self, start: int, observer: Observer | None) -> None:
+    def _run(self, start: int, stop: int, observer: Observer | None) -> None:
         calls, index = self._calls, start
         try:
             if observer is None:
-                for index in range(start, self._commit_start):
+                for index in range(start, stop):
                     calls[index]()
             else:
-                for index in range(start, self._commit_start):
+                for index in range(start, stop):
                     step = self._steps[index]
                     with open_device(step.device).current():
                         observer(step, *self._arrays(step), calls[index])
         except Exception as error:
             if not isinstance(error, HetuError):
                 step = self._steps[index]
-                if isinstance(error, MemoryError) and step.device.kind == "gpu":
+                if isinstance(error, MemoryError) and step.device != HOST:
                     problem = f"{step.device} is out of memory: {error}"
                     raise step.op.error(OutOfMemoryError, problem) from error
                 error.add_note(str(step.op.error(HetuError, f"failed on back end {step.backend}")))

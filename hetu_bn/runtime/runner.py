@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,23 +15,36 @@ from hetu_bn.devices import Call
 from hetu_bn.errors import BatchNormWarning, HetuError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Options
+from hetu_bn.ir import Options, Value
 from hetu_bn.ops.batch_norm.inplace import NotInvertible
+from hetu_bn.placement import Context
 from hetu_bn.planner.pipeline import make_plan
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime.buffers import Arenas, ResultPool
 from hetu_bn.runtime.cache import Cache
 from hetu_bn.runtime.commit import run_atomically
+from hetu_bn.runtime.prepared import Prepared
 from hetu_bn.runtime.program import Observer, Program
 from hetu_bn.runtime.store import Store
 
-PLAN_LIMIT = 32
+# A plan's memory grows with its steps, each of which may hold generated code. An executor keeps
+# the plans used last: up to PLAN_LIMIT of them, and fewer if they pass STEP_LIMIT steps in all.
+PLAN_LIMIT = 512
+STEP_LIMIT = 50_000
+_ALWAYS_KEPT = 32
 
 
 @dataclass(eq=False)
 class _Entry:
     plan: Plan
+    prepared: Mapping[Value, Prepared] | None = None
     program: Program | None = None
+
+
+def _too_many(entries: Collection[_Entry]) -> bool:
+    if len(entries) <= _ALWAYS_KEPT:
+        return False
+    return len(entries) > PLAN_LIMIT or sum(len(e.plan.steps) for e in entries) > STEP_LIMIT
 
 
 def _warn(said: set[str], warning: Warning, once: bool) -> None:
@@ -46,7 +59,7 @@ class Runner:
     def __init__(self, store: Store, options: Options) -> None:
         self.store = store
         self.options = options
-        self._entries: Cache[_Entry] = Cache(PLAN_LIMIT)
+        self._entries: Cache[_Entry] = Cache(_too_many)
         self._arenas = Arenas()
         self._pool = ResultPool()
         self._said: set[str] = set()
@@ -123,11 +136,23 @@ class Runner:
     def _program(self, entry: _Entry) -> Program:
         if entry.program is None:
             if not self._arenas.fits(entry.plan.arena_bytes):
-                for other in self._entries.entries.values():
-                    other.program = None
-                self._arenas.grow(entry.plan.arena_bytes)
-            entry.program = Program(entry.plan, self.store, self._arenas)
+                self._grow_arenas(entry.plan.arena_bytes)
+            if entry.prepared is None:
+                entry.prepared = self.store.prepared.of(entry.plan)
+            entry.program = Program(entry.plan, self.store, self._arenas, entry.prepared)
         return entry.program
+
+    def _grow_arenas(self, sizes: dict[Context, int]) -> None:
+        """Moves the bound programs to larger arenas, so that their next runs are no slower."""
+        bound = [entry for entry in self._entries.entries.values() if entry.program]
+        for entry in bound:
+            entry.program = None
+        # With many shapes more are likely to come, and room to spare makes such moves rare.
+        self._arenas.grow(sizes, spare=0.25 if len(bound) >= 8 else 0)
+        for entry in bound:
+            # After a failed allocation, an arena may be too small for an earlier plan.
+            if self._arenas.fits(entry.plan.arena_bytes):
+                self._program(entry)
 
     def _execute(
         self,
@@ -144,7 +169,7 @@ class Runner:
                 # Before the commit, since a warning filter can make these raise.
                 program.report(functools.partial(_warn, self._said))
                 self.store.version += bool(program.plan.writes)
-                run_atomically([*program.commit_calls(), *commit])
+                run_atomically([*program.commit_calls(), *commit], program.commits_in_python)
             return results
         finally:
             program.release()

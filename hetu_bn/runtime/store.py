@@ -2,9 +2,11 @@
 
 import functools
 import hashlib
+import itertools
 import math
 import os
 import threading
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -20,6 +22,20 @@ from hetu_bn.graph.variables import VariableOp, known_shape
 from hetu_bn.ndarray import accept
 from hetu_bn.placement import Context, device_of
 from hetu_bn.runtime.commit import run_atomically
+from hetu_bn.runtime.prepared import PreparedWeights
+
+
+def is_optional(variable: VariableOp) -> bool:
+    """Whether a checkpoint or a strict `load_dict` may lack it."""
+    return getattr(variable, "optional", False)
+
+
+def _no_match(given: Iterable[str], known: Iterable[str]) -> str:
+    theirs, ours = (list(itertools.islice(names, 3)) for names in (given, known))
+    return (
+        f"nothing was loaded, since no name matches: got names such as {theirs}, "
+        f"and the variables here have names such as {ours}"
+    )
 
 
 class Store:
@@ -34,6 +50,7 @@ class Store:
         self.arrays: dict[VariableOp, Any] = {}
         # Grows with each write, so that whatever was derived from the variables can tell.
         self.version = 0
+        self.prepared = PreparedWeights()
         self._repeats: Counter[str] = Counter()
         _stores.add(self)
 
@@ -82,13 +99,17 @@ class Store:
     ) -> None:
         """All of `values` or none. Unless `strict`, missing and extra names are passed over.
 
+        An optional variable may always be missing. It then goes back to its first value, unless
+        the load is not `strict` and leaves its owner alone.
+
         The caller's own `problems` stop it too and join its error; the calls in `also` go with it.
         """
         by_name = {self.names[variable]: variable for variable in variables}
         problems = list(problems)
         if strict:
             sized = (name for name, variable in by_name.items() if variable in self.arrays)
-            problems += [f"{name!r} is missing" for name in sized if name not in values]
+            missing = (name for name in sized if name not in values)
+            problems += [f"{n!r} is missing" for n in missing if not is_optional(by_name[n])]
             problems += [f"{name!r} is no variable here" for name in values if name not in by_name]
         staged = {}
         for name, variable in by_name.items():
@@ -99,6 +120,15 @@ class Store:
                     problems.append(f"{name!r}: {error}")
         if problems:
             raise StateError("nothing was loaded:\n  " + "\n  ".join(problems))
+        if values and not staged:
+            warnings.warn(_no_match(values, by_name), stacklevel=3)
+        # Also those of other executors over this store: none may outlive its owner's value.
+        expected = set(by_name.values() if strict else ())
+        for variable, array in self.arrays.items():
+            outdated = variable in expected or variable.owner in staged
+            if outdated and is_optional(variable) and variable not in staged:
+                first = np.broadcast_to(self.first_value(variable, array.shape), array.shape)
+                staged[variable] = self._checked(variable, first)
         fresh = {
             v: self._allocate(v, new.shape) for v, new in staged.items() if v not in self.arrays
         }
@@ -107,11 +137,12 @@ class Store:
             open_device(self.device_of(v)).copier(targets[v], new) for v, new in staged.items()
         ]
         self.version += 1
-        run_atomically([*copies, functools.partial(self.arrays.update, fresh), *also])
+        in_python = any(open_device(self.device_of(v)).copies_in_python for v in staged)
+        run_atomically([*copies, functools.partial(self.arrays.update, fresh), *also], in_python)
 
     def _checked(self, variable: VariableOp, value: object) -> Any:
         array = accept(value, self.device_of(variable), variable.dtype)
-        if variable not in self.arrays and array.ndim != 1:
+        if variable not in self.arrays and len(array.shape) != 1:
             raise ValueError(f"expected a vector, got shape {array.shape}")
         if variable in self.arrays and array.shape != self.arrays[variable].shape:
             raise ValueError(f"expected shape {self.arrays[variable].shape}, got {array.shape}")
@@ -124,7 +155,7 @@ class Store:
             raise variable.error(
                 OutOfMemoryError, f"shape {shape} needs {nbytes:,} bytes of memory"
             )
-        return device.allocate(nbytes).view(variable.dtype).reshape(shape)
+        return device.empty(shape, variable.dtype)
 
     def _name(self, variable: VariableOp, taken: set[str]) -> None:
         stem = variable.name

@@ -62,6 +62,16 @@ def simulated(monkeypatch, fresh):
     assert state.current == 0
 
 
+@pytest.fixture(params=["late", "prompt", pytest.param("real", marks=pytest.mark.real_gpu)])
+def gpu_at_any_pace(request):
+    """Like `gpu`, with a simulated GPU that lags behind the host and with one that keeps up."""
+    if request.param == "real":
+        return request.getfixturevalue("real")
+    simulated = request.getfixturevalue("simulated")
+    simulated.state.prompt = request.param == "prompt"
+    return simulated
+
+
 @functools.cache
 def _why_no_gpu():
     try:

@@ -1,9 +1,13 @@
 """A stand-in for CuPy: two GPUs in host memory, which refuse what CuPy refuses.
 
-Arrays do not mix with NumPy's, work only while their device is current, start out as NaN, and
-have guard bytes behind them. `state.waits` counts each time the host would wait for a device.
+Arrays do not mix with NumPy's, work only while their device is current, start out as NaN, have
+guard bytes behind them, and turn to NaN again when freed. `state.waits` counts each time the host
+would wait for a device, as it does for new pinned memory. The device is as late as it can be: it
+passes an event, and a copy to the host arrives, only when the host waits. With `state.prompt` it
+passes each event at once.
 """
 
+import collections
 import functools
 import math
 import sys
@@ -15,6 +19,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 GUARD, POISON = 256, 0xFF
+TF32 = 7  # CuPy's COMPUTE_TYPE_TF32
 
 
 class CUDARuntimeError(RuntimeError):
@@ -35,15 +40,31 @@ class State:
         self.compute_type, self.products = 1, []
         self.launches = []  # (kernel, stream)
         self.overruns = 0
+        self.prompt = False
+        self.rounds_to_tf32 = True
+        self.pending = collections.deque()  # (time, what happens once the device gets there)
+        self.pinned = collections.Counter()  # the pool's free blocks, by size
+        self.freed = collections.deque(maxlen=64)  # kept, so that a stale pointer finds the poison
 
     def wait(self, until=None):
         self.waits += 1
-        self.finished = max(self.finished, self.clock if until is None else until)
+        self.advance(self.clock if until is None else until)
+
+    def advance(self, until):
+        self.finished = max(self.finished, until)
+        while self.pending and self.pending[0][0] <= self.finished:
+            self.pending.popleft()[1]()
+
+    def enqueue(self, effect):
+        self.clock += 1
+        self.pending.append((self.clock, effect))
+        if self.prompt:
+            self.advance(self.clock)
 
 
 class Event:
     def __init__(self):
-        state.clock += 1
+        state.enqueue(lambda: None)
         self._time = state.clock
 
     @property
@@ -115,9 +136,19 @@ def _wrap(value, device_id=None):
     return array
 
 
+def _as_tf32(array):
+    """Rounded to the nearest number with 10 bits of fraction."""
+    bits = (array.view(np.uint32) + 0x1000) & 0xFFFFE000
+    return np.where(np.isfinite(array), bits.view(np.float32), array)
+
+
 def _dispatch(function, args, kwargs):
     if function is np.matmul:
         state.products.append(state.compute_type)
+        # CuPy's batched product does not read the compute type.
+        rounds = state.compute_type == TF32 and state.rounds_to_tf32
+        if rounds and all(x.dtype == np.float32 and x.ndim <= 2 for x in args):
+            args = [_wrap(_as_tf32(x)) for x in _host(args)]
     return _wrap(function(*_host(args), **_host(kwargs)))
 
 
@@ -186,7 +217,8 @@ class ndarray(NDArrayOperatorsMixin):
         if out is None:
             return _host(self).copy(order)
         assert (out.shape, out.dtype) == (self.shape, self.dtype)
-        out[...] = _host(self)
+        arrive = functools.partial(np.copyto, out, _host(self).copy())
+        arrive() if blocking else state.enqueue(arrive)
         return out
 
     def __bool__(self):
@@ -205,8 +237,26 @@ class ndarray(NDArrayOperatorsMixin):
         return self
 
 
-def _check_guard(guard):
-    state.overruns += bool((guard != POISON).any())
+def _free(raw, end):
+    state.overruns += bool((raw[end:] != POISON).any())
+    raw[:] = POISON
+    state.freed.append(raw)
+
+
+def alloc_pinned_memory(nbytes):
+    """From a pool, as in CuPy. Only a new block makes the host wait for the device."""
+    size, pool = max(512, 1 << (nbytes - 1).bit_length()), state.pinned
+    if pool[size]:
+        pool[size] -= 1
+    else:
+        state.wait()
+    block = _Pinned(bytes([POISON]) * size)
+    weakref.finalize(block, pool.update, [size])
+    return block
+
+
+class _Pinned(bytearray):
+    pass
 
 
 def empty(shape, dtype):
@@ -216,7 +266,7 @@ def empty(shape, dtype):
     raw = np.full(nbytes + 2 * GUARD, POISON, np.uint8)
     start = -raw.ctypes.data % GUARD
     owner = np.frombuffer(memoryview(raw)[start : start + nbytes], np.uint8)
-    weakref.finalize(owner, _check_guard, raw[start + nbytes :])
+    weakref.finalize(owner, _free, raw, start + nbytes)
     return _wrap(owner.view(dtype).reshape(shape))
 
 
@@ -226,6 +276,8 @@ def asarray(value):
     source = np.asarray(value)
     result = empty(source.shape, source.dtype)
     result._array[...] = source
+    staging = alloc_pinned_memory(source.nbytes)
+    state.enqueue(lambda: staging)  # in use until the device has copied it
     return result
 
 
@@ -255,7 +307,8 @@ def _erfc(x):
 
 
 def from_dlpack(value):
-    return value.__dlpack__(stream=1)
+    shared = value.__dlpack__(stream=1)
+    return _wrap(shared._array, shared.device.id)
 
 
 concatenate, may_share_memory = np.concatenate, np.may_share_memory
@@ -263,7 +316,7 @@ cuda = types.SimpleNamespace(
     Device=Device,
     Stream=Stream,
     get_current_stream=lambda: state.streams[-1],
-    alloc_pinned_memory=bytearray,
+    alloc_pinned_memory=alloc_pinned_memory,
     memory=types.SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=types.SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,

@@ -1,5 +1,7 @@
 """Whole graphs on a GPU: training, transfers, feeds, streams, and what goes wrong."""
 
+import weakref
+
 import numpy as np
 import pytest
 from batch_norm_cases import F32, normal
@@ -10,6 +12,7 @@ from test_planner import random_graph
 import hetu_bn as ht
 
 GPU = ht.gpu(0)
+TF32_EPSILON = 2**-10
 
 
 class Training:
@@ -76,7 +79,8 @@ def test_random_graphs_agree_with_the_cpu(gpu, seed):
     dtype, limit = (np.float64, 1e-9) if seed % 2 else (F32, 1e-3)
     x, groups = random_graph(rng, dtype)
     feeds, results = {x: rng.standard_normal((4, 12, 12, 12))}, []
-    # On the simulated GPU, TF32 changes only the layouts.
+    if not gpu.real:  # so that allowing TF32 changes only the layouts
+        gpu.state.rounds_to_tf32 = False
     on_gpu = {"ctx": GPU, "allow_tf32": not gpu.real, "backends": ["cudnn"] if seed > 11 else None}
     for options in (on_gpu, {"backends": ["numpy"], "optimize": False}):
         executor = ht.Executor(groups, seed=seed, **options)
@@ -98,10 +102,15 @@ def test_the_debugging_tools_watch_each_step(gpu):
 
 def test_a_step_does_not_wait_for_the_device(simulated):
     model = Training(ctx=GPU)
-    model.step()  # planning does wait, to time cuDNN's algorithms
+    # Planning waits, to time cuDNN's algorithms, and so does each new block of pinned memory.
+    float(model.step())
+    on_device = {node: simulated.cupy.asarray(array) for node, array in model.feeds.items()}
+    pin = simulated.cupy.cuda.alloc_pinned_memory
+    pool = [pin(size) for size in list(simulated.state.pinned) for _ in range(16)]
+    del pool
     waits = simulated.state.waits
     losses = [model.step() for _ in range(2)]
-    model.feeds = {node: simulated.cupy.asarray(array) for node, array in model.feeds.items()}
+    model.feeds = on_device
     losses.append(model.step())
     assert simulated.state.waits == waits
     assert float(losses[0]) > float(losses[-1])
@@ -264,7 +273,7 @@ def test_ndarray(gpu):
     assert ht.empty((0, 2), GPU).asnumpy().shape == (0, 2)
 
 
-def test_a_bad_label_from_the_host_fails_its_run_and_changes_nothing(gpu):
+def test_a_bad_label_from_the_host_fails_its_run_and_changes_nothing(gpu_at_any_pace):
     model = Training(ctx=GPU)
     before = model.executor.state_dict()
     model.feeds[model.labels][3] = 10
@@ -273,15 +282,63 @@ def test_a_bad_label_from_the_host_fails_its_run_and_changes_nothing(gpu):
     assert all((value == before[key]).all() for key, value in model.executor.state_dict().items())
 
 
-def test_a_bad_label_on_the_device_is_raised_on_reading_and_counts_as_ignored(gpu):
+def test_a_bad_label_on_the_device_is_raised_on_reading_and_counts_as_ignored(gpu_at_any_pace):
     ignored, bad = Training(ctx=GPU), Training(ctx=GPU)
     for model, label in [(ignored, -1), (bad, 2.5)]:
         model.feeds[model.labels] = ht.array([0, 1, 2, label, 4, 5, 6, 7], GPU)
     want = float(ignored.step())
+    loss = bad.step()
     with pytest.raises(ht.LabelError, match=r"got 2\.5"):
-        loss = bad.step()
         float(loss)
     assert float(loss) == pytest.approx(want, rel=1e-5)
+    assert error(bad.predict(), ignored.predict()) < 1e-5
+
+
+def test_a_report_that_has_arrived_stops_the_next_run_before_it_starts(gpu_at_any_pace):
+    once, bad = Training(ctx=GPU), Training(ctx=GPU)
+    for model, label in [(once, -1), (bad, 10)]:
+        model.feeds[model.labels] = ht.array([0, 1, 2, label, 4, 5, 6, 7], GPU)
+        model.step()
+    gpu_at_any_pace.cupy.cuda.runtime.deviceSynchronize()
+    with pytest.raises(ht.LabelError, match="got 10"):
+        bad.step()
+    assert error(bad.predict(), once.predict()) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [F32, np.float64])
+@pytest.mark.parametrize("size", [3, 9000])
+@pytest.mark.parametrize("use", ["feed", "load"])
+def test_another_librarys_array_is_held_until_the_device_has_read_it(simulated, use, size, dtype):
+    x, w = ht.placeholder_op("x"), ht.init.zeros((size,), name="w")
+    executor = ht.Executor([x + w], ctx=GPU)
+    zeros, lent = ht.array(np.zeros(size), GPU), simulated.cupy.asarray(np.ones(size, dtype))
+    executor.run(feed_dict={x: zeros})
+    memory = weakref.ref(lent._array)
+    if use == "load":
+        executor.load_dict({"w": DLPackOnly(lent)})
+    (value,) = executor.run(feed_dict={x: DLPackOnly(lent) if use == "feed" else zeros})
+    del lent
+    assert memory() is not None
+    assert (value.asnumpy() == 1).all()
+    assert memory() is None
+
+
+def test_values_in_the_arena_are_aligned_to_256_bytes(gpu):
+    model = Training(ctx=GPU)
+    model.step()
+    values = [v for s in model.executor.plan("train").steps for v in (*s.results, s.scratch) if v]
+    offsets = {value.offset for value in values}
+    assert len(offsets) > 10 and not any(offset % 256 for offset in offsets)
+
+
+def test_the_simulator_poisons_freed_memory(simulated):
+    array = simulated.cupy.asarray(np.ones(4, F32))
+    stale = np.ctypeslib.as_array(
+        (np.ctypeslib.as_ctypes_type(F32) * 4).from_address(array.data.ptr)
+    )
+    assert (stale == 1).all()
+    del array
+    assert np.isnan(stale).all()
 
 
 def test_out_of_memory(gpu):
@@ -314,7 +371,9 @@ def test_true_float32_unless_tf32_is_allowed(gpu):
     want, _ = run(nodes, feeds, backends=["numpy"])
     exact, rounded = (run(nodes, feeds, ctx=GPU, allow_tf32=flag)[0] for flag in (False, True))
     assert max(map(error, exact, want)) < 4e-5
-    assert max(map(error, rounded, want)) < 3e-3
+    # Rounding both operands moves a product by at most one epsilon.
+    assert max(map(error, rounded, want)) < TF32_EPSILON
+    assert error(rounded[1], want[1]) > 4 * error(exact[1], want[1])
     if gpu.real:
         assert error(rounded[0], want[0]) > 4e-5
     else:

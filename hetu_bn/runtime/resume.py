@@ -4,9 +4,9 @@ import copy
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,30 +15,41 @@ from hetu_bn.devices import Call
 from hetu_bn.dtypes import FLOATS, Array
 from hetu_bn.errors import StateError
 from hetu_bn.files import PathLike
+from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ops.optimizer import OptimizerOp
-from hetu_bn.optim import Optimizer
-from hetu_bn.runtime.executor import Executor
+from hetu_bn.runtime.store import Store, is_optional
 
 _MODEL_KINDS = ("weight", "statistic")
 
 
-def save(executor: Executor, file_path: PathLike, file_name: str) -> None:
-    store = executor._store
+class State(NamedTuple):
+    """The parts of an executor that change as it runs."""
+
+    store: Store
+    variables: Collection[VariableOp]
+    nodes: Sequence[Op]  # among them, those that hold the optimizers
+    positions: dict[str, int]  # batches that each name has taken
+
+
+def save(state: State, file_path: PathLike, file_name: str) -> None:
+    variables = _variables(state)
     record = {
-        "variables": [[name, variable.kind] for name, variable in _variables(executor).items()],
-        "optimizers": [_describe(optimizer) for optimizer in _optimizers(executor)],
-        "seed": store.seed,
-        "positions": executor._positions,
+        "variables": [[name, variable.kind] for name, variable in variables.items()],
+        "optimizers": [_describe(optimizer) for optimizer in _optimizers(state)],
+        "seed": state.store.seed,
+        "positions": state.positions,
     }
-    write_file(Path(file_path, file_name).expanduser(), store.read(executor._variables), record)
+    if optional := [name for name, variable in variables.items() if is_optional(variable)]:
+        record["optional"] = optional
+    write_file(Path(file_path, file_name).expanduser(), state.store.read(state.variables), record)
 
 
-def load(executor: Executor, file_path: PathLike, file_name: str) -> None:
+def load(state: State, file_path: PathLike, file_name: str) -> None:
     path = Path(file_path, file_name).expanduser()
     arrays, record = read_file(path)
     try:
-        _restore(executor, arrays, record)
+        _restore(state, arrays, record)
     except StateError as error:
         raise StateError(
             f"{path} does not match this executor, so {error}\n"
@@ -46,19 +57,23 @@ def load(executor: Executor, file_path: PathLike, file_name: str) -> None:
         ) from None
 
 
-def _restore(executor: Executor, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
-    store, optimizers = executor._store, _optimizers(executor)
-    here, saved = _variables(executor), dict(record["variables"])
-    # Dropout may be added or left out: its keys count only where both sides have them.
-    here = {name: each for name, each in here.items() if each.kind != "random" or name in saved}
-    saved = {name: kind for name, kind in saved.items() if kind != "random" or name in here}
+def _restore(state: State, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
+    store, optimizers = state.store, _optimizers(state)
+    here, saved = _variables(state), dict(record["variables"])
+    # Dropout's keys and optional variables count only where both sides have them.
+    spare = {name for name, kind in saved.items() if kind == "random"}
+    spare.update(record.get("optional", ()))
+    spare.update(name for name, each in here.items() if each.kind == "random" or is_optional(each))
+    reset = {name: each for name, each in here.items() if is_optional(each) and name not in saved}
+    here = {name: each for name, each in here.items() if name not in spare or name in saved}
+    saved = {name: kind for name, kind in saved.items() if name not in spare or name in here}
     problems: list[str] = []
     also: list[Call] = []
     if bool(optimizers) == bool(record["optimizers"]):
-        positions = {k: v for k, v in record["positions"].items() if k in executor._positions}
+        positions = {k: v for k, v in record["positions"].items() if k in state.positions}
         also += [
             functools.partial(setattr, store, "seed", record["seed"]),
-            functools.partial(executor._positions.update, positions),
+            functools.partial(state.positions.update, positions),
         ]
         try:
             also += _rates(optimizers, record["optimizers"])
@@ -77,23 +92,24 @@ def _restore(executor: Executor, arrays: Mapping[str, Array], record: Mapping[st
     problems += [f"{name!r} is no variable here" for name in saved if name not in here]
     problems = problems or _swapped(here, saved)
     values = {}
+    here.update(reset)
     for name, variable in here.items():
         if name in arrays:
             values[name] = arrays[name]
             types = {variable.dtype, arrays[name].dtype}
             if len(types) > 1 and not all(dtype in FLOATS for dtype in types):
                 problems.append(f"{name!r}: expected {variable.dtype}, got {arrays[name].dtype}")
-        elif name in saved and variable in store.arrays:
-            # Saved before a run had told its size, so it still had its first value.
+        elif (name in saved or name in reset) and variable in store.arrays:
+            # Optional, or saved before a run had told its size and changed its first value.
             shape = store.arrays[variable].shape
             values[name] = np.broadcast_to(store.first_value(variable, shape), shape)
     store.write(here.values(), values, strict=False, problems=problems, also=also)
 
 
-def _variables(executor: Executor) -> dict[str, VariableOp]:
+def _variables(state: State) -> dict[str, VariableOp]:
     """By name, in the order in which they were defined."""
-    ordered = sorted(executor._variables, key=lambda variable: variable.id)
-    return {executor._store.names[variable]: variable for variable in ordered}
+    ordered = sorted(state.variables, key=lambda variable: variable.id)
+    return {state.store.names[variable]: variable for variable in ordered}
 
 
 def _stem(name: str) -> str:
@@ -118,12 +134,12 @@ def _swapped(here: Iterable[str], saved: Iterable[str]) -> list[str]:
     ]
 
 
-def _optimizers(executor: Executor) -> list[Optimizer]:
-    nodes = (node for node in executor.topo_order if isinstance(node, OptimizerOp))
+def _optimizers(state: State) -> list[Any]:
+    nodes = (node for node in state.nodes if isinstance(node, OptimizerOp))
     return list(dict.fromkeys(node.optimizer for node in nodes))
 
 
-def _describe(optimizer: Optimizer) -> dict[str, Any]:
+def _describe(optimizer: Any) -> dict[str, Any]:
     rate: Any = optimizer.learning_rate
     if hasattr(rate, "get"):
         state = rate.state_dict() if hasattr(rate, "state_dict") else None
@@ -132,7 +148,7 @@ def _describe(optimizer: Optimizer) -> dict[str, Any]:
     return {"rule": optimizer._rule.kind, "scheduler": None, "state": state}
 
 
-def _rates(optimizers: Sequence[Optimizer], saved: Sequence[Mapping[str, Any]]) -> list[Call]:
+def _rates(optimizers: Sequence[Any], saved: Sequence[Mapping[str, Any]]) -> list[Call]:
     """The calls that put each learning rate back. StateError if one of them would not work."""
     expected, found = (
         [f"{entry['rule']} with {entry['scheduler'] or 'no scheduler'}" for entry in entries]
