@@ -144,4 +144,4 @@ def test_a_chain_of_100_000_nodes():
     x, node = chain(100_000)
     executor = ht.Executor([node])
     assert float(executor.run(feed_dict={x: [1]})[0]) == 50_001
-    assert executor.plan().peak_bytes <= 256
+    assert executor.plan().peak_bytes <= 2 * 256  # two values, each padded
