@@ -41,6 +41,7 @@ def key_sampler(rng: np.random.Generator, shape: Shape) -> Array:
 
 
 def as_shape(shape: Any, free_axes: bool = False) -> Shape:
+    """One integer or several as a shape. With `free_axes`, None stands for any size."""
     try:
         sizes = shape if isinstance(shape, Iterable) else [shape]
         result = tuple(FREE if free_axes and s is None else operator.index(s) for s in sizes)
@@ -52,6 +53,8 @@ def as_shape(shape: Any, free_axes: bool = False) -> Shape:
 
 
 class Leaf(Builtin):
+    """A node whose value is stored, fed or drawn, and not computed from other nodes."""
+
     element_type: DType
     declared_shape: Shape | None = None
 
@@ -67,6 +70,7 @@ class Leaf(Builtin):
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:
+        """The shape, with None for a free axis; None if nothing is known before a feed."""
         return self.static_shape
 
 
@@ -94,6 +98,7 @@ class DrawnOp(Leaf):
     takes_batches: ClassVar[bool] = False
 
     def draw(self, run: Draw) -> Array:
+        """The node's value for this run."""
         raise NotImplementedError
 
     def batch_count(self, run: Draw) -> int:
@@ -139,7 +144,18 @@ def Variable(
     *,
     shape: Sequence[int | None] | None = None,
 ) -> Leaf:
-    """A variable that starts at `value` or from `initializer`; with neither, a feed slot."""
+    """A variable that starts at `value` or from `initializer`; with neither, a feed slot.
+
+    `placeholder_op` is the same function. Optimizers update the variables that are `trainable`.
+    Values and feeds are converted to `dtype`, and `ctx` is the device. A feed slot's `shape` is
+    optional, and has None for each axis whose size may change from run to run.
+
+    >>> import hetu_bn as ht
+    >>> ht.Variable("w", [[1, 2, 3]]).shape
+    (1, 3)
+    >>> ht.placeholder_op("x", shape=(None, 3)).shape
+    (None, 3)
+    """
     dtype = as_dtype(dtype)
     declared = None if shape is None else as_shape(shape, free_axes=True)
     if value is None and initializer is None:
@@ -176,6 +192,7 @@ def _copy_of(name: str, value: Any, dtype: DType) -> Initializer:
 
 
 def known_shape(variable: VariableOp) -> Shape | None:
+    """The variable's shape, or None if a feed has yet to decide it."""
     shapes = variable.static_shapes
     return shapes[0] if shapes and is_known(shapes[0]) else None
 
