@@ -8,10 +8,11 @@ import html
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from hetu_bn.dtypes import DType, promote
 from hetu_bn.errors import GraphError, GraphTypeError, ShapeError
+from hetu_bn.graph import pickling
 from hetu_bn.graph.origin import Origin, current_origin, with_origin
 from hetu_bn.graph.shapes import FREE, Shape
 from hetu_bn.placement import Context, Ctx, as_context, context, get_current_context
@@ -64,6 +65,22 @@ class Op:
         if name in self._FIXED and name in self.__dict__:
             raise AttributeError(f"nodes are immutable: cannot set {name} of {self.name}")
         super().__setattr__(name, value)
+
+    # By identity, so that a node can be a key while it is unpickled and has no attributes yet.
+    __hash__ = object.__hash__
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__)
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce(self)
+
+    def __setstate__(self, state: tuple[pickling.Loader, list[Op], dict[str, Any]]) -> None:
+        loader, _, attributes = state
+        self.__dict__.update(attributes)
+        loader.finish(_ids)
 
     # What a subclass defines.
 
