@@ -143,17 +143,25 @@ def world() -> World:
     joined = World(mpi)
     if joined.size > 1:
         joined._guard()
-    elif _launched_ranks() > 1:
+    elif _mpiexec_ranks() > 1:
         raise DistributedError(
-            f"mpiexec started {_launched_ranks()} ranks, but MPI sees this one alone: use the "
+            f"mpiexec started {_mpiexec_ranks()} ranks, but MPI sees this one alone: use the "
             f"mpiexec of the library that mpi4py loaded, {mpi.get_vendor()[0]}"
+            + (", or the `srun --mpi=` that suits it" if _count("SLURM_STEP_NUM_TASKS") else "")
+        )
+    elif not _mpiexec_ranks() and (tasks := _count("SLURM_STEP_NUM_TASKS")) > 1:
+        # An mpiexec has the last word: it may use a Slurm step just to reach its hosts.
+        raise DistributedError(
+            f"srun started {tasks} tasks, but MPI sees this one alone: use `srun --mpi=pmix` or "
+            f"`srun --mpi=pmi2`, whichever suits the library that mpi4py loaded, "
+            f"{mpi.get_vendor()[0]} (`srun --mpi=list` shows the choices)"
         )
     return joined
 
 
 def guard_start_up() -> None:
     """MPICH's launcher overlooks a rank that exits before it joins, unless a signal kills it."""
-    if _launched_ranks() < 2 or importlib.util.find_spec("mpi4py") is None:
+    if _mpiexec_ranks() < 2 or importlib.util.find_spec("mpi4py") is None:
         return
     previous = sys.excepthook
 
@@ -165,9 +173,14 @@ def guard_start_up() -> None:
     sys.excepthook = hook
 
 
-def _launched_ranks() -> int:
-    count = os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or ""
-    return int(count) if count.isdecimal() else 1
+def _count(variable: str) -> int:
+    """The number in an environment variable, or 0."""
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _mpiexec_ranks() -> int:
+    return _count("PMI_SIZE") or _count("OMPI_COMM_WORLD_SIZE")
 
 
 def _flush() -> None:
