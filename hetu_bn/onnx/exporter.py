@@ -11,15 +11,16 @@ from onnx import checker, helper, numpy_helper
 
 from hetu_bn import __version__
 from hetu_bn.dataloader import DataloaderOp
-from hetu_bn.dtypes import Array
+from hetu_bn.dtypes import FLOAT32, HALVES, Array, is_bfloat16
 from hetu_bn.errors import OnnxError, ShapeError
 from hetu_bn.files import PathLike, replacing
+from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape, is_known
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Draw, Leaf, VariableOp
 from hetu_bn.onnx.export_rules import OPSET, RULES, unsupported
-from hetu_bn.onnx.writer import Writer, element_type
+from hetu_bn.onnx.writer import UnsupportedType, Writer, element_type
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.ops.basic import IdentityOp, ModeSwitchOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
@@ -147,6 +148,22 @@ def _weights(
     return {v: (store.names[v], values[store.names[v]]) for v in variables}
 
 
+def _write(w: Writer, node: Op, op: Op) -> None:
+    """Emits `op`, which stands for `node`."""
+    assert isinstance(op, Builtin)
+    # We compute halves in float32. float16 would round an op's own numbers, or overflow on them,
+    # and runtimes have few kernels for bfloat16.
+    has_numbers = any(isinstance(value, float) for value in op.attributes.values())
+    if is_bfloat16(op.dtype) or (op.dtype in HALVES and has_numbers):
+        op = op.variant(dtypes=(FLOAT32, *op.dtypes[1:]))
+    w.stem, w.shapes[op] = node.name, w.shapes[node]
+    try:
+        name = w.cast(RULES[type(op)](w, op), op.dtype, node.dtype)
+    except UnsupportedType as error:
+        raise node.error(OnnxError, str(error)) from None
+    w.names[node], w.types[name] = name, element_type(node.dtype)
+
+
 def _model(
     inputs: Sequence[Op],
     outputs: Sequence[Op],
@@ -154,14 +171,14 @@ def _model(
     shapes: Mapping[Op, Shape],
     weights: Mapping[Op, tuple[str, Array]],
 ) -> Any:
-    w = Writer(shapes)
+    w = Writer(shapes, OPSET)
     w.names.update({node: w.unique(node.name) for node in inputs})
     w.names.update({node: w.unique(name) for node, (name, _) in weights.items()})
     output_names = [w.unique(node.name) for node in outputs]
+    w.types.update({name: element_type(node.dtype) for node, name in w.names.items()})
     for node, op in graph.items():
         if node not in weights:
-            w.stem = node.name
-            w.names[node] = RULES[type(op)](w, op)
+            _write(w, node, op)
     for node, name in zip(outputs, output_names, strict=True):
         w.nodes.append(helper.make_node("Identity", [w.names[node]], [name]))
 

@@ -119,7 +119,7 @@ def relu_gradient(op: ReluGradientOp, step: Step, options: Options) -> Kernel:
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         check = functools.partial(_require_selectable, *inputs)
-        calls = [check, primitive.bind([*inputs, *outputs], scratch)]
+        calls: list[Call] = [check, primitive.bind([*inputs, *outputs], scratch)]
         if not op.slope:  # a negative dy times 0 is -0
             calls.append(add_zero.bind([*outputs, *outputs]))
         return or_reference(chain(calls), op, inputs, outputs)
