@@ -1,43 +1,83 @@
-"""Back ends from outside the package. See docs/extending.md."""
+"""Back ends and devices from outside the package. See docs/extending.md."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from hetu_bn import ir
 from hetu_bn.backends import base, registry
 from hetu_bn.backends.base import Declined
-from hetu_bn.devices import Call
+from hetu_bn.devices import Call, Device, ForeignArray, register_device
 from hetu_bn.dtypes import DType
-from hetu_bn.errors import BackendError
+from hetu_bn.errors import BackendError, BackendWarning
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Kernel, Options, Step, plain
+from hetu_bn.ir import Options, Order, Step, Value, plain
+from hetu_bn.ops.planned import PlannedOp
+from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
+from hetu_bn.placement import KINDS
 from hetu_bn.planner.table import subject
 
-__all__ = ["Declined", "register_backend"]
+__all__ = ["Declined", "Device", "Kernel", "register_backend", "register_device"]
+
+_Function = Callable[[list[Any], list[Any]], object]
 
 
-class _Spec(NamedTuple):
+class _ShapeAndType(NamedTuple):
     shape: Shape
     dtype: DType
 
 
-_Rule = Callable[[Any, list[_Spec], list[_Spec]], Callable[[list[Any], list[Any]], object]]
+class _Spec(_ShapeAndType):
+    """What a rule knows of a tensor. It unpacks as `shape, dtype`."""
+
+    layout: Order
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What a rule returns in place of a bare function, to ask for layouts.
+
+    A layout lists the axes as they lie in memory, outermost first: (0, 2, 3, 1) is channels-last.
+    An array keeps its shape, and has that layout's strides. The planner copies an input that lies
+    otherwise. An input or output that is not listed is C-contiguous.
+
+    Args:
+        function: Called as `function(inputs, outputs)` on each run.
+        input_layouts: Layouts by the input's position.
+        output_layouts: Layouts by the output's position.
+    """
+
+    function: _Function
+    input_layouts: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    output_layouts: Mapping[int, Sequence[int]] = field(default_factory=dict)
+
+
+_Rule = Callable[[Any, list[_Spec], list[_Spec]], _Function | Kernel]
 
 
 def register_backend(name: str, rules: Mapping[Any, _Rule], device: str = "cpu") -> None:
     """Makes `Executor(backends=[name, ...])` try these rules. A second call replaces the first.
 
-    A key is an `op_type` such as "TanhOp", or an Op class. The planner calls
-    `rule(node, inputs, outputs)` with the `.shape` and `.dtype` of each. The rule raises
-    `Declined(reason)`, or returns `kernel(inputs, outputs)`, which gets C-contiguous arrays on
-    each run and fills the outputs that are not None.
+    The planner calls `rule(node, inputs, outputs)` with the `.shape`, `.dtype` and `.layout` of
+    each tensor. The rule raises `Declined(reason)`, or returns `kernel(inputs, outputs)`, which
+    gets C-contiguous arrays on each run and fills the outputs that are not None. For other
+    layouts it returns a `Kernel`.
+
+    Args:
+        name: The back end's name, as plans show it.
+        rules: A rule for each op. A key is an `op_type` such as "TanhOp", or an Op class.
+        device: "cpu", "gpu", or a kind from `register_device`. Such a kind uses all its back ends
+            unless the executor names some of them.
     """
     if not isinstance(name, str) or not name:
         raise BackendError(f"a back end's name must be text, got {name!r}")
-    if device not in ("cpu", "gpu"):
-        raise BackendError(f"device must be 'cpu' or 'gpu', got {device!r}")
+    if not isinstance(device, str) or device not in KINDS:
+        expected = "'cpu' or 'gpu', or a kind from register_device"
+        raise BackendError(f"device must be {expected}, got {device!r}")
     if not isinstance(rules, Mapping):
         raise BackendError(f"rules must be a dict from op types to functions, got {rules!r}")
     backend, known = base.Backend(name, device), list(_op_classes(Op))
@@ -47,9 +87,23 @@ def register_backend(name: str, rules: Mapping[Any, _Rule], device: str = "cpu")
             raise BackendError(f"{key!r} is neither an Op class nor the op_type of one")
         if not callable(rule):
             raise BackendError(f"the rule for {key!r} must be a function, got {rule!r}")
+        if not any(map(_can_be_a_step, classes)):
+            problem = (
+                f"the rule for {classes[0].__name__} will never be called: the planner turns that "
+                "op into other ops or into a view. Print executor.plan() to see which steps run"
+            )
+            warnings.warn(problem, BackendWarning, stacklevel=2)
         for kind in classes:
             backend.rule(kind)(functools.partial(_offer, kind, rule))
     registry.register_backend(backend)
+
+
+def _can_be_a_step(kind: type[Op]) -> bool:
+    """A built-in op that is ever computed has a NumPy reference."""
+    if not issubclass(kind, Builtin) or issubclass(kind, PlannedOp):
+        return True
+    has_reference = hasattr(kind, "evaluate") or kind.evaluate_all is not Builtin.evaluate_all
+    return has_reference and not issubclass(kind, ReshapeOp | TransposeOp)
 
 
 def _op_classes(parent: type[Op]) -> Iterator[type[Op]]:
@@ -68,21 +122,55 @@ def _is_fused(step: Step) -> bool:
     return bool(inputs or op.attributes.keys() - {*node.attributes, "layer"})
 
 
-def _offer(kind: type, rule: _Rule, op: Op, step: Step, options: Options) -> Kernel:
+def _offer(kind: type, rule: _Rule, op: Op, step: Step, options: Options) -> ir.Kernel:
     # A subclass computes something else: ReduceMeanOp is a ReduceSumOp.
     base.require(type(op) is kind, "no kernel for this op")
     base.require(not _is_fused(step), "no fused kernels")
-    specs = [[_Spec(v.shape, v.dtype) for v in values] for values in (step.inputs, step.outputs)]
-    kernel = rule(op, specs[0], specs[1])
-    if not callable(kernel):
-        raise op.error(BackendError, f"a rule must return a function, got {kernel!r}")
+    return _adopt(rule, op, step)
+
+
+def _adopt(rule: _Rule, first_argument: object, step: Step) -> ir.Kernel:
+    """Asks the rule about this step, and puts its answer in the planner's terms."""
+    answer = rule(first_argument, list(map(_spec, step.inputs)), list(map(_spec, step.outputs)))
+    kernel = answer if isinstance(answer, Kernel) else Kernel(answer)
+    if not callable(kernel.function):
+        raise step.op.error(BackendError, f"a rule must return a function, got {kernel.function!r}")
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        readable = [x.view() for x in inputs]
         if step.device.kind == "cpu":
-            for x in readable:
+            inputs = [x.view() for x in inputs]
+            for x in inputs:
                 x.flags.writeable = False
-        return functools.partial(kernel, readable, list(outputs))
+        return functools.partial(kernel.function, _native(inputs), _native(outputs))
 
-    layouts = {index: plain(value.shape) for index, value in enumerate(step.inputs)}
-    return Kernel(bind, getattr(rule, "__name__", ""), input_layouts=layouts)
+    return ir.Kernel(
+        bind,
+        getattr(rule, "__name__", ""),
+        input_layouts=_layouts(step, "input", step.inputs, kernel.input_layouts),
+        output_layouts=_layouts(step, "output", step.outputs, kernel.output_layouts),
+    )
+
+
+def _spec(value: Value) -> _Spec:
+    spec = _Spec(value.shape, value.dtype)
+    spec.layout = value.order
+    return spec
+
+
+def _native(arrays: Sequence[Any]) -> list[Any]:
+    return [x.native if isinstance(x, ForeignArray) else x for x in arrays]
+
+
+def _layouts(
+    step: Step, side: str, values: Sequence[Value], asked: Mapping[int, Sequence[int]]
+) -> dict[int, Order]:
+    layouts = {index: plain(value.shape) for index, value in enumerate(values)}
+    for index, layout in asked.items():
+        if index not in layouts:
+            problem = f"a rule asks for a layout of {side} {index!r}, but there are {len(values)}"
+            raise step.op.error(BackendError, problem)
+        if not isinstance(layout, Sequence) or sorted(layout) != sorted(layouts[index]):
+            problem = f"the layout of {side} {index} must order the axes {layouts[index]}"
+            raise step.op.error(BackendError, f"{problem}, got {layout!r}")
+        layouts[index] = tuple(map(int, layout))
+    return layouts

@@ -107,8 +107,8 @@ class Gpu(NumPyStyleDriver):
         if array is not None and array.device.id == self._id:
             if not is_number(array.dtype):
                 raise ValueError(f"expected an array of real numbers, got type {array.dtype}")
-            array = array if array is value else self._borrow(array)
-            return self._fitting(array.size * dtype.itemsize, lambda: cuda.dense(array, dtype))
+            own: Any = value if array is value else self._borrow(array)
+            return self._fitting(own.size * dtype.itemsize, lambda: cuda.dense(own, dtype))
         if array is not None:
             value = open_device(gpu(array.device.id)).to_host(array)
         source = Host().accept(value, dtype)

@@ -15,6 +15,7 @@ from hetu_bn.devices import open_device
 from hetu_bn.dtypes import Array
 from hetu_bn.errors import GraphError, GraphTypeError, UnsupportedError
 from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Draw, DrawnOp, VariableOp, as_shape, parameters
 from hetu_bn.ir import Options, Value
@@ -225,7 +226,7 @@ class Executor:
             if feed_shapes is None and name in self._latest:
                 return self._latest[name]
             given = feeding.require_slots({} if feed_shapes is None else feed_shapes)
-            shapes = {}
+            shapes: dict[Op, Shape] = {}
             for node in self._inputs_of(fetches).slots:
                 if node in given:
                     shapes[node] = as_shape(given[node])
