@@ -25,8 +25,9 @@ def attributes(accumulate: bool = False, slope: float | None = None) -> Handle:
         library.dnnl_post_ops_append_eltwise(post_ops, Algorithm.ELTWISE_RELU, slope, 0.0)
     elif slope is not None:
         # oneDNN's plain ReLU turns NaN into 0. ELU with alpha 0 keeps it, but gives -0 below zero.
+        # Adding 0 makes that +0, which ABS does not do in the kernels that use a matrix product.
         library.dnnl_post_ops_append_eltwise(post_ops, Algorithm.ELTWISE_ELU, 0.0, 0.0)
-        library.dnnl_post_ops_append_eltwise(post_ops, Algorithm.ELTWISE_ABS, 0.0, 0.0)
+        library.dnnl_post_ops_append_eltwise(post_ops, Algorithm.ELTWISE_LINEAR, 1.0, 0.0)
     library.dnnl_primitive_attr_set_post_ops(result, post_ops)
     return result
 

@@ -1,6 +1,9 @@
 """oneDNN's kernels on NaN, infinities, signed zeros and huge values, against NumPy."""
 
 import operator
+import os
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -88,6 +91,13 @@ def test_the_relu_inside_a_convolution(residual):
     (got, _), executor = run(nodes, feeds, backends=["onednn"])
     assert backends_of(executor, "Conv2dOp") == {"onednn"} and not backends_of(executor, "ReluOp")
     assert_same(got, np.where(image <= 0, 0, image))
+
+
+def test_the_relu_inside_a_convolution_on_an_old_processor():
+    """There oneDNN uses a matrix product, whose post-ops are written separately."""
+    test = f"{__file__}::test_the_relu_inside_a_convolution"
+    env = os.environ | {"ONEDNN_MAX_CPU_ISA": "SSE41"}
+    subprocess.run([sys.executable, "-m", "pytest", "-q", test], env=env, check=True, timeout=100)
 
 
 def batch_norm(data, gradient, training=True, scale=(1.5, -2, 0.5), **options):
