@@ -59,7 +59,7 @@ from hetu_bn.ops.batch_norm.nodes import (
     BatchNormGradientOp,
     BatchNormOp,
 )
-from hetu_bn.ops.convolution import conv2d_add_bias_op, conv2d_op
+from hetu_bn.ops.convolution import conv2d_add_bias_op, conv2d_op, conv_op, conv_transpose_op
 from hetu_bn.ops.dropout import dropout_op
 from hetu_bn.ops.losses import (
     binarycrossentropywithlogits_op,
@@ -75,7 +75,13 @@ from hetu_bn.ops.normalization import (
     instance_normalization2d_op,
     layer_normalization_op,
 )
-from hetu_bn.ops.pooling import avg_pool2d_op, max_pool2d_op
+from hetu_bn.ops.pooling import (
+    adaptive_avg_pool_op,
+    avg_pool2d_op,
+    avg_pool_op,
+    max_pool2d_op,
+    max_pool_op,
+)
 from hetu_bn.ops.reduction import (
     argmax_op,
     broadcastto_op,
@@ -172,6 +178,11 @@ __all__ = [
     "conv2d_add_bias_op",
     "conv2d_broadcastto_op",
     "conv2d_op",
+    "conv_op",
+    "conv_transpose_op",
+    "adaptive_avg_pool_op",
+    "avg_pool_op",
+    "max_pool_op",
     "cpu",
     "dataloader_op",
     "div_const_op",

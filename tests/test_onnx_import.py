@@ -171,7 +171,7 @@ def test_our_own_export_loads_back(tmp_path):
 def test_everything_unsupported_is_named_in_one_error():
     body = """
         a = Erf(x) b = Erf(a) c = Hardmax(b) d = acme.Relu(x) e = Pad<mode="edge">(x, pads)
-        f = MaxPool<kernel_shape=[2]>(x) y = Relu(c)
+        f = MaxPool<kernel_shape=[1, 1, 1, 1]>(x) y = Relu(c)
     """
     model = model_of("(float[2,3,4] x) => (float[] y)", body, pads=np.zeros(6, np.int64))
     with pytest.raises(ht.OnnxError) as caught:
@@ -181,7 +181,7 @@ def test_everything_unsupported_is_named_in_one_error():
         "  Hardmax: unsupported op (at 'c')",
         "  acme.Relu: unsupported op (at 'd')",
         "  Pad: mode 'edge' is not supported (at 'e')",
-        "  MaxPool: only 2-D is supported, not 1-D (at 'f')",
+        "  MaxPool: only 1-D to 3-D is supported, not 4-D (at 'f')",
     ]
 
 

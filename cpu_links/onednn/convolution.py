@@ -1,5 +1,6 @@
-"""The three passes of a 2-D convolution. The primitive chooses the filter's format."""
+"""The three passes of a 1-D to 3-D convolution. The primitive chooses the filter's format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cpu_links.onednn.library import Algorithm, Arg, Handle, Prop, load
@@ -14,9 +15,10 @@ class Convolution:
     source: Desc
     result: Desc
     filter_shape: tuple[int, ...]
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    dilation: tuple[int, int] = (1, 1)
+    stride: Sequence[int]
+    dilation: Sequence[int]
+    low: Sequence[int]  # padding
+    high: Sequence[int]
     groups: int = 1
 
     def forward(
@@ -52,7 +54,7 @@ class Convolution:
 
     def _window(self) -> tuple[object, ...]:
         gaps = [step - 1 for step in self.dilation]
-        return dims(self.stride), dims(gaps), dims(self.padding), dims(self.padding)
+        return dims(self.stride), dims(gaps), dims(self.low), dims(self.high)
 
     def _backward(self) -> tuple[object, ...]:
         return *self._window(), self._describe_forward(Prop.FORWARD_TRAINING, False, None)
@@ -66,7 +68,7 @@ class Convolution:
         descriptor = describe(f"convolution_{kind}", *args, attrs=attrs)
         # With a stride, and fewer channels than a vector holds, the `jit_1x1` kernels write past
         # their scratch: https://github.com/uxlfoundation/oneDNN/issues/6035
-        if self.stride != (1, 1) and self.filter_shape[1] < 16:
+        if max(self.stride) > 1 and self.filter_shape[1] < 16:
             while "jit_1x1" in implementation_of(descriptor):
                 load().dnnl_primitive_desc_next_impl(descriptor)  # reads `args` again
         return descriptor

@@ -2,21 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 from cpu_links.calls import Array, Call, aligned, chain
-from cpu_links.onednn.library import Algorithm, Arg, Handle, Prop
+from cpu_links.onednn.library import Arg, Handle, Prop
 from cpu_links.onednn.memory import Desc, dims
 from cpu_links.onednn.primitive import Primitive, describe
 
 
+class Mode(IntEnum):
+    """oneDNN's algorithms for pooling."""
+
+    MAX = 511
+    AVERAGE_WITH_PADDING = 767
+    AVERAGE_WITHOUT_PADDING = 1023
+
+
 @dataclass(frozen=True)
 class Pooling:
-    algorithm: Algorithm
+    mode: Mode
     source: Desc
     result: Desc
     kernel: Sequence[int]
     stride: Sequence[int]
-    padding: Sequence[int]
+    dilation: Sequence[int]
+    low: Sequence[int]  # padding
+    high: Sequence[int]
 
     def forward(self) -> Primitive:
         """Binds source, result."""
@@ -32,8 +43,9 @@ class Pooling:
         return describe("pooling_forward", prop, *self._arguments())
 
     def _arguments(self) -> tuple[object, ...]:
-        window = self.stride, self.kernel, (0, 0), self.padding, self.padding
-        return self.algorithm, self.source, self.result, *map(dims, window)
+        gaps = [step - 1 for step in self.dilation]
+        window = self.stride, self.kernel, gaps, self.low, self.high
+        return self.mode, self.source, self.result, *map(dims, window)
 
 
 class MaxPoolingBackward:

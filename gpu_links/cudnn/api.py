@@ -26,6 +26,7 @@ class Constant(IntEnum):
     CROSS_CORRELATION = 1
     BATCHNORM_SPATIAL = 1
     POOLING_AVERAGE_COUNT_INCLUDE_PADDING = 1
+    POOLING_AVERAGE_COUNT_EXCLUDE_PADDING = 2
     POOLING_MAX_DETERMINISTIC = 3
     PROPAGATE_NAN = 1
 
@@ -54,14 +55,14 @@ _PARAMETERS = {
     "SetStream": "handle streamId",
     "CreateTensorDescriptor": "tensorDesc",
     "DestroyTensorDescriptor": "tensorDesc",
-    "SetTensor4dDescriptor": "tensorDesc format:int dataType:int n:int c:int h:int w:int",
+    "SetTensorNdDescriptor": "tensorDesc dataType:int nbDims:int dimA strideA",
     "CreateFilterDescriptor": "filterDesc",
     "DestroyFilterDescriptor": "filterDesc",
-    "SetFilter4dDescriptor": "filterDesc dataType:int format:int k:int c:int h:int w:int",
+    "SetFilterNdDescriptor": "filterDesc dataType:int format:int nbDims:int filterDimA",
     "CreateConvolutionDescriptor": "convDesc",
     "DestroyConvolutionDescriptor": "convDesc",
-    "SetConvolution2dDescriptor": """convDesc pad_h:int pad_w:int u:int v:int
-        dilation_h:int dilation_w:int mode:int computeType:int""",
+    "SetConvolutionNdDescriptor": """convDesc arrayLength:int padA filterStrideA dilationA
+        mode:int computeType:int""",
     "SetConvolutionGroupCount": "convDesc groupCount:int",
     "SetConvolutionMathType": "convDesc mathType:int",
     "FindConvolutionForwardAlgorithm": """handle xDesc wDesc convDesc yDesc
@@ -83,9 +84,8 @@ _PARAMETERS = {
         algo:int workSpace workSpaceSizeInBytes:size beta dwDesc dw""",
     "CreatePoolingDescriptor": "poolingDesc",
     "DestroyPoolingDescriptor": "poolingDesc",
-    "SetPooling2dDescriptor": """poolingDesc mode:int maxpoolingNanOpt:int
-        windowHeight:int windowWidth:int verticalPadding:int horizontalPadding:int
-        verticalStride:int horizontalStride:int""",
+    "SetPoolingNdDescriptor": """poolingDesc mode:int maxpoolingNanOpt:int nbDims:int
+        windowDimA paddingA strideA""",
     "PoolingForward": "handle poolingDesc alpha xDesc x beta yDesc y",
     "PoolingBackward": "handle poolingDesc alpha yDesc y dyDesc dy xDesc x beta dxDesc dx",
     "BatchNormalizationForwardTraining": """handle mode:int alpha beta xDesc x yDesc y

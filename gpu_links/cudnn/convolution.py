@@ -1,4 +1,4 @@
-"""2-D convolution and its two gradients."""
+"""Convolution in 1 to 3 spatial axes, and its two gradients."""
 
 import ctypes
 import functools
@@ -43,8 +43,6 @@ class Convolution:
         return Constant.DEFAULT_MATH if self.element == "float64" else Constant.TENSOR_OP_MATH
 
     def descriptors(self, math: int) -> dict[str, Object]:
-        if max(*self.padding, *self.stride, *self.dilation) >= 2**31:
-            raise Unsupported("padding, stride and dilation must fit in 32 bits")
         makers = library.tensor, library.filters, library.tensor
         described = {
             f"{name}Desc": make(shape, self.element, self.channels_last)
@@ -52,14 +50,12 @@ class Convolution:
         }
         window = described["convDesc"] = Object("ConvolutionDescriptor")
         library.call(
-            "SetConvolution2dDescriptor",
+            "SetConvolutionNdDescriptor",
             convDesc=window,
-            pad_h=self.padding[0],
-            pad_w=self.padding[1],
-            u=self.stride[0],
-            v=self.stride[1],
-            dilation_h=self.dilation[0],
-            dilation_w=self.dilation[1],
+            arrayLength=max(len(self.stride), 2),
+            padA=library.spatial(self.padding, 0),
+            filterStrideA=library.spatial(self.stride, 1),
+            dilationA=library.spatial(self.dilation, 1),
             mode=Constant.CROSS_CORRELATION,
             computeType=Constant.DATA_DOUBLE if self.element == "float64" else Constant.DATA_FLOAT,
         )

@@ -129,26 +129,53 @@ def factors(element: str) -> tuple[Any, Any]:
     return ctypes.pointer(kind(1)), ctypes.pointer(kind(0))
 
 
-def _description(shape: Sequence[int], element: str, channels_last: bool) -> dict[str, int]:
+def _ints(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int]":
+    if max(values) >= 2**31:
+        raise Unsupported(f"sizes must fit in 32 bits, got {tuple(values)}")
+    return (ctypes.c_int * len(values))(*values)
+
+
+def spatial(values: Sequence[int], neutral: int) -> "ctypes.Array[ctypes.c_int]":
+    """A window's setting for each axis. cuDNN needs two axes, so one gets another before it."""
+    return _ints([neutral, *values] if len(values) == 1 else values)
+
+
+def _sizes(shape: Sequence[int], element: str) -> list[int]:
     # Descriptors accept more than the calls that use them do.
     if element not in DATA_TYPES:
         raise Unsupported(f"{element} is not supported")
+    if not 3 <= len(shape) <= 5:
+        raise Unsupported(f"a tensor must have 1 to 3 spatial axes, got shape {shape}")
     if not 0 < math.prod(shape) < 2**31:
         raise Unsupported(f"a tensor must have from 1 to 2^31 - 1 elements, got shape {shape}")
-    layout = Constant.TENSOR_NHWC if channels_last else Constant.TENSOR_NCHW
-    return {"dataType": DATA_TYPES[element], "format": layout}
+    return [*shape[:2], *spatial(shape[2:], 1)]
 
 
 def tensor(shape: Sequence[int], element: str, channels_last: bool) -> Object:
-    """`shape` is (N, C, H, W) in either layout."""
-    description, result = _description(shape, element, channels_last), Object("TensorDescriptor")
-    sizes = dict(zip("nchw", shape, strict=True))
-    call("SetTensor4dDescriptor", tensorDesc=result, **description, **sizes)
+    """`shape` is (N, C, ...) in either layout."""
+    sizes, result = _sizes(shape, element), Object("TensorDescriptor")
+    axes = range(len(sizes))
+    order = [0, *axes[2:], 1] if channels_last else list(axes)
+    strides = [math.prod(sizes[inner] for inner in order[order.index(a) + 1 :]) for a in axes]
+    call(
+        "SetTensorNdDescriptor",
+        tensorDesc=result,
+        dataType=DATA_TYPES[element],
+        nbDims=len(sizes),
+        dimA=_ints(sizes),
+        strideA=_ints(strides),
+    )
     return result
 
 
 def filters(shape: Sequence[int], element: str, channels_last: bool) -> Object:
-    description, result = _description(shape, element, channels_last), Object("FilterDescriptor")
-    sizes = dict(zip("kchw", shape, strict=True))
-    call("SetFilter4dDescriptor", filterDesc=result, **description, **sizes)
+    sizes, result = _sizes(shape, element), Object("FilterDescriptor")
+    call(
+        "SetFilterNdDescriptor",
+        filterDesc=result,
+        dataType=DATA_TYPES[element],
+        format=Constant.TENSOR_NHWC if channels_last else Constant.TENSOR_NCHW,
+        nbDims=len(sizes),
+        filterDimA=_ints(sizes),
+    )
     return result

@@ -1,4 +1,4 @@
-"""Max pooling, and average pooling that counts the padding."""
+"""Max and average pooling in 1 to 3 spatial axes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,15 @@ from gpu_links.cuda import Call
 from gpu_links.cudnn import library
 from gpu_links.cudnn.api import Constant
 
+MAX = Constant.POOLING_MAX_DETERMINISTIC
+AVERAGE_WITH_PADDING = Constant.POOLING_AVERAGE_COUNT_INCLUDE_PADDING
+AVERAGE_WITHOUT_PADDING = Constant.POOLING_AVERAGE_COUNT_EXCLUDE_PADDING
+
 
 class Pooling:
     def __init__(
         self,
-        maximum: bool,
+        mode: int,
         shapes: tuple[Sequence[int], Sequence[int]],  # of the input and the output
         element: str,
         channels_last: bool,
@@ -19,24 +23,17 @@ class Pooling:
         padding: Sequence[int],
         stride: Sequence[int],
     ) -> None:
-        if element == "bfloat16":
-            raise library.Unsupported("bfloat16 is not supported")
-        if max(*kernel, *stride) >= 2**31:
-            raise library.Unsupported("the window and the stride must fit in 32 bits")
         source, result = (library.tensor(shape, element, channels_last) for shape in shapes)
         window = library.Object("PoolingDescriptor")
-        average = Constant.POOLING_AVERAGE_COUNT_INCLUDE_PADDING
         library.call(
-            "SetPooling2dDescriptor",
+            "SetPoolingNdDescriptor",
             poolingDesc=window,
-            mode=Constant.POOLING_MAX_DETERMINISTIC if maximum else average,
+            mode=mode,
             maxpoolingNanOpt=Constant.PROPAGATE_NAN,
-            windowHeight=kernel[0],
-            windowWidth=kernel[1],
-            verticalPadding=padding[0],
-            horizontalPadding=padding[1],
-            verticalStride=stride[0],
-            horizontalStride=stride[1],
+            nbDims=max(len(kernel), 2),
+            windowDimA=library.spatial(kernel, 1),
+            paddingA=library.spatial(padding, 0),
+            strideA=library.spatial(stride, 1),
         )
         alpha, beta = library.factors(element)
         self._shared = dict(poolingDesc=window, alpha=alpha, beta=beta, xDesc=source, yDesc=result)

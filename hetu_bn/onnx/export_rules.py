@@ -9,13 +9,11 @@ from onnx import numpy_helper
 
 from hetu_bn.dtypes import FLOAT32, DType, widened
 from hetu_bn.graph.node import Op
+from hetu_bn.onnx import export_windows
 from hetu_bn.onnx.writer import Writer
 from hetu_bn.ops import arithmetic, basic, losses, matmul, reduction, reshaping, slicing, unary
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
-from hetu_bn.ops.convolution import Conv2dOp
-from hetu_bn.ops.pooling import AvgPool2dOp, MaxPool2dOp
-from hetu_bn.ops.sized import ReshapeBySizesOp, SamePadOp
-from hetu_bn.ops.window import Window
+from hetu_bn.ops.sized import ReshapeBySizesOp
 
 OPSET = 20
 _INT64: DType = np.dtype(np.int64)
@@ -77,21 +75,6 @@ def _matmul(w: Writer, node: matmul.BatchMatMulOp) -> str:
     )
     product = w.emit("MatMul", a, b)
     return w.emit("Add", product, *bias) if bias else product
-
-
-def _window(window: Window) -> dict[str, Any]:
-    return {"pads": window.padding * 2, "strides": window.stride}
-
-
-def _conv(w: Writer, node: Conv2dOp) -> str:
-    window = _window(node.window) | {"dilations": node.window.dilation}
-    return w.emit("Conv", *w.operands(node), group=node.groups, **window)
-
-
-def _pool(op_type: str, **attributes: int) -> Rule:
-    return lambda w, node: w.emit(
-        op_type, _operand(w, node), kernel_shape=node.kernel, **_window(node.window), **attributes
-    )
 
 
 def _batch_norm(w: Writer, node: BatchNormOp) -> str:
@@ -158,20 +141,6 @@ def _reshape_by_sizes(w: Writer, node: ReshapeBySizesOp) -> str:
     return w.emit("Reshape", _operand(w, node), shape, allowzero=int(-1 not in node.to))
 
 
-def _same_pad(w: Writer, node: SamePadOp) -> str:
-    """SamePadding.margins, for the size that the runtime meets."""
-    padding, one = node.padding, w.constant(1)
-    last = w.emit("Sub", w.shape_of(node.inputs[0], start=2), one)
-    spare = w.emit("Mod", last, w.constant(padding.stride))
-    total = w.emit("Sub", w.constant([reach - 1 for reach in padding.reach]), spare)
-    total = w.emit("Max", total, w.constant(0))
-    less = w.emit("Div", total, w.constant(2))
-    margins = [less, w.emit("Sub", total, less)]
-    pads = w.emit("Concat", *margins[:: -1 if padding.odd_first else 1], axis=0)
-    fill = w.constant(node.fill, node.dtype)
-    return w.emit("Pad", _operand(w, node), pads, fill, w.constant([2, 3]))
-
-
 def _along_axis(w: Writer, node: reshaping.AlongAxisOp) -> str:
     rank = w.rank(node)
     shape = tuple(-1 if axis == node.axis % rank else 1 for axis in range(rank))
@@ -230,9 +199,7 @@ RULES: dict[type[Op], Rule] = {
     losses.OneHotOp: _one_hot,
     matmul.MatMulOp: _matmul,
     matmul.BatchMatMulOp: _matmul,
-    Conv2dOp: _conv,
-    MaxPool2dOp: _pool("MaxPool"),
-    AvgPool2dOp: _pool("AveragePool", count_include_pad=1),
+    **export_windows.RULES,
     BatchNormOp: _batch_norm,
     reduction.ReduceSumOp: _reduce,
     reduction.ReduceMeanOp: _reduce,
@@ -240,7 +207,6 @@ RULES: dict[type[Op], Rule] = {
     reduction.ArgmaxOp: _argmax,
     reshaping.ReshapeOp: lambda w, node: w.reshape(_operand(w, node), node.to),
     ReshapeBySizesOp: _reshape_by_sizes,
-    SamePadOp: _same_pad,
     reshaping.AlongAxisOp: _along_axis,
     reshaping.TransposeOp: _transpose,
     slicing.SliceOp: _slice,

@@ -1,125 +1,108 @@
 """ONNX's convolution, pooling, batch norm and dropout."""
 
-import math
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable
 
 from hetu_bn.dtypes import floating, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import FREE, Shape, is_known
+from hetu_bn.graph.shapes import Shape, is_known
 from hetu_bn.onnx.reader import Call, as_type, require, shape_of, variable
-from hetu_bn.ops.arguments import integers
-from hetu_bn.ops.basic import oneslike_op
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
-from hetu_bn.ops.convolution import conv2d_add_bias_op, conv2d_op
+from hetu_bn.ops.convolution import conv_transpose_op, convolve
 from hetu_bn.ops.dropout import dropout_op
 from hetu_bn.ops.normalization import batch_norm_with_stats_op
-from hetu_bn.ops.pooling import avg_pool2d_op, max_pool2d_op
+from hetu_bn.ops.pooling import AvgPool2dOp, MaxPool2dOp, pool
 from hetu_bn.ops.reduction import reduce_mean_op
 from hetu_bn.ops.reshaping import AlongAxisOp
-from hetu_bn.ops.sized import SamePadding, SamePadOp
-from hetu_bn.ops.slicing import pad_op
+from hetu_bn.ops.window import Window, make_window, sizes
 
-_NONE = (0, 0)
-
-
-class _Window:
-    """A node's window over x. Our kernels pad evenly, so whatever is uneven is padded first."""
-
-    def __init__(self, call: Call, x: Op, kernel: Sequence[int]) -> None:
-        require(len(kernel) == 2, f"only 2-D is supported, not {len(kernel)}-D")
-        require(is_known(tuple(kernel)), "the kernel's size must be known")
-        self.kernel = integers("kernel_shape", kernel, 1)
-        self.stride = integers("strides", call.get("strides", (1, 1)), 1)
-        self.dilation = integers("dilations", call.get("dilations", (1, 1)), 1)
-        pads = integers("pads", call.get("pads", _NONE * 2), 0)
-        lengths = len(self.stride), len(self.dilation), len(pads)
-        require(lengths == (2, 2, 4), "strides, dilations and pads must suit 2-D")
-        self.begin, self.end = pads[:2], pads[2:]
-        self.same: SamePadding | None = None  # padding that has to wait for the image's size
-        self.overhang: Shape = _NONE  # beyond the padding, to round the output's size up
-
-        sizes = x.static_shapes[0][2:] if x.static_shapes else (FREE, FREE)
-        require(len(sizes) == 2, "the input must have rank 4")
-        mode, rounds_up = call.get("auto_pad", "NOTSET"), call.get("ceil_mode", 0)
-        require(mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"auto_pad is {mode!r}")
-        require(mode == "NOTSET" or not any(pads), "pads and auto_pad exclude each other")
-        if mode.startswith("SAME"):
-            reach = tuple((k - 1) * gap + 1 for k, gap in zip(kernel, self.dilation, strict=True))
-            same = SamePadding(reach, self.stride, mode == "SAME_LOWER")
-            if is_known(sizes) or self.stride == (1, 1):
-                self.begin, self.end = same.margins(sizes if is_known(sizes) else (1, 1))
-            else:
-                self.same = same
-        elif rounds_up and mode == "NOTSET":
-            self.overhang = tuple(map(self._overhang, range(2), sizes))
-
-    def _overhang(self, axis: int, size: int) -> int:
-        kernel, stride, end = self.kernel[axis], self.stride[axis], self.end[axis]
-        most = min(stride - 1, kernel - 1 - end)  # no window may start past the image
-        spare = 0 if size is FREE else (self.begin[axis] + size + end + most - kernel) % stride
-        return max(most - spare, 0)
-
-    def padded(self, x: Op, fill: float, even: Shape) -> Op:
-        """x with all of its padding but `even`, and without the overhang."""
-        if self.same is not None:
-            return SamePadOp(x, padding=self.same, fill=fill)
-        pairs = zip(self.begin, self.end, even, strict=True)
-        return _padded(x, [(before - n, after - n) for before, after, n in pairs], fill)
-
-    def overhung(self, x: Op, fill: float) -> Op:
-        return _padded(x, [(0, n) for n in self.overhang], fill)
-
-    @property
-    def even(self) -> Shape:
-        return tuple(map(min, self.begin, self.end))
+_SAME = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
 
-def _padded(x: Op, pairs: Sequence[tuple[int, int]], fill: float) -> Op:
-    return pad_op(x, pairs, constant_values=fill) if any(map(any, pairs)) else x
+def _per_axis(call: Call, name: str, count: int, default: int) -> Shape:
+    values = tuple(call.get(name, (default,) * count))
+    require(len(values) == count, f"{name} must have {count} entries, got {list(values)}")
+    return values
+
+
+def _window(call: Call, axes: int, pools: bool = False) -> Window:
+    require(1 <= axes <= 3, f"only 1-D to 3-D is supported, not {axes}-D")
+    if known := call.node().static_shapes:
+        require(len(known[0]) == axes + 2, f"the input must have rank {axes + 2}")
+    pads, mode = _per_axis(call, "pads", 2 * axes, 0), call.get("auto_pad", "NOTSET")
+    require(mode in ("NOTSET", "VALID", *_SAME), f"auto_pad is {mode!r}")
+    require(mode == "NOTSET" or not any(pads), "pads and auto_pad exclude each other")
+    window = make_window(
+        list(zip(pads[:axes], pads[axes:], strict=True)),
+        _per_axis(call, "strides", axes, 1),
+        _per_axis(call, "dilations", axes, 1),
+        pools and bool(call.get("ceil_mode", 0)) and mode == "NOTSET",
+    )
+    return dataclasses.replace(window, padding=_SAME.get(mode, window.padding))
+
+
+def _kernel(call: Call, weight: Op) -> Shape:
+    kernel = tuple(call.get("kernel_shape") or shape_of(weight)[2:])
+    if weight.static_shapes:
+        require(kernel == shape_of(weight)[2:], "kernel_shape differs from the filter's shape")
+    return kernel
 
 
 def _conv(call: Call) -> Op:
     x, weight, *bias = call.nodes()
-    kernel = tuple(call.get("kernel_shape") or shape_of(weight)[2:])
-    if weight.static_shapes:
-        require(kernel == shape_of(weight)[2:], "kernel_shape differs from the filter's shape")
-    window = _Window(call, x, kernel)
-    convolve: Callable[..., Op] = conv2d_add_bias_op if bias else conv2d_op
-    inputs = window.padded(x, 0, window.even), weight, *bias
-    groups = call.get("group", 1)
-    return convolve(*inputs, window.even, window.stride, dilation=window.dilation, groups=groups)
+    window = _window(call, len(_kernel(call, weight)))
+    return convolve(x, weight, next(iter(bias), None), window, call.get("group", 1))
 
 
-def _pooling_window(call: Call) -> _Window:
-    window = _Window(call, call.node(), call.get("kernel_shape"))
-    require(window.dilation == (1, 1), "dilations are not supported")
-    return window
+def _conv_transpose(call: Call) -> Op:
+    kernel = _kernel(call, call.node(1))
+    window = _window(call, len(kernel))
+    padding, extra = window.padding, _per_axis(call, "output_padding", len(kernel), 0)
+    if call.get("output_shape") or isinstance(padding, str):
+        totals = _total_padding(call, window, kernel, extra)
+        # What no padding could give goes at the high end.
+        extra = tuple(n - min(total, 0) for n, total in zip(extra, totals, strict=True))
+        halves = [(max(total, 0) // 2, (max(total, 0) + 1) // 2) for total in totals]
+        padding = tuple((a, b) if window.padding == "same" else (b, a) for a, b in halves)
+    return conv_transpose_op(
+        *call.nodes(),
+        stride=window.stride,
+        padding=padding,
+        output_padding=extra,
+        dilation=window.dilation,
+        groups=call.get("group", 1),
+    )
+
+
+def _total_padding(call: Call, window: Window, kernel: Shape, extra: Shape) -> list[int]:
+    """By axis, what cuts a transposed convolution to `output_shape`, or else to size * stride."""
+    require(is_known(kernel), "the kernel's size must be known")
+    spans = zip(kernel, window.dilation, window.stride, extra, strict=True)
+    totals = [(size - 1) * gap + 1 + n - step for size, gap, step, n in spans]
+    if not call.get("output_shape"):
+        return totals
+    given, wanted = shape_of(call.node())[2:], _per_axis(call, "output_shape", len(kernel), 0)
+    require(is_known(given), "output_shape needs an input whose size is known")
+    lengths = zip(totals, given, window.stride, wanted, strict=True)
+    return [total + size * step - length for total, size, step, length in lengths]
+
+
+def _pooling_window(call: Call) -> tuple[Shape, Window]:
+    kernel = call.get("kernel_shape")
+    window = _window(call, len(kernel), pools=True)
+    return sizes("kernel_shape", kernel), window
 
 
 def _max_pool(call: Call) -> Op:
     call.ignore("storage_order")  # of the indices, which we do not give
-    x, window = call.node(), _pooling_window(call)
-    padded = window.padded(as_type(x, floating(x.dtype)), -math.inf, window.even)
-    height, width = window.kernel
-    y = max_pool2d_op(window.overhung(padded, -math.inf), height, width, window.even, window.stride)
+    x = call.node()
+    y = pool(MaxPool2dOp, as_type(x, floating(x.dtype)), *_pooling_window(call))
     return as_type(y, x.dtype)
 
 
 def _average_pool(call: Call) -> Op:
-    x, window = call.node(), _pooling_window(call)
-    counts_padding = bool(call.get("count_include_pad", 0))
-    height, width = window.kernel
-
-    def average(image: Op, fill: float, even: Shape) -> Op:
-        whole = window.overhung(window.padded(image, fill, even), 0)
-        return avg_pool2d_op(whole, height, width, even, window.stride)
-
-    y = average(x, 0, window.even)
-    is_padded = window.same or any(window.begin + window.end)
-    if any(window.overhang) or (is_padded and not counts_padding):
-        # Ours divides by the whole window; this is the share of each window that counts.
-        return y / average(oneslike_op(x), float(counts_padding), _NONE)
-    return y
+    counted = bool(call.get("count_include_pad", 0))
+    return pool(AvgPool2dOp, call.node(), *_pooling_window(call), count_include_pad=counted)
 
 
 def _global_average_pool(call: Call) -> Op:
@@ -180,6 +163,7 @@ RULES: dict[str, Callable[[Call], Op | list[Op]]] = {
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
     "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
     "Dropout": _dropout,
     "GlobalAveragePool": _global_average_pool,
     "MaxPool": _max_pool,

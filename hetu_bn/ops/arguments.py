@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from hetu_bn.errors import GraphError, GraphTypeError
 from hetu_bn.graph.origin import current_origin
 
@@ -31,6 +33,12 @@ def integer(name: str, value: Any, low: float = -math.inf) -> int:
     if result < low:
         raise bad_argument(name, f"{low} or more", value)
     return result
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise bad_argument(name, "True or False", value, wrong_type=True)
+    return bool(value)
 
 
 def integers(name: str, values: Any, low: float = -math.inf) -> tuple[int, ...]:

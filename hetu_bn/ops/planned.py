@@ -35,12 +35,16 @@ class FoldBatchNormOp(PlannedOp):
     """The filter and bias of a convolution that has a frozen batch norm folded in."""
 
     eps: float
+    filter_outputs: tuple[int, int]  # as `Convolution.filter_outputs` gives them
 
     def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         given = self.by_role(inputs)
         weight = given.pop("weight")
         vectors = {role: value.astype(np.float64).ravel() for role, value in given.items()}
         gain = vectors.get("scale", 1) / np.sqrt(vectors["var"] + self.eps)
-        outputs[0][...] = weight * gain.reshape(-1, 1, 1, 1)
+        axis, groups = self.filter_outputs
+        grouped = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+        spread = [size if i in (0, axis + 1) else 1 for i, size in enumerate(grouped.shape)]
+        outputs[0][...] = (grouped * gain.reshape(spread)).reshape(weight.shape)
         shifted = vectors.get("conv_bias", 0) - vectors["mean"]
         outputs[1][...] = shifted * gain + vectors.get("bias", 0)

@@ -1,55 +1,168 @@
-"""The sliding window that convolution and pooling share."""
+"""The sliding window that convolution and pooling share, in 1 to 3 spatial axes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from hetu_bn.dtypes import Array
 from hetu_bn.errors import ShapeError
-from hetu_bn.graph.shapes import Shape
+from hetu_bn.graph.shapes import Shape, require_rank
+from hetu_bn.ops.arguments import bad_argument, integers
 
 Pair = tuple[int, int]
+Sizes = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+Index = tuple[Any, ...]
+
+_AXES = {1: "(N, C, L)", 2: "(N, C, H, W)", 3: "(N, C, D, H, W)"}
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    """The order in memory of a tensor (N, C, ...) whose channels lie side by side."""
+    return (0, *range(2, rank), 1)
+
+
+def per_axis(values: tuple[Any, ...], axes: int) -> tuple[Any, ...]:
+    """A single entry stands for all axes."""
+    return values * axes if len(values) == 1 else values
+
+
+def spatial_axes(x: Shape, entries: int) -> int:
+    """How many of them x has, which must suit arguments with this many entries."""
+    if entries > 1:
+        require_rank(x, entries + 2, f"for a {entries}-D window, the input {_AXES[entries]}")
+    if len(x) - 2 not in _AXES:
+        raise ShapeError(f"the input must be {' or '.join(_AXES.values())}, got shape {x}")
+    return len(x) - 2
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A window along one axis of an image whose size is known."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    low: int
+    high: int
+    slack: int = 0  # how far beyond the padding a last window may reach, in ceil mode
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def output(self) -> int:
+        return (self.low + self.size + self.high + self.slack - self.reach) // self.stride + 1
+
+    @property
+    def end(self) -> int:
+        """The high padding that gives the same output without ceil mode."""
+        return max(self.high, (self.output - 1) * self.stride + self.reach - self.low - self.size)
+
+    @property
+    def is_even(self) -> bool:
+        """Whether the low padding, put on both sides, gives the same output."""
+        return (self.size + 2 * self.low - self.reach) // self.stride + 1 == self.output
+
+    def taps(self) -> Iterator[tuple[int, slice, slice]]:
+        """Each place in the kernel, the outputs for which it meets the image, and where it does."""
+        for tap in range(self.kernel):
+            offset = tap * self.dilation - self.low
+            first = max(-(offset // self.stride), 0)
+            last = min((self.size - 1 - offset) // self.stride, self.output - 1)
+            if first <= last:
+                start, stop = first * self.stride + offset, last * self.stride + offset + 1
+                yield tap, slice(first, last + 1), slice(start, stop, self.stride)
+
+
+def taps(axes: Sequence[Axis]) -> Iterator[tuple[Index, Index, Index]]:
+    """`Axis.taps` over all axes, as indices into the filter, the output and the image."""
+    for parts in itertools.product(*(axis.taps() for axis in axes)):
+        tap, outputs, pixels = ((..., *part) for part in zip(*parts, strict=True))
+        yield tap, outputs, pixels
 
 
 @dataclass(frozen=True)
 class Window:
-    padding: Pair
-    stride: Pair
-    dilation: Pair = (1, 1)
+    """The tuples have one entry for each spatial axis, or a single one for all of them."""
 
-    def output_size(self, image: Shape, kernel: Sequence[int]) -> Shape:
-        sizes = []
-        for axis in range(2):
-            padded = image[2 + axis] + 2 * self.padding[axis]
-            reach = (kernel[axis] - 1) * self.dilation[axis] + 1
-            if padded < reach or kernel[axis] < 1:
-                raise ShapeError(
-                    f"the {kernel[0]}x{kernel[1]} window must fit in the input, "
-                    f"got {image} with padding {self.padding}"
-                )
-            sizes.append((padded - reach) // self.stride[axis] + 1)
-        return tuple(sizes)
+    # (low, high) pairs; or "same", which gives ceil(size / stride) outputs and puts an odd
+    # element of padding at the high end; or "same_lower", which puts it at the low end.
+    padding: tuple[Pair, ...] | str
+    stride: Shape
+    dilation: Shape
+    ceil_mode: bool = False
 
-    def blank(self, like: Array, fill: float = 0) -> tuple[Array, Array]:
-        """A padded image, and the view of it without the padding."""
-        n, c, h, w = like.shape
-        top, left = self.padding
-        whole = np.full_like(like, fill, shape=(n, c, h + 2 * top, w + 2 * left), order="C")
-        return whole, whole[:, :, top : top + h, left : left + w]
-
-    def padded(self, image: Array, fill: float = 0) -> Array:
-        whole, inside = self.blank(image, fill)
-        inside[...] = image
-        return whole
-
-    def taps(self, kernel: Sequence[int], output: Shape) -> Iterator[tuple[int, int, Any]]:
-        """Each position in the window, with the index of all that it meets in the padded image."""
-        for i, j in itertools.product(range(kernel[0]), range(kernel[1])):
-            spans = zip((i, j), self.dilation, self.stride, output[2:], strict=True)
-            index = (
-                slice(k * gap, k * gap + (n - 1) * step + 1, step) for k, gap, step, n in spans
+    def resolve(self, x: Shape, kernel: Shape) -> list[Axis]:
+        """The window over an input (N, C, ...) of this shape."""
+        count = spatial_axes(x, len(self.stride))
+        spans = (per_axis(values, count) for values in (kernel, self.stride, self.dilation))
+        axes = [self._axis(i, *span) for i, span in enumerate(zip(x[2:], *spans, strict=True))]
+        if any(axis.output < 1 or axis.kernel < 1 for axis in axes):
+            size = "x".join(str(axis.kernel) for axis in axes)
+            dilated = f" with dilation {self.dilation}" if max(self.dilation) > 1 else ""
+            raise ShapeError(
+                f"the {size} window{dilated} must fit in the input, "
+                f"got {x} with padding {self.padding}"
             )
-            yield i, j, (..., *index)
+        return axes
+
+    def _axis(self, index: int, size: int, kernel: int, stride: int, dilation: int) -> Axis:
+        reach = (kernel - 1) * dilation + 1
+        if isinstance(self.padding, str):
+            total = max(reach - 1 - ((size - 1) % stride if stride > 1 else 0), 0)
+            low = total // 2 if self.padding == "same" else (total + 1) // 2
+            return Axis(size, kernel, stride, dilation, low, total - low)
+        low, high = self.padding[index % len(self.padding)]
+        # No window may start past the image.
+        slack = min(stride - 1, reach - 1 - high) if self.ceil_mode else 0
+        return Axis(size, kernel, stride, dilation, low, high, slack)
+
+
+def sizes(name: str, value: Any, low: int = 1) -> Shape:
+    """An argument that is one integer, or one for each spatial axis."""
+    expected = "an integer, or one for each of 1 to 3 spatial axes"
+    if isinstance(value, str):
+        raise bad_argument(name, expected, value, wrong_type=True)
+    values = integers(name, value, low)
+    if len(values) not in _AXES:
+        raise bad_argument(name, expected, value)
+    return values
+
+
+def _pairs(padding: Any) -> tuple[Pair, ...]:
+    expected = '"same", "valid", an integer, or an integer or (low, high) for each of 1 to 3 axes'
+    if isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise bad_argument("padding", expected, padding)
+        return ((0, 0),)
+    entries = padding if isinstance(padding, Iterable) else [padding]
+    sides = [integers("padding", entry, 0) for entry in entries]
+    if len(sides) not in _AXES or any(len(side) not in (1, 2) for side in sides):
+        raise bad_argument("padding", expected, padding)
+    return tuple((side[0], side[-1]) for side in sides)
+
+
+def make_window(
+    padding: Padding,
+    stride: Sizes,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    *,
+    axes: int = 1,
+) -> Window:
+    """From a user's arguments. `axes` above 1 is the number of spatial axes, if that is known."""
+    given: dict[str, tuple[Any, ...]] = {
+        "padding": _pairs(padding),
+        "stride": sizes("stride", stride),
+        "dilation": sizes("dilation", dilation),
+    }
+    count = axes if axes > 1 else max(map(len, given.values()))
+    for (name, values), value in zip(given.items(), (padding, stride, dilation), strict=True):
+        if len(values) not in (1, count):
+            raise bad_argument(name, f"one value, or one for each of {count} spatial axes", value)
+    pairs, steps, gaps = (per_axis(values, count) for values in given.values())
+    is_same = isinstance(padding, str) and padding == "same"
+    return Window("same" if is_same else pairs, steps, gaps, ceil_mode)

@@ -10,7 +10,7 @@ from hetu_bn.ir import Step, Value, plain
 from hetu_bn.ops.arithmetic import AddOp
 from hetu_bn.ops.batch_norm.inplace import CheckInvertibleOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormGradientOp, BatchNormOp
-from hetu_bn.ops.convolution import Conv2dOp
+from hetu_bn.ops.convolution import Conv2dOp, Convolution
 from hetu_bn.ops.planned import FoldBatchNormOp
 from hetu_bn.ops.unary import ReluGradientOp, ReluOp
 from hetu_bn.planner.plan import Plan
@@ -63,14 +63,15 @@ def _fold_into_convolution(graph: Rewriter, step: Step) -> None:
     conv = x.producer
     if settings.training or settings.axis != 1 or step.needed[1] or x.dtype in HALVES:
         return
-    if conv is None or not isinstance(conv.op, Conv2dOp) or graph.sole_reader(x) is not step:
+    if conv is None or not isinstance(conv.op, Convolution) or graph.sole_reader(x) is not step:
         return
     old = _given(conv)
     sources = present(weight=old["weight"], conv_bias=old.get("bias"), **given)
     if any(value.home != "variable" for value in sources.values()):
         return
     with step.op.deriving():
-        op = FoldBatchNormOp(roles=tuple(sources), eps=settings.eps)
+        along = conv.op.filter_outputs()
+        op = FoldBatchNormOp(roles=tuple(sources), eps=settings.eps, filter_outputs=along)
     shapes = old["weight"].shape, x.shape[1:2]
     weight, bias = (Value(shape, x.dtype, x.device, step.op, plain(shape)) for shape in shapes)
     folded = _variant(conv, {"x": old["x"], "weight": weight, "bias": bias}, step.outputs[:1])

@@ -27,19 +27,47 @@ def _scalar(address, dtype):
     return (ctypes.c_double if dtype == np.float64 else ctypes.c_float).from_address(address).value
 
 
-def _windows(image, size, padding, stride, gap=(1, 1), fill=0):
-    """The padded image, and its windows as (n, c, row, column, i, j)."""
+def _windows(image, size, padding, stride, gap=None, fill=0):
+    """The padded image, and its windows as (n, c, *position, *place in the window)."""
+    gap = gap or [1] * len(size)
     padded = np.pad(image, [(0, 0), (0, 0), *((p, p) for p in padding)], constant_values=fill)
     reach = [(k - 1) * g + 1 for k, g in zip(size, gap, strict=True)]
-    view = sliding_window_view(padded, reach, (2, 3), writeable=True)
-    return padded, view[:, :, :: stride[0], :: stride[1], :: gap[0], :: gap[1]]
+    view = sliding_window_view(padded, reach, range(2, image.ndim), writeable=True)
+    return padded, view[..., *(slice(None, None, step) for step in (*stride, *gap))]
 
 
-def _scatter(parts, shape, size, padding, stride, gap=(1, 1)):
+def _scatter(parts, shape, size, padding, stride, gap=None):
     padded, windows = _windows(np.zeros(shape), size, padding, stride, gap)
-    for i, j in np.ndindex(*size):
-        windows[..., i, j] += parts[..., i, j]
-    return padded[:, :, padding[0] : padding[0] + shape[2], padding[1] : padding[1] + shape[3]]
+    for place in np.ndindex(*size):
+        windows[..., *place] += parts[..., *place]
+    return padded[..., *(slice(p, p + n) for p, n in zip(padding, shape[2:], strict=True))]
+
+
+def _einsum(formula, rank, *operands):
+    """In the formula, P stands for the position's axes and T for the window's."""
+    formula = formula.replace("P", "xyz"[: rank - 2]).replace("T", "rst"[: rank - 2])
+    return np.einsum(formula, *operands, optimize=True)
+
+
+def _packed_strides(shape, layout):
+    rank = len(shape)
+    order = list(range(rank)) if layout == Constant.TENSOR_NCHW else [0, *range(2, rank), 1]
+    return [math.prod(shape[i] for i in order[order.index(axis) + 1 :]) for axis in range(rank)]
+
+
+def _settings(given):
+    """A Set call's arguments, with copies of its arrays. A tensor's strides tell its formats."""
+    found = dict(vars(given))
+    count = found.get("nbDims") or found.get("arrayLength")
+    for key in (key for key in found if key.endswith("A")):
+        found[key] = list((ctypes.c_int * count).from_address(found[key]))
+    if "filterDimA" in found:
+        found.update(dimA=found["filterDimA"], formats={found["format"]})
+    elif "dimA" in found:
+        layouts = Constant.TENSOR_NCHW, Constant.TENSOR_NHWC
+        shape, strides = found["dimA"], found["strideA"]
+        found["formats"] = {f for f in layouts if _packed_strides(shape, f) == strides}
+    return found
 
 
 class Library:
@@ -76,7 +104,7 @@ class Library:
         elif name.startswith("Destroy"):
             del self.objects[first]
         elif name.startswith("Set"):
-            vars(self.objects[first]).update(vars(given))
+            vars(self.objects[first]).update(_settings(given))
         else:
             handle, state = self.objects[first], fake_cupy.state
             assert handle.device == state.current
@@ -90,13 +118,14 @@ class Library:
 
     def _array(self, desc, address):
         assert address and address % 16 == 0
-        shape = (desc.k if hasattr(desc, "k") else desc.n, desc.c, desc.h, desc.w)
+        shape = desc.dimA
+        assert len(shape) in (4, 5) and desc.formats
         dtype = np.dtype(DTYPES[desc.dataType])
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
         flat = np.frombuffer(memory, dtype)
-        if desc.format == Constant.TENSOR_NCHW:
+        if Constant.TENSOR_NCHW in desc.formats:
             return flat.reshape(shape)
-        return flat.reshape(shape[0], *shape[2:], shape[1]).transpose(0, 3, 1, 2)
+        return np.moveaxis(flat.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
 
     def _read(self, desc, *addresses):
         return [self._array(desc, address).astype(np.float64) for address in addresses]
@@ -120,30 +149,32 @@ class Library:
     def _convolution(self, a, *descs):
         """Size, padding, stride and dilation, and a function that splits channels into groups."""
         conv, weight = a.convDesc, descs[1]
-        assert len({(desc.format, desc.dataType) for desc in descs}) == 1
+        assert len({desc.dataType for desc in descs}) == 1
+        assert set.intersection(*(desc.formats for desc in descs))
+        assert {len(desc.dimA) for desc in descs} == {conv.arrayLength + 2}
         assert conv.mode == Constant.CROSS_CORRELATION
         assert conv.computeType == (weight.dataType == Constant.DATA_DOUBLE)
         assert a.workSpaceSizeInBytes >= WORKSPACE and a.workSpace % 16 == 0
         ctypes.memset(a.workSpace, 0xFF, WORKSPACE)
-        window = (conv.pad_h, conv.pad_w), (conv.u, conv.v), (conv.dilation_h, conv.dilation_w)
+        window = conv.padA, conv.filterStrideA, conv.dilationA
 
         def grouped(array, axis):
             shape = array.shape
             return array.reshape(*shape[:axis], conv.groupCount, -1, *shape[axis + 1 :])
 
-        return ((weight.h, weight.w), *window), grouped
+        return (weight.dimA[2:], *window), grouped
 
     def _ConvolutionForward(self, a):
         window, grouped = self._convolution(a, a.xDesc, a.wDesc, a.yDesc)
         (x,), (w,) = self._read(a.xDesc, a.x), self._read(a.wDesc, a.w)
         operands = grouped(_windows(x, *window)[1], 1), grouped(w, 0)
-        y = np.einsum("ngchwij,gkcij->ngkhw", *operands, optimize=True)
+        y = _einsum("ngcPT,gkcT->ngkP", w.ndim, *operands)
         self._write(a.yDesc, a.y, y.reshape(len(y), -1, *y.shape[3:]), a.alpha, a.beta)
 
     def _ConvolutionBackwardData(self, a):
         window, grouped = self._convolution(a, a.dxDesc, a.wDesc, a.dyDesc)
         (dy,), (w,) = self._read(a.dyDesc, a.dy), self._read(a.wDesc, a.w)
-        parts = np.einsum("ngkhw,gkcij->ngchwij", grouped(dy, 1), grouped(w, 0), optimize=True)
+        parts = _einsum("ngkP,gkcT->ngcPT", w.ndim, grouped(dy, 1), grouped(w, 0))
         shape = self._array(a.dxDesc, a.dx).shape
         dx = _scatter(parts.reshape(*shape[:2], *parts.shape[3:]), shape, *window)
         self._write(a.dxDesc, a.dx, dx, a.alpha, a.beta)
@@ -152,36 +183,45 @@ class Library:
         window, grouped = self._convolution(a, a.xDesc, a.dwDesc, a.dyDesc)
         (x,), (dy,) = self._read(a.xDesc, a.x), self._read(a.dyDesc, a.dy)
         operands = grouped(_windows(x, *window)[1], 1), grouped(dy, 1)
-        dw = np.einsum("ngchwij,ngkhw->gkcij", *operands, optimize=True)
+        dw = _einsum("ngcPT,ngkP->gkcT", x.ndim, *operands)
         self._write(a.dwDesc, a.dw, dw.reshape(-1, *dw.shape[2:]), a.alpha, a.beta)
 
     def _pooling(self, a):
+        """The window's settings, each window's elements on one axis, and a mean's divisors."""
         p = a.poolingDesc
-        assert a.xDesc.format == a.yDesc.format and p.mode in (1, 3)
-        window = (p.windowHeight, p.windowWidth), (p.verticalPadding, p.horizontalPadding)
-        window += ((p.verticalStride, p.horizontalStride),)
-        (x,), maximum = self._read(a.xDesc, a.x), p.mode == Constant.POOLING_MAX_DETERMINISTIC
-        return window, _windows(x, *window, fill=-np.inf if maximum else 0)[1], maximum
+        assert a.xDesc.formats & a.yDesc.formats and p.mode in (1, 2, 3)
+        assert all(pad < size for pad, size in zip(p.paddingA, p.windowDimA, strict=True))
+        window = p.windowDimA, p.paddingA, p.strideA
+
+        def windows(image, fill):
+            found = _windows(image, *window, fill=fill)[1]
+            return found.reshape(*found.shape[: image.ndim], -1)
+
+        (x,) = self._read(a.xDesc, a.x)
+        if p.mode == Constant.POOLING_MAX_DETERMINISTIC:
+            return window, windows(x, -np.inf), None
+        counted = p.mode == Constant.POOLING_AVERAGE_COUNT_INCLUDE_PADDING
+        return window, windows(x, 0), windows(np.ones_like(x), counted).sum(-1)
 
     def _PoolingForward(self, a):
-        _, windows, maximum = self._pooling(a)
-        y = windows.max((4, 5)) if maximum else windows.mean((4, 5))
+        _, windows, divisors = self._pooling(a)
+        y = windows.max(-1) if divisors is None else windows.sum(-1) / divisors
         self._write(a.yDesc, a.y, y, a.alpha, a.beta)
 
     def _PoolingBackward(self, a):
-        window, windows, maximum = self._pooling(a)
+        window, windows, divisors = self._pooling(a)
         (y,), (dy,) = self._read(a.yDesc, a.y), self._read(a.dyDesc, a.dy)
-        shares = np.full(windows.shape, 1 / math.prod(window[0]))
-        if maximum:
-            hits = (windows == y[..., None, None]).reshape(*y.shape, -1)
-            shares = (hits & (hits.cumsum(-1) == 1)).reshape(windows.shape)
-        dx = _scatter(shares * dy[..., None, None], self._array(a.xDesc, a.x).shape, *window)
+        if divisors is None:
+            hits = windows == y[..., None]
+            parts = (hits & (hits.cumsum(-1) == 1)) * dy[..., None]
+        else:
+            parts = np.broadcast_to((dy / divisors)[..., None], windows.shape)
+        dx = _scatter(parts.reshape(*dy.shape, *window[0]), a.xDesc.dimA, *window)
         self._write(a.dxDesc, a.dx, dx, a.alpha, a.beta)
 
     def _normalized(self, a, vector):
-        assert a.mode == Constant.BATCHNORM_SPATIAL and a.xDesc.n <= 65535
+        assert a.mode == Constant.BATCHNORM_SPATIAL and a.xDesc.dimA[0] <= 65535
         assert vector.dataType == (a.xDesc.dataType == Constant.DATA_DOUBLE)
-        assert a.xDesc.dataType != Constant.DATA_BFLOAT16
         (x,) = self._read(a.xDesc, a.x)
         assert self._array(vector, a.bnScale).shape == (1, x.shape[1], 1, 1)
         return x, x.size // x.shape[1], *self._read(vector, a.bnScale)

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpu_links.cudnn import convolution, library
 from gpu_links.cudnn.batch_norm import BatchNorm
-from gpu_links.cudnn.pooling import Pooling
+from gpu_links.cudnn.pooling import MAX, Pooling
 
 
 def at(address):
@@ -31,7 +31,7 @@ def calls():
         yield convolution.Algorithm(problem, 1, descriptors, 77).bind(x, w, y, work)
         yield lambda p=problem: convolution.search(p)
         yield lambda p=problem, d=descriptors: convolution.workspace_size(p, 1, d)
-    pooling = Pooling(True, ((2, 3, 11, 9), (2, 3, 6, 4)), "float32", True, (3, 4), (1, 2), (2, 3))
+    pooling = Pooling(MAX, ((2, 3, 11, 9), (2, 3, 6, 4)), "float32", True, (3, 4), (1, 2), (2, 3))
     yield pooling.forward(x, y)
     yield pooling.backward(x, y, dy, dx)
     norm, scratch = BatchNorm(2, 3, 5, "float32", False), fake_cupy.empty(1024, np.uint8)

@@ -14,7 +14,7 @@ import pytest
 from gpu_links.cudnn import library
 from gpu_links.cudnn.api import PARAMETERS, RESULTS, AlgoPerf, Constant
 from gpu_links.cudnn.convolution import Convolution
-from gpu_links.cudnn.pooling import Pooling
+from gpu_links.cudnn.pooling import MAX, Pooling
 
 INCLUDE = Path(next(library._locations())).parent.parent / "include"
 pytestmark = pytest.mark.skipif(
@@ -40,6 +40,9 @@ def as_ctype(declared):
 
 
 def declarations(texts):
+    texts = (
+        re.sub(r"(\w+)\[\]", r"*\1", text) for text in texts
+    )  # as parameters, both are pointers
     found = (re.fullmatch(r"\s*(.*?)(\w+)(?:\[(\d+)\])?\s*", text, re.DOTALL) for text in texts)
     return [(m[2], as_ctype(m[1]) * int(m[3]) if m[3] else as_ctype(m[1])) for m in found]
 
@@ -90,15 +93,50 @@ def test_descriptors_say_what_we_mean(element, channels_last):
     assert (math == [Constant.FMA_MATH]) == (element == "float32")
 
 
-def test_pooling_descriptor():
-    shapes = (2, 3, 11, 9), (2, 3, 6, 4)
-    shared = Pooling(True, shapes, "float32", False, (3, 4), (1, 2), (2, 3))._shared
+def array_from(function, *descriptors, count):
+    values = (ctypes.c_int * count)()
+    assert getattr(library.load(), function)(*descriptors, count, values) == 0
+    return tuple(values)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("shapes", "window", "output"),
+    [
+        (((2, 6, 13), (4, 3, 2), (2, 4, 5)), ((2,), (3,), (4,)), (2, 4, 1, 5)),
+        (
+            ((2, 6, 9, 17, 13), (4, 3, 4, 3, 2), (2, 4, 6, 8, 5)),
+            ((0, 1, 2), (1, 2, 3), (1, 2, 4)),
+            (2, 4, 6, 8, 5),
+        ),
+    ],
+)
+def test_convolution_descriptors_of_other_ranks(shapes, window, output, channels_last):
+    problem = Convolution("Forward", shapes, "float16", channels_last, *window, 2)
+    d = problem.descriptors(problem.math)
+    descriptors = d["convDesc"], d["xDesc"], d["wDesc"]
+    found = array_from("cudnnGetConvolutionNdForwardOutputDim", *descriptors, count=len(output))
+    assert found == output
+
+
+@pytest.mark.parametrize("element", library.DATA_TYPES)
+@pytest.mark.parametrize(
+    ("shapes", "window", "output"),
+    [
+        (((2, 3, 9), (2, 3, 4)), ((4,), (2,), (3,)), (2, 3, 1, 4)),
+        (((2, 3, 11, 9), (2, 3, 6, 4)), ((3, 4), (1, 2), (2, 3)), (2, 3, 6, 4)),
+        (((2, 3, 6, 11, 9), (2, 3, 5, 6, 4)), ((2, 3, 4), (0, 1, 2), (1, 2, 3)), (2, 3, 5, 6, 4)),
+    ],
+)
+def test_pooling_descriptor(shapes, window, output, element):
+    shared = Pooling(MAX, shapes, element, False, *window)._shared
     descriptors = shared["poolingDesc"], shared["xDesc"]
-    assert tuple(ints_from("cudnnGetPooling2dForwardOutputDim", *descriptors, count=4)) == shapes[1]
+    found = array_from("cudnnGetPoolingNdForwardOutputDim", *descriptors, count=len(output))
+    assert found == output
 
 
 def test_refusals_carry_the_librarys_words():
-    with pytest.raises(library.Unsupported, match="SetTensor4dDescriptor: CUDNN_STATUS_BAD_PARAM"):
+    with pytest.raises(library.Unsupported, match="SetTensorNdDescriptor: CUDNN_STATUS_BAD_PARAM"):
         library.tensor((-1, -1, 1, 1), "float32", False)
     for shape in [(0, 1, 1, 1), (2**16, 2**15, 1, 1), (2**32 + 1, 1, 1, 1)]:
         with pytest.raises(library.Unsupported, match="elements"):

@@ -11,9 +11,8 @@ import hetu_bn as ht
 GPU = ht.gpu(0)
 
 
-def on_cudnn(case, dtype):
-    pools = case.name.endswith("_pool") and dtype != ml_dtypes.bfloat16
-    return pools or case.name.startswith("conv")
+def on_cudnn(case):
+    return case.name.endswith("_pool") or case.name.startswith("conv")
 
 
 def assert_stays_on_the_gpu(executor):
@@ -29,18 +28,18 @@ def test_value_and_back_end(gpu, case, dtype):
     (value,), executor = run([node], feeds, inference=False, ctx=GPU)
     assert value.dtype == node.dtype
     limit = 2e-6 if dtype == np.float32 else max(2 * float(ml_dtypes.finfo(dtype).eps), 1e-14)
-    if on_cudnn(case, dtype):  # the search may pick Winograd or an FFT, which round more often
+    if on_cudnn(case):  # the search may pick Winograd or an FFT, which round more often
         limit = max(limit, 1e-5 if dtype == np.float32 else 1e-13)
     assert error(value, expected) < limit
     assert_stays_on_the_gpu(executor)
     step = [step for step in executor.plan().steps if node in step.nodes][-1]
-    assert step.backend == ("cudnn" if on_cudnn(case, dtype) else "cupy"), step.fallback_reason
+    assert step.backend == ("cudnn" if on_cudnn(case) else "cupy"), step.fallback_reason
 
 
 @each_case
 @pytest.mark.parametrize("backends", [None, ["cupy"]], ids=["default", "without_cudnn"])
 def test_first_and_second_derivatives_match_the_cpu(gpu, case, backends):
-    if backends and not on_cudnn(case, np.float32):
+    if backends and not on_cudnn(case):
         backends = ["cudnn"]  # batch norm then goes to cuDNN
     results = []
     for dtype, options in [(np.float64, {}), (np.float32, {"ctx": GPU, "backends": backends})]:

@@ -7,7 +7,9 @@ from gpu_links.cudnn.library import CuDNNError, Unsupported
 from hetu_bn.backends.base import Backend, Declined, Rule, require
 from hetu_bn.devices import open_device
 from hetu_bn.errors import BackendError, OutOfMemoryError
-from hetu_bn.ir import CHANNELS_LAST, Kernel, Options, Order, Step, plain
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.ir import Kernel, Options, Order, Step, plain
+from hetu_bn.ops import window
 
 BACKEND = Backend("cudnn", "gpu")
 
@@ -39,13 +41,14 @@ def element_of(step: Step) -> str:
     return dtypes.pop()
 
 
+def image_order(shape: Shape, channels_last: bool) -> Order:
+    return window.channels_last(len(shape)) if channels_last and len(shape) > 2 else plain(shape)
+
+
 def image_layouts(step: Step, channels_last: bool) -> tuple[dict[int, Order], dict[int, Order]]:
-    """One layout for all of the step's inputs and outputs that have rank 4."""
+    """One layout for all of the step's inputs and outputs that have spatial axes."""
     inputs, outputs = (
-        {
-            index: CHANNELS_LAST if channels_last and len(value.shape) == 4 else plain(value.shape)
-            for index, value in enumerate(values)
-        }
+        {index: image_order(value.shape, channels_last) for index, value in enumerate(values)}
         for values in (step.inputs, step.outputs)
     )
     return inputs, outputs

@@ -1,62 +1,64 @@
 """Convolution. Tensor cores want channels last; true float32 and float64 want them first."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from gpu_links.cuda import chain
-from gpu_links.cudnn.convolution import Algorithm, Convolution
+from gpu_links.cudnn.convolution import Convolution
 from gpu_links.kernels import batch_norm
-from hetu_bn.backends.cudnn.common import element_of, image_layouts, rule
+from hetu_bn.backends.cudnn.common import element_of, image_layouts, image_order, rule
+from hetu_bn.backends.cudnn.padding import EvenImage
 from hetu_bn.devices import Call
 from hetu_bn.ir import Kernel, Options, Step
-from hetu_bn.ops.convolution import (
-    Conv2dGradientOfDataOp,
-    Conv2dGradientOfFilterOp,
-    Conv2dOp,
-    ConvolutionPass,
-)
+from hetu_bn.ops.convolution import Conv2dGradientOfFilterOp, Conv2dOp, ConvolutionPass
 
 
 def _operands(op: ConvolutionPass, inputs: Sequence[Any], out: Any) -> tuple[str, list[Any]]:
     """The pass, and what stands for the forward pass's input, filter and output."""
     first, second, *_ = inputs
-    if isinstance(op, Conv2dGradientOfDataOp):
-        return "BackwardData", [out, second, first]
+    if isinstance(op, Conv2dOp):
+        return "Forward", [first, second, out]
     if isinstance(op, Conv2dGradientOfFilterOp):
         return "BackwardFilter", [first, out, second]
-    return "Forward", [first, second, out]
+    return "BackwardData", [out, second, first]  # which a transposed convolution is too
 
 
-def _algorithm(op: ConvolutionPass, step: Step, options: Options) -> Algorithm:
+@rule(ConvolutionPass)
+def convolve(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     direction, (x, weight, y) = _operands(op, step.inputs, step.outputs[0])
     element = element_of(step)
     tf32 = options.allow_tf32 and element == "float32"
     channels_last = tf32 or x.dtype.itemsize == 2
-    window = op.window.padding, op.window.stride, op.window.dilation
-    shapes = x.shape, weight.shape, y.shape
-    return Convolution(
-        direction, shapes, element, channels_last, *window, op.groups, tf32
-    ).fastest()
+    axes = op.window.resolve(x.shape, weight.shape[2:])
+    image = EvenImage(x, axes, image_order(x.shape, channels_last))
+    stride, dilation = zip(*((axis.stride, axis.dilation) for axis in axes), strict=True)
+    shapes, window = (image.shape, weight.shape, y.shape), (image.padding, stride, dilation)
+    problem = Convolution(direction, shapes, element, channels_last, *window, op.groups, tf32)
+    algorithm = problem.fastest()
 
-
-@rule(Conv2dOp, Conv2dGradientOfDataOp, Conv2dGradientOfFilterOp)
-def convolve(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
-    algorithm = _algorithm(op, step, options)
-    problem, slope = algorithm.problem, getattr(op, "slope", None)
     # Bias, residual and ReLU are one more pass: a batch norm with mean 0 and variance 1.
+    slope = getattr(op, "slope", None)
     finishes = len(step.inputs) > 2 or slope is not None
-    n, channels, height, width = step.outputs[0].shape
-    outer, inner = (n * height * width, 1) if problem.channels_last else (n, height * width)
-    tiling = batch_norm.tile(outer, channels, inner, problem.element)
+    n, channels, *spatial = step.outputs[0].shape
+    pixels = math.prod(spatial)
+    outer, inner = (n * pixels, 1) if channels_last else (n, pixels)
+    tiling = batch_norm.tile(outer, channels, inner, element)
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        _, (source, weight, result) = _operands(op, inputs, outputs[0])
-        calls = [algorithm.bind(source, weight, result, scratch)]
+        _, (source, *others) = _operands(op, inputs, outputs[0])
+        rest = scratch[image.scratch_bytes :] if image.is_copy else scratch
+        if direction == "BackwardData":
+            source, after = image.writing(source, scratch)
+            before: list[Call] = []
+        else:
+            (source, before), after = image.reading(source, scratch), []
+        calls = [*before, algorithm.bind(source, others[0], others[1], rest), *after]
         if finishes:
-            arrays = dict(zip(op.roles[2:], inputs[2:], strict=True), x=result, y=result)
-            calls.append(batch_norm.normalize(tiling, arrays, scratch, 0.0, False, slope))
+            arrays = dict(zip(op.roles[2:], inputs[2:], strict=True), x=outputs[0], y=outputs[0])
+            calls.append(batch_norm.normalize(tiling, arrays, rest, 0.0, False, slope))
         return chain(calls)
 
-    scratch_bytes = max(algorithm.scratch_bytes, tiling.scratch_bytes * finishes)
-    layouts = image_layouts(step, problem.channels_last)
-    return Kernel(bind, f"algorithm {algorithm.number}", *layouts, scratch_bytes)
+    workspace = max(algorithm.scratch_bytes, tiling.scratch_bytes * finishes)
+    layouts = image_layouts(step, channels_last)
+    return Kernel(bind, f"algorithm {algorithm.number}", *layouts, image.scratch_bytes + workspace)

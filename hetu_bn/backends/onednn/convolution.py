@@ -6,27 +6,38 @@ from typing import Any
 
 from cpu_links.calls import address, chain
 from cpu_links.onednn.convolution import Convolution
-from cpu_links.onednn.elementwise import reorder
-from cpu_links.onednn.library import Arg
+from cpu_links.onednn.elementwise import binary, reorder
+from cpu_links.onednn.library import Algorithm, Arg
 from cpu_links.onednn.memory import Desc, dense
 from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends import registry
+from hetu_bn.backends.base import require
 from hetu_bn.backends.onednn.common import described, kernel, rule
 from hetu_bn.devices import Call, Host
-from hetu_bn.ir import CHANNELS_LAST, Kernel, Layout, Opaque, Options, Step, Value
+from hetu_bn.ir import Kernel, Layout, Opaque, Options, Order, Step, Value
 from hetu_bn.ops.convolution import (
     Conv2dGradientOfDataOp,
     Conv2dGradientOfFilterOp,
     Conv2dOp,
     ConvolutionPass,
+    ConvTransposeOp,
 )
 from hetu_bn.ops.planned import ReorderOp
+from hetu_bn.ops.window import channels_last
 
 
 def _problem(op: ConvolutionPass, x: Value, weight: Value, y: Value) -> Convolution:
-    source, result = described(x, CHANNELS_LAST), described(y, CHANNELS_LAST)
-    window = op.window.stride, op.window.padding, op.window.dilation
-    return Convolution(source, result, weight.shape, *window, op.groups)
+    """x and y are what the forward convolution would read and write."""
+    axes = op.window.resolve(x.shape, weight.shape[2:])
+    require(all(axis.high >= 0 for axis in axes), "output_padding exceeds stride and padding")
+    source, result = (described(value, _images(x)) for value in (x, y))
+    window = zip(*((a.stride, a.dilation, a.low, a.high) for a in axes), strict=True)
+    stride, dilation, low, high = window
+    return Convolution(source, result, weight.shape, stride, dilation, low, high, op.groups)
+
+
+def _images(x: Value) -> Order:
+    return channels_last(len(x.shape))
 
 
 def _winograd(op: ConvolutionPass, options: Options, x: Value, weight: Value) -> Kernel | None:
@@ -49,10 +60,10 @@ def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
     if faster := _winograd(op, options, step.inputs[0], step.inputs[1]):
         return faster
     problem = _problem(op, step.inputs[0], step.inputs[1], step.outputs[0])
-    adds = "residual" in op.roles
+    adds, images = "residual" in op.roles, _images(step.outputs[0])
     primitive = problem.forward("bias" in op.roles, adds, op.slope)
-    layouts = {0: CHANNELS_LAST, 1: _filter_layout(problem, primitive, Arg.WEIGHTS)}
-    result = kernel(primitive, input_layouts=layouts, output_layouts={0: CHANNELS_LAST})
+    layouts = {0: images, 1: _filter_layout(problem, primitive, Arg.WEIGHTS)}
+    result = kernel(primitive, input_layouts=layouts, output_layouts={0: images})
     if not adds:
         return result
 
@@ -64,19 +75,31 @@ def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
             return convolve
         return chain([Host().copier(outputs[0], residual), convolve])
 
-    layouts[len(step.inputs) - 1] = CHANNELS_LAST
+    layouts[len(step.inputs) - 1] = images
     return dataclasses.replace(result, bind=bind, overwrites={0: [len(step.inputs) - 1]}, movers={})
 
 
-@rule(Conv2dGradientOfDataOp)
-def backward_data(op: Conv2dGradientOfDataOp, step: Step, options: Options) -> Kernel:
-    grad, weight = step.inputs
-    if faster := _winograd(op, options, step.outputs[0], weight):
+@rule(Conv2dGradientOfDataOp, ConvTransposeOp)
+def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+    (grad, weight, *bias), out = step.inputs, step.outputs[0]
+    if faster := _winograd(op, options, out, weight):
         return faster
-    problem = _problem(op, step.outputs[0], weight, grad)
-    primitive = problem.backward_data()
-    layouts = {0: CHANNELS_LAST, 1: _filter_layout(problem, primitive, Arg.WEIGHTS)}
-    return kernel(primitive, input_layouts=layouts, output_layouts={0: CHANNELS_LAST})
+    problem = _problem(op, out, weight, grad)
+    primitive, images = problem.backward_data(), _images(out)
+    layouts = {0: images, 1: _filter_layout(problem, primitive, Arg.WEIGHTS)}
+    result = kernel(primitive, input_layouts=layouts, output_layouts={0: images})
+    if not bias:
+        return result
+    channels = out.shape[1]
+    rows = dense((out.size // channels, channels))
+    add = binary(Algorithm.BINARY_ADD, rows, dense((1, channels)))
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        convolve = primitive.bind([*inputs[:2], *outputs], scratch)
+        return chain([convolve, add.bind([outputs[0], inputs[2], outputs[0]], scratch)])
+
+    scratch_bytes = max(primitive.scratch_bytes, add.scratch_bytes)
+    return dataclasses.replace(result, bind=bind, scratch_bytes=scratch_bytes, movers={})
 
 
 @rule(Conv2dGradientOfFilterOp)
@@ -85,10 +108,10 @@ def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) 
     if faster := _winograd(op, options, x, step.outputs[0]):
         return faster
     problem = _problem(op, x, step.outputs[0], grad)
-    primitive = problem.backward_filter()
+    primitive, images = problem.backward_filter(), _images(x)
     return kernel(
         primitive,
-        input_layouts={0: CHANNELS_LAST, 1: CHANNELS_LAST},
+        input_layouts={0: images, 1: images},
         output_layouts={0: _filter_layout(problem, primitive, Arg.DIFF_WEIGHTS)},
     )
 

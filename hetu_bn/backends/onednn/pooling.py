@@ -1,55 +1,97 @@
-"""Pooling, and the mean over height and width, which is pooling with one window."""
+"""Pooling, and the mean over the spatial axes, which is pooling with one window."""
 
-from cpu_links.onednn.library import Algorithm
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
 from cpu_links.onednn.memory import dense
-from cpu_links.onednn.pooling import MaxPoolingBackward, Pooling
+from cpu_links.onednn.pooling import MaxPoolingBackward, Mode, Pooling
 from hetu_bn.backends.base import require
 from hetu_bn.backends.onednn.common import Bindable, described, kernel, rule
-from hetu_bn.ir import CHANNELS_LAST, Kernel, Options, Step, Value, plain
+from hetu_bn.devices import Call
+from hetu_bn.ir import Kernel, Options, Step, Value, plain
 from hetu_bn.ops.pooling import (
     AvgPool2dGradientOp,
     AvgPool2dOp,
+    AvgPoolingPass,
     MaxPool2dGradientOp,
     MaxPool2dOp,
-    PoolingPass,
+    MaxPoolingPass,
+    counts,
 )
 from hetu_bn.ops.reduction import ReduceMeanOp, SpreadOp
+from hetu_bn.ops.window import Axis, channels_last
 
-_MAX, _AVERAGE = Algorithm.POOLING_MAX, Algorithm.POOLING_AVG_INCLUDE_PADDING
+_LOWEST = np.finfo(np.float32).min
 
 
-@rule(MaxPool2dOp, AvgPool2dOp, MaxPool2dGradientOp, AvgPool2dGradientOp)
-def pool(op: PoolingPass, step: Step, options: Options) -> Kernel:
-    forward = isinstance(op, MaxPool2dOp | AvgPool2dOp)
-    images = step.inputs[-1], step.outputs[0]
-    source, result = (described(value, CHANNELS_LAST) for value in images[:: 1 if forward else -1])
-    algorithm = _MAX if isinstance(op, MaxPool2dOp | MaxPool2dGradientOp) else _AVERAGE
-    problem = Pooling(algorithm, source, result, op.kernel, op.window.stride, op.window.padding)
-    primitive: Bindable
-    if forward:
-        primitive = problem.forward()
-    else:
-        primitive = MaxPoolingBackward(problem) if algorithm == _MAX else problem.backward()
-    layouts = dict.fromkeys(range(len(step.inputs)), CHANNELS_LAST)
-    return kernel(primitive, input_layouts=layouts, output_layouts={0: CHANNELS_LAST})
+def _problem(mode: Mode, image: Value, axes: Sequence[Axis]) -> Pooling:
+    require(counts(axes, with_padding=False).all(), "a window holds nothing but padding")
+    order = channels_last(len(image.shape))
+    result = dense((*image.shape[:2], *(axis.output for axis in axes)), order)
+    window = zip(*((a.kernel, a.stride, a.dilation, a.low, a.end) for a in axes), strict=True)
+    return Pooling(mode, described(image, order), result, *window)
+
+
+def _on_channels_last(primitive: Bindable, step: Step) -> Kernel:
+    order = channels_last(len(step.outputs[0].shape))
+    layouts = dict.fromkeys(range(len(step.inputs)), order)
+    return kernel(primitive, input_layouts=layouts, output_layouts={0: order})
+
+
+@rule(MaxPool2dOp, MaxPool2dGradientOp)
+def maximum(op: MaxPoolingPass, step: Step, options: Options) -> Kernel:
+    x = step.inputs[0]
+    problem = _problem(Mode.MAX, x, op.axes(x.shape))
+    forward = isinstance(op, MaxPool2dOp)
+    fast = _on_channels_last(problem.forward() if forward else MaxPoolingBackward(problem), step)
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        call = fast.bind(inputs, outputs, scratch)
+
+        def run() -> None:
+            # oneDNN's maximum passes over NaN, and starts from the lowest finite number.
+            if inputs[0].min() > _LOWEST:
+                call()
+            else:
+                op.evaluate_all(outputs, inputs)
+
+        return run
+
+    return dataclasses.replace(fast, bind=bind, movers={})
+
+
+@rule(AvgPool2dOp, AvgPool2dGradientOp)
+def average(op: AvgPoolingPass, step: Step, options: Options) -> Kernel:
+    forward = isinstance(op, AvgPool2dOp)
+    x = step.inputs[0] if forward else step.outputs[0]
+    mode = Mode.AVERAGE_WITH_PADDING if op.count_include_pad else Mode.AVERAGE_WITHOUT_PADDING
+    problem = _problem(mode, x, op.axes(x.shape))
+    return _on_channels_last(problem.forward() if forward else problem.backward(), step)
 
 
 def _whole_image(op: ReduceMeanOp | SpreadOp, image: Value) -> Pooling:
-    shape = image.shape
-    over_image = len(shape) == 4 and set(op.reduced_axes(4)) == {2, 3}
-    require(op.mean and over_image, "it is not a mean over height and width")
-    require(shape[2] * shape[3] <= 4096, "a float32 sum this long would drift")
-    result = dense((*shape[:2], 1, 1), CHANNELS_LAST)
-    return Pooling(_AVERAGE, described(image, CHANNELS_LAST), result, shape[2:], (1, 1), (0, 0))
+    rank, spatial = len(image.shape), image.shape[2:]
+    over_image = 3 <= rank <= 5 and set(op.reduced_axes(rank)) == set(range(2, rank))
+    require(op.mean and over_image, "it is not a mean over the spatial axes")
+    require(math.prod(spatial) <= 4096, "a float32 sum this long would drift")
+    return _problem(Mode.AVERAGE_WITH_PADDING, image, [Axis(n, n, 1, 1, 0, 0) for n in spatial])
 
 
 @rule(ReduceMeanOp)
 def global_mean(op: ReduceMeanOp, step: Step, options: Options) -> Kernel:
-    return kernel(_whole_image(op, step.inputs[0]).forward(), input_layouts={0: CHANNELS_LAST})
+    (x,) = step.inputs
+    return kernel(_whole_image(op, x).forward(), input_layouts={0: channels_last(len(x.shape))})
 
 
 @rule(SpreadOp)
 def global_mean_backward(op: SpreadOp, step: Step, options: Options) -> Kernel:
-    primitive = _whole_image(op, step.outputs[0]).backward()
-    layouts = {0: plain(step.inputs[0].shape)}
-    return kernel(primitive, input_layouts=layouts, output_layouts={0: CHANNELS_LAST})
+    out = step.outputs[0]
+    return kernel(
+        _whole_image(op, out).backward(),
+        input_layouts={0: plain(step.inputs[0].shape)},
+        output_layouts={0: channels_last(len(out.shape))},
+    )

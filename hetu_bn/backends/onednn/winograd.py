@@ -9,7 +9,7 @@ from cpu_links.onednn.memory import Desc
 from hetu_bn.backends.onednn.common import described, kernel
 from hetu_bn.devices import Call
 from hetu_bn.ir import CHANNELS_LAST, Kernel, Layout, Opaque, Options, Value
-from hetu_bn.ops.convolution import Conv2dGradientOfDataOp, Conv2dOp, ConvolutionPass
+from hetu_bn.ops.convolution import Conv2dGradientOfFilterOp, Conv2dOp, ConvolutionPass
 
 _TAPS_FIRST = (2, 3, 1, 0)
 
@@ -21,16 +21,18 @@ class Transformed:
 
 
 def offer(op: ConvolutionPass, options: Options, x: Value, weight: Value) -> Kernel | None:
-    window = op.window
-    plain = (weight.shape[2:], window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-    if not plain or op.groups != 1 or max(window.padding) > 2:
+    """x is what the forward convolution would read."""
+    if weight.shape[2:] != (3, 3) or op.groups != 1:
+        return None
+    axes = op.window.resolve(x.shape, (3, 3))
+    if not all(a.stride == a.dilation == 1 and a.low == a.high <= 2 for a in axes):
         return None
     batch, channels, height, width = x.shape
-    problem = Problem(batch, height, width, channels, weight.shape[0], *window.padding)
+    problem = Problem(batch, height, width, channels, weight.shape[0], axes[0].low, axes[1].low)
     if isinstance(op, Conv2dOp):
         return _convolve(problem, options, op.roles, op.slope, for_data=False)
-    if isinstance(op, Conv2dGradientOfDataOp):
-        return _convolve(problem.transposed(), options, ("x", "weight"), None, for_data=True)
+    if not isinstance(op, Conv2dGradientOfFilterOp):  # a transposed convolution may have a bias
+        return _convolve(problem.transposed(), options, op.roles, None, for_data=True)
     if not problem.pays(options.threads, gradient=True):
         return None
     layouts = {

@@ -1,0 +1,71 @@
+"""cuDNN pads both ends of an axis alike. Whatever is uneven goes into a copy of the image."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hetu_bn.devices import Call
+from hetu_bn.dtypes import DType
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.ir import Order, Value
+from hetu_bn.ops.window import Axis
+
+_ALIGNMENT = 256
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def array_in(scratch: Any, shape: Shape, dtype: DType, order: Order) -> Any:
+    flat = scratch[: math.prod(shape) * dtype.itemsize].view(dtype)
+    return flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+
+
+class EvenImage:
+    """What cuDNN sees of an image: `shape`, with `padding` on both sides of each axis.
+
+    If that takes a copy, it lies in the first `scratch_bytes` of the scratch memory.
+    """
+
+    def __init__(self, image: Value, axes: Sequence[Axis], order: Order) -> None:
+        self.padding = tuple(a.low if a.is_even else max(min(a.low, a.end), 0) for a in axes)
+        spatial, ours, theirs = [], [], []
+        for axis, even in zip(axes, self.padding, strict=True):
+            before, after = (0, 0) if axis.is_even else (axis.low - even, axis.end - even)
+            shared = max(axis.size + min(after, 0), 0)  # a negative padding crops
+            spatial.append(before + axis.size + after)
+            ours.append(slice(shared))
+            theirs.append(slice(before, before + shared))
+        self.shape = (*image.shape[:2], *spatial)
+        self.is_copy = not all(axis.is_even for axis in axes)
+        self.scratch_bytes = aligned(math.prod(self.shape) * image.dtype.itemsize) * self.is_copy
+        self._order, self._ours, self._theirs = order, (..., *ours), (..., *theirs)
+
+    def reading(self, image: Any, scratch: Any, fill: float = 0) -> tuple[Any, list[Call]]:
+        """The array for cuDNN to read, and the calls to make before it does."""
+        if not self.is_copy:
+            return image, []
+        copy = array_in(scratch, self.shape, image.dtype, self._order)
+
+        def pad() -> None:
+            copy[...] = fill
+            copy[self._theirs] = image[self._ours]
+
+        return copy, [pad]
+
+    def writing(self, image: Any, scratch: Any) -> tuple[Any, list[Call]]:
+        """The array for cuDNN to write, and the calls to make after it has."""
+        if not self.is_copy:
+            return image, []
+        copy = array_in(scratch, self.shape, image.dtype, self._order)
+        covered = image[self._ours]
+
+        def crop() -> None:
+            if covered.shape != image.shape:
+                image[...] = 0
+            covered[...] = copy[self._theirs]
+
+        return copy, [crop]
