@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hetu_bn.errors import ShapeError
 from hetu_bn.graph.shapes import Shape, require_rank
@@ -15,6 +15,16 @@ Padding = int | str | Sequence[int | Sequence[int]]
 Index = tuple[Any, ...]
 
 _AXES = {1: "(N, C, L)", 2: "(N, C, H, W)", 3: "(N, C, D, H, W)"}
+
+
+class _Sides(NamedTuple):
+    """The padding of one axis, which summaries and errors show as a user would write it."""
+
+    low: int
+    high: int
+
+    def __repr__(self) -> str:
+        return repr(self.low if self.low == self.high else tuple(self))
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -137,12 +147,12 @@ def _pairs(padding: Any) -> tuple[Pair, ...]:
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
             raise bad_argument("padding", expected, padding)
-        return ((0, 0),)
+        return (_Sides(0, 0),)
     entries = padding if isinstance(padding, Iterable) else [padding]
     sides = [integers("padding", entry, 0) for entry in entries]
     if len(sides) not in _AXES or any(len(side) not in (1, 2) for side in sides):
         raise bad_argument("padding", expected, padding)
-    return tuple((side[0], side[-1]) for side in sides)
+    return tuple(_Sides(side[0], side[-1]) for side in sides)
 
 
 def make_window(
