@@ -32,6 +32,7 @@ def _graphviz() -> Finding:
 
 
 def report() -> Table:
+    """The table that `python -m hetu_bn` prints."""
     findings = [
         Finding("Python", platform.python_version(), sys.executable),
         *(probe.package(name, remedy) for name, remedy in _PACKAGES.items()),

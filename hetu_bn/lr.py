@@ -38,7 +38,7 @@ class _Scheduler:
         self.steps = 0
 
     def get(self) -> float:
-        """The rate that `step` last returned; before any call, the rate for step 0."""
+        """The current rate: the one that `step` last returned, or at first that of step 0."""
         return self.learning_rate
 
     def state_dict(self) -> dict[str, Any]:
@@ -46,6 +46,7 @@ class _Scheduler:
         return {name: getattr(self, name) for name in self._progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues from where `state_dict` was called. Checkpoints do this for you."""
         if set(state) != set(self._progress) or not all(
             isinstance(value, int | float) for value in state.values()
         ):
@@ -58,11 +59,13 @@ class _Scheduler:
 
 
 class FixedScheduler(_Scheduler):
+    """Keeps `learning_rate` as it is."""
+
     def __init__(self, learning_rate: float) -> None:
         super().__init__(learning_rate)
 
     def step(self) -> float:
-        """Call k, counting from 0, returns the rate for step k."""
+        """Moves on by one step, and returns the rate. The first call gives that of step 0."""
         self._move_to(self.steps)
         self.steps += 1
         return self.learning_rate
@@ -72,6 +75,13 @@ class FixedScheduler(_Scheduler):
 
 
 class StepScheduler(FixedScheduler):
+    """Multiplies the rate by `gamma` every `step_size` steps, but never goes below `ending`.
+
+    >>> schedule = StepScheduler(1.0, step_size=2, gamma=0.5)
+    >>> [schedule.step() for _ in range(5)]
+    [1.0, 1.0, 0.5, 0.5, 0.25]
+    """
+
     def __init__(
         self, learning_rate: float, step_size: int, gamma: float = 0.1, ending: float = 1e-8
     ) -> None:
@@ -85,11 +95,20 @@ class StepScheduler(FixedScheduler):
 
 
 class ExponentialScheduler(StepScheduler):
+    """Multiplies the rate by `gamma` at every step, but never goes below `ending`."""
+
     def __init__(self, learning_rate: float, gamma: float = 0.9, ending: float = 1e-8) -> None:
         super().__init__(learning_rate, 1, gamma, ending)
 
 
 class MultiStepScheduler(FixedScheduler):
+    """Multiplies the rate by `gamma` at each step that `milestones` lists.
+
+    >>> schedule = MultiStepScheduler(1.0, [1, 3], gamma=0.5)
+    >>> [schedule.step() for _ in range(4)]
+    [1.0, 0.5, 0.5, 0.25]
+    """
+
     def __init__(self, learning_rate: float, milestones: Iterable[int], gamma: float = 0.1) -> None:
         super().__init__(learning_rate)
         self.milestones = integers("milestones", milestones, 1)
@@ -101,7 +120,15 @@ class MultiStepScheduler(FixedScheduler):
 
 
 class CosineScheduler(FixedScheduler):
-    """A straight climb to `learning_rate`, then half a cosine down to `ending` at `total_steps`."""
+    """A linear warm-up, then cosine decay.
+
+    The rate climbs to `learning_rate` in `warmup_steps` steps, falls along half a cosine to
+    `ending` at step `total_steps`, and stays there.
+
+    >>> schedule = CosineScheduler(1.0, total_steps=4, warmup_steps=2)
+    >>> [round(schedule.step(), 3) for _ in range(5)]
+    [0.5, 1.0, 1.0, 0.5, 0.0]
+    """
 
     def __init__(
         self, learning_rate: float, total_steps: int, warmup_steps: int = 0, ending: float = 0.0
@@ -123,7 +150,24 @@ class CosineScheduler(FixedScheduler):
 
 
 class ReduceOnPlateauScheduler(_Scheduler):
-    """Decays after `patience + 1` values in a row that are clearly worse than the best."""
+    """Lowers the rate when a metric, such as the validation loss, stays worse than its best value.
+
+    NaN counts as worse.
+
+    Args:
+        learning_rate: The first rate.
+        mode: "min" if a lower metric is better, or "max".
+        factor: What the rate is multiplied by.
+        patience: How many worse values in a row are tolerated. The next one lowers the rate.
+        threshold: How far from the best a value must be to count as worse.
+        threshold_mode: "rel" if `threshold` is a share of the best value, or "abs".
+        cooldown: How many values are ignored after the rate was lowered.
+        ending: The lowest rate.
+
+    >>> schedule = ReduceOnPlateauScheduler(1.0, factor=0.5, patience=1)
+    >>> [schedule.step(loss) for loss in (2, 3, 3)]
+    [1.0, 1.0, 0.5]
+    """
 
     _progress = (*_Scheduler._progress, "best", "worse", "resting")
 
@@ -150,7 +194,7 @@ class ReduceOnPlateauScheduler(_Scheduler):
         self.resting = 0  # calls of cooldown left
 
     def step(self, value: Any) -> float:
-        """`value` is a number or a one-element result. NaN counts as worse."""
+        """Takes the metric as a number or a one-element result, and returns the rate."""
         try:
             value = float(value.item() if hasattr(value, "item") else value)
         except (TypeError, ValueError):

@@ -16,6 +16,7 @@ def set_random_seed(seed: int) -> None:
 
 
 def executor_seed(seed: int | None) -> int:
+    """The given seed, else that of `set_random_seed`, else a new one."""
     if seed is not None:
         return integer("seed", seed, 0)
     return secrets.randbits(63) if _seed is None else _seed

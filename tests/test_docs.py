@@ -1,11 +1,17 @@
-"""Runs the ```python blocks of README.md and docs/*.md. A page's blocks share one namespace."""
+"""Runs the examples in docstrings, and the ```python blocks of README.md and docs/*.md.
 
+A page's blocks share one namespace.
+"""
+
+import doctest
+import importlib
 import re
 import sys
 import textwrap
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import hetu_bn as ht
@@ -13,7 +19,8 @@ from hetu_bn.backends import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = {"cupy", "jax", "matplotlib", "mpi4py", "onnx", "onnxruntime", "torch"}
+OPTIONAL = {"cupy", "jax", "matplotlib", "mpi4py", "onnx", "onnxruntime", "tensorboard", "torch"}
+WITH_EXAMPLES = [p for p in sorted(ROOT.glob("hetu_bn/**/*.py")) if ">>> " in p.read_text("utf-8")]
 FENCED = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
@@ -58,6 +65,23 @@ def run_page(page, monkeypatch):
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page, monkeypatch)
+
+
+@pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_the_examples_in_docstrings_run(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ht.random, "_seed", None)
+    monkeypatch.setattr(registry, "_loaded", dict(registry._loaded))
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:
+        if library := missing_library(error):
+            pytest.skip(f"{name} needs {library}")
+        raise
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    result = doctest.testmod(module, extraglobs={"ht": ht, "np": np}, optionflags=flags)
+    assert result.attempted and not result.failed
 
 
 def test_a_broken_block_fails_at_its_line_in_the_page(tmp_path, monkeypatch):

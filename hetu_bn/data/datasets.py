@@ -52,12 +52,26 @@ DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
 def convert_to_one_hot(vals: Any, max_val: int = 0) -> Array:
-    """Float32 rows of `max_val` columns; with 0, as many as the labels need."""
+    """Turns class numbers into float32 one-hot rows.
+
+    There are `max_val` columns; with 0, as many as the labels need.
+
+    >>> convert_to_one_hot([2, 0]).tolist()
+    [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    """
     return _labels(vals, integer("max_val", max_val, 0), True, "vals")
 
 
 def mnist(dataset: PathLike = "mnist.pkl.gz", onehot: bool = True) -> tuple[Pair, Pair, Pair]:
-    """Training, validation and test pairs, from the pickle or from a folder of IDX files."""
+    """Loads MNIST as three `(images, labels)` pairs: training, validation and test.
+
+    Images are float32 of shape `(n, 784)`, from 0 to 1.
+
+    Args:
+        dataset: The pickle, or a folder of the four IDX files. A missing "mnist.pkl.gz" is
+            downloaded.
+        onehot: Whether labels are float32 one-hot rows, or int64 class numbers.
+    """
     path = Path(dataset).expanduser()
     if path.is_dir():
         x, y, test_x, test_y = _from_idx([_idx_file(path, name) for name in IDX_NAMES], onehot)
@@ -73,7 +87,15 @@ def mnist(dataset: PathLike = "mnist.pkl.gz", onehot: bool = True) -> tuple[Pair
 
 
 def fashion_mnist(directory: PathLike | None = None, onehot: bool = True) -> TrainAndTest:
-    """`(train_x, train_y, test_x, test_y)`; as in `mnist`, x is float32 `(n, 784)` in [0, 1]."""
+    """Loads Fashion-MNIST as `(train_x, train_y, test_x, test_y)`.
+
+    Images are float32 of shape `(n, 784)`, from 0 to 1.
+
+    Args:
+        directory: The folder of the four IDX files, where missing ones are downloaded. By default
+            Debian's package if it is installed, else a folder in the user's cache.
+        onehot: Whether labels are float32 one-hot rows, or int64 class numbers.
+    """
     if directory is not None:
         folder = Path(directory).expanduser()
     elif all(_idx_file(DEBIAN_FASHION, name).is_file() for name in IDX_NAMES):
@@ -95,14 +117,25 @@ def fashion_mnist(directory: PathLike | None = None, onehot: bool = True) -> Tra
 
 
 def cifar10(directory: PathLike = "CIFAR_10", onehot: bool = True) -> TrainAndTest:
-    """As in Hetu, x is `(n, 3072)`, from 0 to 255."""
+    """Loads CIFAR-10 as `(train_x, train_y, test_x, test_y)`.
+
+    As in Hetu, images are float32 of shape `(n, 3072)`, from 0 to 255.
+
+    Args:
+        directory: The folder of the batches, where they are downloaded if they are missing.
+        onehot: Whether labels are float32 one-hot rows, or int64 class numbers.
+    """
     batches = [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]
     paths = _cifar_files(Path(directory).expanduser(), "cifar-10-batches-py", batches, CIFAR10)
     return (*_cifar(paths[:-1], "labels", 10, onehot), *_cifar(paths[-1:], "labels", 10, onehot))
 
 
 def cifar100(directory: PathLike = "CIFAR_100", onehot: bool = True) -> TrainAndTest:
-    """As in Hetu, x is `(n, 3, 32, 32)`, from 0 to 255, and y holds the fine labels."""
+    """Loads CIFAR-100 as `(train_x, train_y, test_x, test_y)`, with the 100 fine labels.
+
+    As in Hetu, images are float32 of shape `(n, 3, 32, 32)`, from 0 to 255. The arguments are
+    those of `cifar10`.
+    """
     folder = Path(directory).expanduser()
     paths = _cifar_files(folder, "cifar-100-python", ["train", "test"], CIFAR100)
     (x, y), (test_x, test_y) = (_cifar([path], "fine_labels", 100, onehot) for path in paths)
@@ -110,7 +143,11 @@ def cifar100(directory: PathLike = "CIFAR_100", onehot: bool = True) -> TrainAnd
 
 
 def normalize_cifar(num_class: int = 10, onehot: bool = True) -> TrainAndTest:
-    """x is `(n, 3, 32, 32)`. As in Hetu, each set is standardised by its own channel statistics."""
+    """Loads CIFAR-10 or CIFAR-100 (`num_class`), with each channel at mean 0 and variance 1.
+
+    It returns `(train_x, train_y, test_x, test_y)`, with images of shape `(n, 3, 32, 32)`. As in
+    Hetu, the test set is standardised by its own statistics. `onehot` is as for `cifar10`.
+    """
     if num_class not in (10, 100):
         raise bad_argument("num_class", "10 or 100", num_class)
     x, y, test_x, test_y = (cifar10 if num_class == 10 else cifar100)(onehot=onehot)

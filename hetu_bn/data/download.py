@@ -21,15 +21,19 @@ TIMEOUT_SECONDS = 30
 
 @dataclass(frozen=True)
 class Source:
+    """Where a file is published, and its hash."""
+
     url: str
     sha256: str
 
     @property
     def name(self) -> str:
+        """The file's name."""
         return self.url.rpartition("/")[2]
 
 
 def cache_folder() -> Path:
+    """Where downloads go if the caller names no folder."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "hetu_bn"
 
 

@@ -14,7 +14,7 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 
 
 def read_idx(path: PathLike) -> Array:
-    """The array in a plain or gzipped IDX file, in this machine's byte order."""
+    """Reads the array in a plain or gzipped IDX file. A damaged file raises `DataError`."""
     with opened(path) as stream:
         magic = stream.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES:

@@ -110,7 +110,11 @@ class _Unpickler(pickle._Unpickler):
 
 
 def read_pickle(path: PathLike) -> Any:
-    """What a plain or gzipped pickle from Python 2 or 3 holds. Python 2's `str` becomes text."""
+    """Reads a plain or gzipped pickle from Python 2 or 3, without running any code from it.
+
+    Only numbers, text, bytes, plain containers and NumPy arrays load; anything else raises
+    `DataError`. Python 2's `str` becomes text.
+    """
     with opened(path) as stream:
         # From memory, a read gives what there is; from a file, it allocates what was asked for.
         contents = io.BytesIO(stream.read(bytes_left(stream, path)))

@@ -32,9 +32,21 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class LayerHealth:
+    """One batch norm's row of a `HealthReport`.
+
+    Attributes:
+        node: The batch norm.
+        values_per_channel: How many values the batch gives each channel.
+        mean_gap: The distance from the batch's mean to the running mean, in running standard
+            deviations, for the worst channel.
+        variance_ratio: The batch's variance over the running variance, for the worst channel.
+        constant_channels: The channels whose input hardly varies.
+        dead_channels: The channels whose scale is 0, or whose ReLU gives only zeros.
+        problems: Short names of what is wrong, such as "gap".
+    """
+
     node: Op
     values_per_channel: int
-    # Both for the worst channel: |batch - running| in running standard deviations; batch / running.
     mean_gap: float
     variance_ratio: float
     constant_channels: list[int]
@@ -44,10 +56,13 @@ class LayerHealth:
 
 @dataclass(frozen=True, repr=False)
 class HealthReport:
+    """What `batch_norm_health` returns. Print it for a table of `layers`, with remedies."""
+
     layers: list[LayerHealth]
 
     @property
     def healthy(self) -> bool:
+        """Whether no layer has a problem."""
         return not any(layer.problems for layer in self.layers)
 
     def __repr__(self) -> str:
@@ -138,7 +153,19 @@ def _judge(layer: BatchNormOp, values: Mapping[str, Array]) -> LayerHealth:
 def batch_norm_health(
     executor: Executor, name: str = "default", feed_dict: Mapping[Op, Any] | None = None
 ) -> HealthReport:
-    """Holds one batch against each batch norm's running statistics. No state changes."""
+    """Compares one batch with each batch norm's running statistics, and reports what is wrong.
+
+    Use it when a network does well in training and badly in inference. `name` and `feed_dict` are
+    those of `Executor.run`; give a batch of the size that you train with. It changes nothing in
+    the executor.
+
+    >>> import hetu_bn as ht
+    >>> x = ht.placeholder_op("x")
+    >>> executor = ht.Executor([ht.batch_normalization_op(x, None, None)])
+    >>> report = ht.debug.batch_norm_health(executor, feed_dict={x: [[9.0], [11.0]] * 50})
+    >>> report.layers[0].problems
+    ['never updated', 'gap']
+    """
     twins = on_batch_statistics(executor, name)
     readers = defaultdict(list)
     for node in twins.values():

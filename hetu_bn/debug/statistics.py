@@ -76,8 +76,13 @@ def recompute_running_statistics(
 ) -> None:
     """Sets each batch norm's running statistics to the mean and variance of its input.
 
-    The data is one epoch of this name's loaders, or `feed_dicts`; `batches` sets another count.
-    Frozen layers, weights and the loaders' positions stay as they are.
+    Dropout is off meanwhile. Frozen layers, weights and the loaders' positions stay as they are.
+
+    Args:
+        executor: The executor that holds the variables.
+        name: The list of nodes, as in `Executor.run`.
+        feed_dicts: One `feed_dict` for each batch. By default, one epoch of this name's loaders.
+        batches: How many batches to use; by default all.
     """
     batches = None if batches is None else integer("batches", batches, 1)
     with executor._store.lock:

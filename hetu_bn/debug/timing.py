@@ -25,7 +25,7 @@ from hetu_bn.runtime.replay import keep_original
 
 @dataclass(frozen=True)
 class Timing:
-    """One step, or all the steps of one op type."""
+    """The time of one step, or of all the steps of one op type, in a `Profile`."""
 
     name: str
     op_type: str

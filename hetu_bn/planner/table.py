@@ -118,7 +118,7 @@ def subject(step: Step) -> Op:
 
 
 def fused_nodes(step: Step) -> list[Op]:
-    """The other nodes whose work the step does, less those that only pass a value on."""
+    """The other nodes that the step computes, except those that only pass a value on."""
     named, passive = subject(step), SelectOp | IdentityOp | SumToOp
     others = (node for node in dict.fromkeys(step.nodes) if node is not named)
     return [n for n in others if not isinstance(n, passive) and n.origin.part != "update"]

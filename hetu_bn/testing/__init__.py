@@ -1,4 +1,4 @@
-"""Checks for graphs, ops and back ends. See docs/extending.md."""
+"""Checks for graphs, ops and back ends. See docs/testing.md."""
 
 from hetu_bn.testing.backends import compare_backends
 from hetu_bn.testing.conformance import case_names, check_backend

@@ -171,10 +171,26 @@ def check_gradients(
     backends: Sequence[str] | None = None,
     tolerance: float = 1e-6,
 ) -> None:
-    """Holds derivatives 1 to `order` against finite differences, or raises an AssertionError.
+    """Checks the gradients of a graph against finite differences.
 
-    The graph runs in float64 whatever its types. `wrt` may hold any nodes. Variables have their
-    initial values, unless `feed_dict` gives others.
+    The graph runs in float64, whatever its types.
+
+    Args:
+        output: The node to differentiate.
+        feed_dict: An array for each placeholder. Variables have their initial values, unless this
+            gives others.
+        wrt: The nodes to differentiate for: placeholders, variables or any others.
+        order: The highest derivative to check.
+        inference: Whether batch norm and dropout act as in inference.
+        backends: As for `Executor`.
+        tolerance: The relative error that is allowed.
+
+    Raises:
+        AssertionError: It names the op whose gradient is wrong.
+
+    >>> import hetu_bn as ht
+    >>> x = ht.placeholder_op("x")
+    >>> ht.testing.check_gradients(ht.tanh_op(x), {x: [0.5, -1.0]}, x, order=2)
     """
     outputs, targets = as_nodes([output], "output"), list(dict.fromkeys(as_nodes(wrt, "wrt")))
     tolerance = number("tolerance", tolerance, 0, 1)
