@@ -108,3 +108,49 @@ def test_bad_arguments_point_at_the_users_line(make, message):
 def test_a_misspelt_batch_norm_keyword_fails_at_once():
     with pytest.raises(TypeError, match="momentun"):
         layers.BatchNorm(3, momentun=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "axes", "settings"),
+    [
+        ("Conv1d", 1, {"padding": "same", "dilation": 2}),
+        ("Conv2d", 2, {"stride": (2, 1), "padding": 1, "dilation": (1, 2), "groups": 2}),
+        ("Conv3d", 3, {"stride": 2, "padding": (0, 1, 2)}),
+        ("ConvTranspose2d", 2, {"stride": 2, "padding": 1, "output_padding": (1, 0), "groups": 2}),
+    ],
+)
+def test_convolutions_take_pytorchs_weights(name, axes, settings):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    theirs, image = getattr(torch.nn, name)(4, 6, 3, **settings), torch.randn(2, 4, *[7] * axes)
+    x = ht.placeholder_op("x")
+    executor = ht.Executor([getattr(ht.layers, name)(4, 6, 3, name="c", **settings)(x)])
+    executor.load_dict({f"c_{key}": value.numpy() for key, value in theirs.state_dict().items()})
+    (got,) = executor.run("default", None, {x: image.numpy()}, True)
+    np.testing.assert_allclose(got, theirs(image).detach(), atol=1e-5)
+
+
+def test_parameters_are_the_trainable_variables_each_once():
+    layers = ht.layers
+    shared, frozen = layers.Linear(2, 2, name="a"), ht.init.ones((2, 2), trainable=False)
+    inner = layers.Sequence(layers.BatchNorm(2, bias=False, name="b"), shared, layers.Relu())
+    tied = layers.Linear(2, 2, ht.transpose_op(ht.init.ones((2, 2), name="c")), bias=False)
+    last = layers.Linear(2, 2, frozen, name="d")
+    model = layers.Sequence(shared, inner, ht.tanh_op, layers.DropOut(), tied, last)
+    model(ht.placeholder_op("x"))
+    names = [variable.name for variable in model.parameters()]
+    assert names == ["a_weight", "a_bias", "b_weight", "c", "d_bias"]
+    assert layers.MaxPool2d(2, 2).parameters() == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"groups": 4}, "divisor"),
+        ({"padding": (2, 0)}, "low, high"),
+        ({"stride": (1, 2)}, "stride"),
+    ],
+)
+def test_a_convolution_checks_its_arguments_when_it_is_made(settings, message):
+    with pytest.raises(ht.GraphError, match=message):
+        ht.layers.Conv1d(4, 6, 3, **settings)

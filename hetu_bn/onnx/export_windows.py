@@ -68,14 +68,14 @@ def _conv_transpose(w: Writer, node: ConvTransposeOp) -> str:
         axes = window.resolve(w.shapes[node], kernel)
     if not is_known(_pads(axes)):
         raise node.error(OnnxError, 'with padding="same", the size of its filter must be known')
-    return w.emit(
-        "ConvTranspose",
-        *w.operands(node),
-        group=node.groups,
-        pads=[max(size, 0) for size in _pads(axes)],
-        output_padding=[n - min(axis.high, 0) for n, axis in zip(extra, axes, strict=True)],
-        **_steps(axes),
-    )
+    x, *others = w.operands(node)
+    # Runtimes refuse an output padding of a stride or more, so zeros after x make up for it.
+    more = [max(-(axis.high // axis.stride), 0) for axis in axes]
+    if any(more):
+        x = _pad(w, node, x, w.constant([0] * count + more), 0)
+    high = [axis.high + n * axis.stride for axis, n in zip(axes, more, strict=True)]
+    margins = {"pads": [*(axis.low for axis in axes), *high], "output_padding": extra}
+    return w.emit("ConvTranspose", x, *others, group=node.groups, **margins, **_steps(axes))
 
 
 def _pooler(w: Writer, node: PoolingPass, op_type: str) -> Callable[..., str]:

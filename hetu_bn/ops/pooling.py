@@ -3,7 +3,6 @@
 The classes with `2d` in their names serve every rank: a class's name is its public `op_type`.
 """
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -115,15 +114,18 @@ class MaxPool2dGatherOp(MaxPoolingPass):
             out[outputs] += np.where(wins, values[pixels], 0)
 
 
-def counts(axes: Sequence[Axis], with_padding: bool) -> Array:
-    """How many elements each window holds. What ceil mode adds beyond the padding never counts."""
-    lengths = []
+def counts(axes: Sequence[Axis], with_padding: bool, like: Any = None) -> Array:
+    """How many elements each window holds. What ceil mode adds beyond the padding never counts.
+
+    The result lies on the device of the array `like`, or else on the host.
+    """
+    total = np.ones((), np.int64, like=like)
     for axis in axes:
-        starts = np.arange(axis.output)[:, None] * axis.stride - axis.low
-        places = starts + np.arange(axis.kernel) * axis.dilation
+        starts = np.arange(axis.output, like=like)[:, None] * axis.stride - axis.low
+        places = starts + np.arange(axis.kernel, like=like) * axis.dilation
         low, high = (axis.low, axis.high) if with_padding else (0, 0)
-        lengths.append(((places >= -low) & (places < axis.size + high)).sum(1))
-    return functools.reduce(np.multiply.outer, lengths)
+        total = total[..., None] * ((places >= -low) & (places < axis.size + high)).sum(1)
+    return total
 
 
 class AvgPoolingPass(PoolingPass):
@@ -132,7 +134,7 @@ class AvgPoolingPass(PoolingPass):
     def _divisors(self, axes: Sequence[Axis], like: Array) -> Any:
         if self.count_include_pad and all(axis.end == axis.high for axis in axes):
             return math.prod(axis.kernel for axis in axes)
-        return np.asarray(counts(axes, self.count_include_pad), like.dtype, like=like)
+        return counts(axes, self.count_include_pad, like).astype(like.dtype)
 
     def _whole_windows(self, x: Shape) -> tuple[Window, Array] | None:
         """Libraries count all of the padding or none, but ceil mode's overhang is not to count.
@@ -267,7 +269,7 @@ class AdaptiveAvgPoolGradientOp(AdaptivePoolingPass):
 
 
 def pool(
-    kind: type[PoolingPass], x: Op, kernel: Shape, window: Window, ctx: Ctx = None, **more: bool
+    kind: type[PoolingPass], x: Op, kernel: Shape, window: Window, ctx: Ctx = None, **more: Any
 ) -> Op:
     """A pooling node for a window that is already made."""
     kernel = per_axis(kernel, len(window.stride))

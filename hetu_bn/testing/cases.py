@@ -58,6 +58,14 @@ def _conv(
     return np.concatenate([np.einsum("nchwij,ocij->nohw", a, b) for a, b in pairs], 1)
 
 
+def _conv_transpose(x: Array, w: Array, stride: int) -> Array:
+    """A convolution with the flipped filter, of x with zeros between its pixels."""
+    spread = np.zeros((*x.shape[:2], *((size - 1) * stride + 1 for size in x.shape[2:])))
+    spread[..., ::stride, ::stride] = x
+    padding = tuple(size - 1 for size in w.shape[2:])
+    return _conv(spread, w.swapaxes(0, 1)[..., ::-1, ::-1], padding, (1, 1))
+
+
 def _log_softmax(x: Array) -> Any:
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
@@ -147,6 +155,26 @@ CASES = [
          lambda x, w: _conv(x, w, (2, 2), (1, 1), 2, 2), [_IMAGE, (4, 3, 3, 3)], _DNN),
     Case("conv_depthwise", lambda x, w: ht.conv2d_op(x, w, 1, 2, groups=6),
          lambda x, w: _conv(x, w, (1, 1), (2, 2), 1, 6), [_IMAGE, (6, 1, 3, 3)], _DNN),
+    Case("conv_1d_causal", lambda x, w: ht.conv_op(x, w, padding=[(2, 0)]),
+         lambda x, w: _conv(x[:, :, None], w[:, :, None], (0, 2), (1, 1))[:, :, 0, :-2],
+         [(2, 3, 7), (4, 3, 3)], _DNN),
+    Case("conv_3d", ht.conv_op,
+         lambda x, w: np.einsum("ncxyzijk,ocijk->noxyz",
+                                sliding_window_view(x, w.shape[2:], (2, 3, 4)), w),
+         [(2, 3, 4, 3, 4), (4, 3, 2, 1, 3)], _DNN),
+    Case("conv_transpose", lambda x, w, b: ht.conv_transpose_op(x, w, b, stride=2, padding=1),
+         lambda x, w, b: _conv_transpose(x, w, 2)[..., 1:-1, 1:-1] + b[:, None, None],
+         [(2, 3, 4, 3), (3, 4, 3, 4), (4,)], _DNN),
+    Case("ceil_1d_max_pool", lambda x: ht.max_pool_op(x, 2, ceil_mode=True),
+         lambda x: np.maximum.reduceat(x, [0, 2, 4, 6], 2), [(2, 3, 7)], _DNN),
+    Case("same_3d_avg_pool",
+         lambda x: ht.avg_pool_op(x, (1, 1, 2), padding="same", count_include_pad=False),
+         lambda x: np.add.reduceat(x, [0, 2, 4], 4) / [2, 2, 1], [(2, 3, 2, 3, 5)], _DNN),
+    Case("adaptive_avg_pool", lambda x: ht.adaptive_avg_pool_op(x, (3, 2)),
+         lambda x: _windows(x, (3, 3), (0, 0), (2, 2)).mean((4, 5)), [_IMAGE], _DNN),
+    Case("adaptive_unequal_windows", lambda x: ht.adaptive_avg_pool_op(x, 3),
+         lambda x: np.stack([x[..., a:b].mean(2) for a, b in [(0, 2), (1, 4), (3, 5)]], 2),
+         [(2, 3, 5)], _DNN),
     Case("max_pool", lambda x: ht.max_pool2d_op(x, 3, 2, 1, 2),
          lambda x: _windows(x, (3, 2), (1, 1), (2, 2), -np.inf).max((4, 5)), [_IMAGE], _DNN),
     Case("avg_pool", lambda x: ht.avg_pool2d_op(x, 3, 2, 1, 2),

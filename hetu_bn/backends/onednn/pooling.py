@@ -7,25 +7,39 @@ from typing import Any
 
 import numpy as np
 
+from cpu_links.calls import aligned
+from cpu_links.onednn.matmul import matmul
 from cpu_links.onednn.memory import dense
 from cpu_links.onednn.pooling import MaxPoolingBackward, Mode, Pooling
 from hetu_bn.backends.base import require
-from hetu_bn.backends.onednn.common import Bindable, described, kernel, rule
+from hetu_bn.backends.onednn.common import (
+    Bindable,
+    Extreme,
+    described,
+    kernel,
+    or_reference,
+    require_within,
+    rule,
+)
 from hetu_bn.devices import Call
+from hetu_bn.dtypes import Array
 from hetu_bn.ir import Kernel, Options, Step, Value, plain
 from hetu_bn.ops.pooling import (
+    AdaptiveAvgPoolOp,
+    AdaptivePoolingPass,
     AvgPool2dGradientOp,
     AvgPool2dOp,
     AvgPoolingPass,
     MaxPool2dGradientOp,
     MaxPool2dOp,
     MaxPoolingPass,
+    bins,
     counts,
 )
 from hetu_bn.ops.reduction import ReduceMeanOp, SpreadOp
 from hetu_bn.ops.window import Axis, channels_last
 
-_LOWEST = np.finfo(np.float32).min
+_LOWEST, _LARGEST = np.finfo(np.float32).min, float(np.finfo(np.float32).max)
 
 
 def _problem(mode: Mode, image: Value, axes: Sequence[Axis]) -> Pooling:
@@ -54,12 +68,11 @@ def maximum(op: MaxPoolingPass, step: Step, options: Options) -> Kernel:
 
         def run() -> None:
             # oneDNN's maximum passes over NaN, and starts from the lowest finite number.
-            if inputs[0].min() > _LOWEST:
-                call()
-            else:
-                op.evaluate_all(outputs, inputs)
+            if not inputs[0].min() > _LOWEST:
+                raise Extreme
+            call()
 
-        return run
+        return or_reference(run, op, inputs, outputs)
 
     return dataclasses.replace(fast, bind=bind, movers={})
 
@@ -71,6 +84,47 @@ def average(op: AvgPoolingPass, step: Step, options: Options) -> Kernel:
     mode = Mode.AVERAGE_WITH_PADDING if op.count_include_pad else Mode.AVERAGE_WITHOUT_PADDING
     problem = _problem(mode, x, op.axes(x.shape))
     return _on_channels_last(problem.forward() if forward else problem.backward(), step)
+
+
+def _shares(size: int, count: int) -> Array:
+    """(count, size): the weight of each element in each of adaptive pooling's means."""
+    shares = np.zeros((count, size), np.float32)
+    for row, (start, stop) in zip(shares, bins(size, count), strict=True):
+        row[start:stop] = 1 / (stop - start)
+    return shares
+
+
+@rule(AdaptivePoolingPass)
+def adaptive(op: AdaptivePoolingPass, step: Step, options: Options) -> Kernel:
+    """Windows of unequal lengths, as one matrix product for each spatial axis."""
+    forward = isinstance(op, AdaptiveAvgPoolOp)
+    given, wanted = step.inputs[0].shape, step.outputs[0].shape
+    matrices, products, starts = [], [], [0]
+    for axis in range(2, len(given)):
+        old, new = given[axis], wanted[axis]
+        outer, inner = given[0] * math.prod(wanted[2:axis]), given[1] * math.prod(given[axis + 1 :])
+        matrices.append(_shares(old, new) if forward else _shares(new, old).T.copy())
+        result = dense((outer, new, inner))
+        products.append(matmul(dense((1, new, old)), dense((outer, old, inner)), None, result))
+        if axis < len(given) - 1:  # all results but the last lie in scratch
+            starts.append(starts[-1] + aligned(result.nbytes))
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        arrays = [*inputs, *(scratch[start:] for start in starts[:-1]), *outputs]
+        rest = None if scratch is None else scratch[starts[-1] :]
+        calls = [p.bind([matrices[i], *arrays[i : i + 2]], rest) for i, p in enumerate(products)]
+
+        def run() -> None:
+            for call in calls:
+                call()
+            # A weight of 0 spreads NaN and infinity beyond their windows. Either tensor would tell.
+            require_within(_LARGEST, outputs[0] if forward else inputs[0])
+
+        return or_reference(run, op, inputs, outputs)
+
+    layouts = {0: channels_last(len(given))}
+    scratch_bytes = starts[-1] + max(product.scratch_bytes for product in products)
+    return Kernel(bind, products[0].implementation, layouts, layouts, scratch_bytes)
 
 
 def _whole_image(op: ReduceMeanOp | SpreadOp, image: Value) -> Pooling:
