@@ -1,6 +1,8 @@
 """A device made with public names alone, whose arrays show nothing and whose queue lags."""
 
+import re
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,10 +69,10 @@ def ufunc(function):
 
 
 @pytest.fixture(autouse=True)
-def npu():
-    ht.extend.register_device("npu", Lagging)
+def card():
+    ht.extend.register_device("card", Lagging)
     rules = {"AddOp": ufunc(np.add), "MulOp": ufunc(np.multiply), "TanhOp": ufunc(np.tanh)}
-    ht.extend.register_backend("lagging", rules, "npu")
+    ht.extend.register_backend("lagging", rules, "card")
 
 
 def normal(*shape):
@@ -81,12 +83,12 @@ def normal(*shape):
 def test_a_run_only_queues_work(size):
     x, data = ht.placeholder_op("x"), normal(2, size)
     y = ht.tanh_op(ht.transpose_op(x) * ht.Variable("w", [2.0, 3.0]) + np.float32([1, 0]))
-    executor = ht.Executor([y, x], ctx="npu:0")
+    executor = ht.Executor([y, x], ctx="card:0")
     feed = data.copy()
     first = executor.run(feed_dict={x: feed})
     feed[...] = 0
-    second = executor.run(feed_dict={x: ht.array(-data, "npu:0")})
-    assert len(queue) > 6 and str(first[0].ctx) == "npu:0"
+    second = executor.run(feed_dict={x: ht.array(-data, "card:0")})
+    assert len(queue) > 6 and str(first[0].ctx) == "card:0"
     for (value, same), given in [(first, data), (second, -data)]:
         assert error(value, np.tanh(given.T * [2, 3] + [1, 0])) < 1e-6 and error(same, given) == 0
     assert {step.backend for step in executor.plan().steps} == {"lagging", "device"}
@@ -94,12 +96,12 @@ def test_a_run_only_queues_work(size):
 
 def test_what_it_declines_runs_on_the_host_and_the_plan_says_so():
     x = ht.placeholder_op("x", dtype=np.float64)
-    executor = ht.Executor([ht.tanh_op(ht.cast_op(ht.tanh_op(x), np.float32))], ctx="npu")
+    executor = ht.Executor([ht.tanh_op(ht.cast_op(ht.tanh_op(x), np.float32))], ctx="card")
     assert error(executor.run(feed_dict={x: [1.0]})[0], np.tanh(np.tanh([1.0]))) < 1e-6
     first, *_, last = (step for step in executor.plan().steps if step.nodes)
     assert first.device == ht.cpu() and last.backend == "lagging"
-    assert "npu:0" in first.fallback_reason and "lagging: only float32" in first.fallback_reason
-    assert "cpu:0 to npu:0" in executor.plan()._repr_html_()
+    assert "card:0" in first.fallback_reason and "lagging: only float32" in first.fallback_reason
+    assert "cpu:0 to card:0" in executor.plan()._repr_html_()
 
 
 def test_a_resnet_trains_saves_and_loads(tmp_path):
@@ -107,7 +109,7 @@ def test_a_resnet_trains_saves_and_loads(tmp_path):
     logits = ht.dropout_op(resnet(x, blocks=1, widths=(4, 8)), 0.5)
     loss = ht.reduce_mean_op(logits * logits, None)
     groups = {"train": [loss, ht.optim.MomentumOptimizer(0.1).minimize(loss)], "test": [logits]}
-    here, there = (ht.Executor(groups, ctx=ctx, seed=0) for ctx in ("cpu", "npu:0"))
+    here, there = (ht.Executor(groups, ctx=ctx, seed=0) for ctx in ("cpu", "card:0"))
     feeds = {x: normal(4, 3, 8, 8)}
     for name in ["train", "test"] * 2:
         assert error(there.run(name, None, feeds)[0], here.run(name, None, feeds)[0]) < 1e-4
@@ -123,7 +125,7 @@ def test_a_resnet_trains_saves_and_loads(tmp_path):
 
 def test_ctrl_c_does_not_split_a_commit(monkeypatch):
     a, b = ht.Variable("a", [2.0]), ht.Variable("b", [3.0])
-    executor = ht.Executor([ht.optim.SGDOptimizer(1).minimize(a * b)], ctx="npu:0")
+    executor = ht.Executor([ht.optim.SGDOptimizer(1).minimize(a * b)], ctx="card:0")
     variables = [array.native.secret for array in executor._store.arrays.values()]
     copy = Lagging.copy
 
@@ -142,19 +144,19 @@ def test_ctrl_c_does_not_split_a_commit(monkeypatch):
 
 
 def test_its_arrays():
-    array = ht.array([[1, 2], [3, 4]], "npu:0")
-    other = array.copyto(ht.empty((2, 2), "npu:1"))
+    array = ht.array([[1, 2], [3, 4]], "card:0")
+    other = array.copyto(ht.empty((2, 2), "card:1"))
     array[0] = 7
     assert np.asarray(array).tolist() == [[7, 7], [3, 4]] and other[0].tolist() == [1, 2]
     assert (array.shape, array.dtype) == ((2, 2), np.float32)
     assert ht.array(array, ht.cpu(), np.int8).asnumpy().tolist() == [[7, 7], [3, 4]]
     with pytest.raises(BufferError, match="asnumpy"):
         np.from_dlpack(array)
-    with pytest.raises(ht.OutOfMemoryError, match="npu:0 is out of memory"):
-        ht.empty((2**25,), "npu:0")
+    with pytest.raises(ht.OutOfMemoryError, match="card:0 is out of memory"):
+        ht.empty((2**25,), "card:0")
 
 
-@pytest.mark.parametrize("ctx", ["cpu", "npu"])
+@pytest.mark.parametrize("ctx", ["cpu", "card"])
 def test_a_rule_gets_the_layouts_that_it_asks_for(ctx):
     seen = []
 
@@ -162,7 +164,7 @@ def test_a_rule_gets_the_layouts_that_it_asks_for(ctx):
         def kernel(arrays, results):
             x, out = (getattr(each[0], "secret", each[0]) for each in (arrays, results))
             seen.append((inputs[0].layout, x.strides, out.strides))
-            queue.append(lambda: np.tanh(x, out=out)) if ctx == "npu" else np.tanh(x, out=out)
+            queue.append(lambda: np.tanh(x, out=out)) if ctx == "card" else np.tanh(x, out=out)
 
         return Kernel(kernel, {0: [1, 2, 0]}, {0: (2, 0, 1)})
 
@@ -187,8 +189,8 @@ def test_mistakes_with_devices_are_named():
         (lambda: ht.extend.register_device("gpu", Lagging), "already registered"),
         (lambda: ht.extend.register_device("My NPU", Lagging), "lower-case"),
         (lambda: ht.extend.register_device("other", None), "function or a class"),
-        (lambda: ht.empty((1,), "absent:0"), "kinds of device are .*npu"),
-        (lambda: ht.empty((1,), "npu:2"), "npu:2 cannot be used: no such card"),
+        (lambda: ht.empty((1,), "absent:0"), "kinds of device are .*card"),
+        (lambda: ht.empty((1,), "card:2"), "card:2 cannot be used: no such card"),
         (lambda: ht.empty((1,), "wrong:0"), "must return an ht.extend.Device"),
     ]:
         with pytest.raises(ht.DeviceError, match=text):
@@ -203,3 +205,20 @@ def test_mistakes_with_devices_are_named():
 def test_a_rule_that_can_never_be_called_is_warned_about(op_type):
     with pytest.warns(ht.BackendWarning, match=f"{op_type} will never be called"):
         ht.extend.register_backend("idle", {op_type: print})
+
+
+def test_the_manual_names_real_attributes():
+    x = ht.placeholder_op("x")
+    y = ht.batch_normalization_op(ht.conv2d_op(x, x), None, None)
+    y = ht.avg_pool2d_op(
+        ht.max_pool2d_op(ht.leaky_relu_op(ht.relu_op(y), 0.1), 1, 1, 0, 1), 1, 1, 0, 1
+    )
+    y = ht.reduce_mean_op(ht.batch_matmul_op(y + x, y - x) / x * x * 2, [0, 1])
+    first = ht.gradients(ht.reduce_sum_op(ht.matmul_op(y, y), None), [x])
+    nodes = {n.op_type: n for n in ht.Executor([*first, *ht.gradients(first, [x])]).topo_order}
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+    rows = [line.split("|") for line in page.splitlines() if re.match(r"\| `\w+Op`", line)]
+    assert len(rows) > 10
+    for _, op_types, _, _, attributes, _ in rows:
+        for op_type in re.findall(r"`(\w+)`", op_types):
+            assert all(hasattr(nodes[op_type], name) for name in re.findall(r"`(\w+)`", attributes))
