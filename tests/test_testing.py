@@ -252,12 +252,15 @@ def test_the_case_table_runs_on_a_registered_back_end():
 
 
 def test_a_back_end_that_never_runs_does_not_pass(monkeypatch):
+    monkeypatch.setattr(ht.testing.conformance, "SETTINGS", [])
+    monkeypatch.setattr(ht.testing.conformance, "SCENARIOS", {})
     monkeypatch.setattr(ht.testing.conformance, "CASES", ht.testing.conformance.CASES[:2])
     ht.extend.register_backend("idle", {})
     with pytest.raises(AssertionError, match="no case ran on idle"):
         check_backend("idle")
 
 
+@pytest.mark.slow
 def test_the_default_back_ends_pass_the_case_table():
     assert {"conv", "batch_norm", "relu"} <= set(check_backend())
 

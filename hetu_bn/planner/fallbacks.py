@@ -9,7 +9,12 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import PlaceholderOp, VariableOp
 from hetu_bn.ir import Options, Step
-from hetu_bn.ops.convolution import Conv2dGradientOfDataOp, Conv2dGradientOfFilterOp, Conv2dOp
+from hetu_bn.ops.convolution import (
+    Conv2dGradientOfDataOp,
+    Conv2dGradientOfFilterOp,
+    Conv2dOp,
+    ConvTransposeOp,
+)
 from hetu_bn.ops.matmul import BatchMatMulOp
 from hetu_bn.placement import HOST, device_of
 
@@ -27,7 +32,7 @@ def flops(step: Step) -> int:
         return 2 * outputs[0].size * inputs[0].shape[-2 if op.trans_A else -1]
     if isinstance(op, Conv2dOp):
         y, weight = outputs[0], inputs[1]
-    elif isinstance(op, Conv2dGradientOfDataOp):
+    elif isinstance(op, Conv2dGradientOfDataOp | ConvTransposeOp):
         y, weight = inputs[:2]
     elif isinstance(op, Conv2dGradientOfFilterOp):
         y, weight = inputs[1], outputs[0]

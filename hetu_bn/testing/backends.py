@@ -29,6 +29,11 @@ def _epsilon(dtype: DType) -> float:
     return 2**-7 if is_bfloat16(dtype) else float(np.finfo(dtype).eps)
 
 
+def largest_number(dtype: DType) -> float:
+    """The largest finite value of a floating-point type."""
+    return (2 - 2**-7) * 2.0**127 if is_bfloat16(dtype) else float(np.finfo(dtype).max)
+
+
 def default_tolerance(dtypes: Sequence[DType]) -> float:
     """For values computed from these types, relative to the largest of them."""
     floats = [dtype for dtype in dtypes if dtype in FLOATS]
@@ -73,7 +78,8 @@ def _first_difference(
         rng, results = np.random.default_rng(0), []
         for _ in range(3):
             # Whole numbers are exact, and may be class indices.
-            moves = [noise * x * (x != np.round(x)) * rng.choice([-1, 1], x.shape) for x in wide]
+            fractions = (np.where(np.isfinite(x) & (x != np.round(x)), x, 0) for x in wide)
+            moves = [noise * x * rng.choice([-1, 1], x.shape) for x in fractions]
             for sign in (1, -1):
                 triples = zip(inputs, wide, moves, strict=True)
                 results.append(evaluate([w + sign * m if m.any() else x for x, w, m in triples]))
@@ -90,6 +96,44 @@ def _first_difference(
     return None
 
 
+def _spoil(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    """Fills a host kernel's outputs with NaN, so that it cannot pass on what they held before."""
+    on_host = [x for x in inputs if isinstance(x, np.ndarray)]
+    for out in outputs:
+        is_float = isinstance(out, np.ndarray) and out.dtype in FLOATS
+        if is_float and not any(np.may_share_memory(out, x) for x in on_host):
+            out[...] = np.nan
+
+
+def _reference(step: Step, inputs: Sequence[Array]) -> list[Any]:
+    if step.op_type == "RunningStatisticsOp":
+        # It skips a batch that would overflow the variables, which here are widened.
+        *state, batch = inputs
+        fits = np.abs(batch) <= np.finfo(step.outputs[0].dtype).max
+        inputs = [*state, np.where(fits, batch, np.inf)]
+    return reference(step, inputs)
+
+
+def _settled(step: Step, inputs: Sequence[Array], outputs: list[Any]) -> list[Any]:
+    """The outputs, with the reference's value where right algorithms differ on NaN and infinity."""
+    ruined = [not np.isfinite(x).all() for x in inputs]
+    is_norm, is_conv = "Norm" in step.op_type and any(ruined), "Conv" in step.op_type
+    if is_norm or (is_conv and any(ruined[1:])):
+        for got, exact in zip(outputs, reference(step, inputs), strict=True):
+            if got is None or np.isfinite(got).all():
+                continue
+            if is_norm:
+                # Centring turns infinity into NaN, which a fused ReLU then does not clip to 0.
+                clipped = (exact == 0) & any(ruined[1:])
+                either = ~np.isfinite(got) & (~np.isfinite(exact) | clipped)
+            else:
+                # A convolution may skip its padding, or multiply those zeros by an infinite weight.
+                planes = ~np.isfinite(exact).all(tuple(range(2, exact.ndim)), keepdims=True)
+                either = planes & (np.isnan(got) | np.isnan(exact))
+            got[either] = exact[either]
+    return outputs
+
+
 def _check_step(
     tolerance: float | None, step: Step, inputs: Sequence[Any], outputs: Sequence[Any], call: Call
 ) -> None:
@@ -99,11 +143,12 @@ def _check_step(
         call()
         return
     before = host_copies(step.inputs, inputs)
+    _spoil(outputs, inputs)
     call()
     dtypes = [value.dtype for value in (*step.inputs, *step.results)]
     found = _first_difference(
-        host_copies(step.outputs, outputs),
-        functools.partial(reference, step),
+        _settled(step, before, host_copies(step.outputs, outputs)),
+        functools.partial(_reference, step),
         before,
         default_tolerance(dtypes) if tolerance is None else tolerance,
         noise=16 * max(_epsilon(widened(dtype)) for dtype in dtypes or [FLOAT64]),
@@ -127,6 +172,20 @@ class _Diverged(Exception):
         if fused := fused_nodes(self.step):
             kernel += f", fusing it with {', '.join(node.name for node in fused)},"
         return subject(self.step).error(AssertionError, f"back end {kernel} {self.problem}")
+
+
+def check_steps(
+    executor: Executor,
+    feed_dict: Mapping[Op, Any],
+    inference: bool | None,
+    tolerance: float | None = None,
+) -> Plan:
+    """Holds each kernel of a run against NumPy, and returns the plan. No state changes."""
+    observer = functools.partial(_check_step, tolerance)
+    try:
+        return executor._run("default", None, feed_dict, inference, observer, commit=False)[0]
+    except _Diverged as diverged:
+        raise diverged.report() from None
 
 
 def _check_results(
@@ -167,21 +226,29 @@ def compare_backends(
     inference: bool | None = None,
     tolerance: float | None = None,
 ) -> Plan:
-    """Raises an AssertionError that names the first node on which `backends` and NumPy disagree.
+    """Checks a graph on some back ends against NumPy in float64, kernel by kernel.
 
     Returns the plan that was checked, whose steps say which back ends ran.
+
+    Args:
+        nodes: One node or several.
+        feed_dict: An array for each placeholder.
+        backends: As for `Executor`; by default, those of the device.
+        ctx: The device.
+        inference: As for `Executor.run`.
+        tolerance: Relative to an output's largest value. By default 1e-4 for float32, 1e-10 for
+            float64, and twice the type's epsilon for half precision.
+
+    Raises:
+        AssertionError: It names the first node on which the back ends and NumPy disagree.
     """
     fetches, feed_dict = as_nodes(nodes, "nodes"), require_slots(feed_dict)
     tolerance = None if tolerance is None else number("tolerance", tolerance, 0, 1)
-    observer = functools.partial(_check_step, tolerance)
     # The returned plan tells which steps fell back.
     with warnings.catch_warnings(action="ignore", category=BackendWarning):
         # Unfused first, so that a fused kernel is blamed only for what its parts get right.
         for optimize in (False, True):
             executor = Executor(fetches, ctx=ctx, seed=0, backends=backends, optimize=optimize)
-            try:
-                plan, _ = executor._run("default", None, feed_dict, inference, observer, False)
-            except _Diverged as diverged:
-                raise diverged.report() from None
+            plan = check_steps(executor, feed_dict, inference, tolerance)
         _check_results(executor, fetches, feed_dict, inference, tolerance)
     return plan

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hetu_bn as ht
+from hetu_bn.planner.fallbacks import flops
 
 
 def network(dtype):
@@ -41,6 +42,15 @@ def test_fast_light_or_chosen_work_gets_no_warning(dtype, size, backends):
 def test_float64_throughout_gets_a_footnote_but_no_warning():
     x, w = (ht.placeholder_op(name, dtype=np.float64, shape=(512, 512)) for name in "xw")
     assert "float64 is not supported" in str(ht.Executor([x @ w]).plan())
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_every_pass_of_a_transposed_convolution_counts_the_same_work(axes):
+    x = ht.placeholder_op("x", shape=(2, 4, *[5] * axes))
+    weight = ht.init.ones((4, 3, *[2] * axes))
+    y = ht.conv_transpose_op(x, weight, stride=2, groups=2)
+    plan = ht.Executor([y, *ht.gradients(y * y, [x, weight])]).plan()
+    assert list(filter(None, map(flops, plan.steps))) == [2 * 2 * 4 * 3 * 10**axes] * 3
 
 
 def test_the_table_shows_only_fallbacks_that_cost_something():
