@@ -221,4 +221,5 @@ def test_the_manual_names_real_attributes():
     assert len(rows) > 10
     for _, op_types, _, _, attributes, _ in rows:
         for op_type in re.findall(r"`(\w+)`", op_types):
-            assert all(hasattr(nodes[op_type], name) for name in re.findall(r"`(\w+)`", attributes))
+            for name in re.findall(r"`(\w+)`", attributes):
+                assert hasattr(nodes[op_type], name), (op_type, name)

@@ -10,6 +10,7 @@ pytest.importorskip("torch")
 import torch_device  # noqa: E402
 
 
+@pytest.mark.slow
 def test_it_passes_the_case_table():
     assert {"conv", "batch_norm", "relu"} <= set(ht.testing.check_backend("pytorch", ctx="torch:0"))
 
