@@ -20,9 +20,11 @@ class Target:
 
     @property
     def backends(self) -> list[str] | None:
+        """What `Executor` takes as `backends`."""
         return None if self.backend is None else [self.backend]
 
     def executor(self, nodes: Sequence[Op]) -> Executor:
+        """A seeded executor on the back end and device."""
         return Executor(nodes, ctx=self.device, seed=0, backends=self.backends)
 
     def covers(self, step: Step) -> bool:

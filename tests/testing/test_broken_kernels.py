@@ -8,7 +8,9 @@ import pytest
 
 import hetu_bn as ht
 from hetu_bn.backends import registry
+from hetu_bn.graph.builtin import Builtin
 from hetu_bn.testing import check_backend
+from hetu_bn.testing.cases import Case
 
 
 @pytest.fixture(autouse=True)
@@ -293,3 +295,29 @@ def test_a_kernel_that_raises_does_not_hide_the_other_results():
     pattern = "(?s)^3 of 4 cases fail\ncase relu.*launch failed.*case sigmoid.*a bug.*case tanh"
     with pytest.raises(AssertionError, match=pattern):
         check_backend("mine", cases=["relu", "sigmoid", "tanh", "exp"])
+
+
+def is_computed_on_one_device(kind):
+    is_base_class = bool(kind.__subclasses__())
+    communicates = kind.__name__.startswith(("AllReduce", "AllGather", "Agree", "Transfer"))
+    return ht.extend._can_be_a_step(kind) and not is_base_class and not communicates
+
+
+def test_the_table_offers_every_op_that_a_plan_on_one_device_can_hold():
+    def rule(node, inputs, outputs):
+        offered.add(type(node))
+        raise ht.extend.Declined("only looking")
+
+    built_in = (k for k in ht.extend._op_classes(Builtin) if k.__module__.startswith("hetu_bn."))
+    offered, kinds = set(), {kind for kind in built_in if is_computed_on_one_device(kind)}
+    ht.extend.register_backend("mine", dict.fromkeys(kinds, rule))
+    check_backend("mine", cases=ht.testing.case_names())
+    assert not kinds - offered, f"these need a row in the case table: {kinds - offered}"
+
+
+def test_a_new_row_gets_the_harder_inputs_too(monkeypatch):
+    row = Case("new", ht.relu_op, lambda x: np.maximum(x, 0), [(2, 3, 4)])
+    monkeypatch.setattr(ht.testing.conformance, "CASES", [row])
+    register("ReluOp", writing(lambda size: 2**16))
+    with pytest.raises(AssertionError, match=r"case new \[large: "):
+        check_backend("mine", cases=["new"])
