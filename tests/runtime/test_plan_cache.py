@@ -113,7 +113,8 @@ def test_prepared_weights_go_with_their_last_plan(monkeypatch):
 
 def test_shapes_that_come_again_are_neither_planned_nor_bound(monkeypatch):
     x = ht.placeholder_op("x")
-    executor = ht.Executor([ht.reduce_sum_op(x * 2 + x, None)], backends=["numpy"])
+    nodes = [ht.reduce_sum_op(x * 2 + x, None)]
+    executor = ht.Executor(nodes, backends=["numpy"], optimize=False)
 
     def cycle():
         for size in range(100, 20_100, 100):
