@@ -1,5 +1,7 @@
 """What every binding takes and gives: arrays in, a bound call out."""
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,11 +23,8 @@ def aligned(nbytes: int) -> int:
 
 
 def chain(calls: Sequence[Call]) -> Call:
-    if len(calls) == 1:
-        return calls[0]
-
-    def run() -> None:
-        for call in calls:
-            call()
-
-    return run
+    """These calls as one. It runs no Python code between them, so Ctrl-C cannot part them."""
+    if len(calls) < 2:
+        return calls[0] if calls else tuple
+    results = (map(operator.call, itertools.repeat(call)) for call in calls)
+    return zip(*results, strict=False).__next__

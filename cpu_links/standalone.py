@@ -1,34 +1,41 @@
 """Batch norm on plain channels-first arrays of rank 2 to 5. Outputs are written in place."""
 
-import math
 import numbers
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cpu_links import openmp
-from cpu_links.calls import Array
+from cpu_links.calls import Array, chain
+from hetu_bn.kernels.loops import Task
+from hetu_bn.kernels.program import Program
+from hetu_bn.kernels.standalone import BatchNorm
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def _run(program: Program, task: Task, arrays: Sequence[Array]) -> None:
+    # Here and not above, so that importing cpu_links needs no Numba.
+    from cpu_links.jit.launch import Launch
+
+    launch = Launch(program, [task], openmp.usable_threads())
+    scratch = np.empty(launch.scratch_bytes, np.uint8)  # must outlive the calls
+    chain(launch.bind(arrays, scratch))()
 
 
 class _Problem:
     """Checks the arguments against the input, and runs one kernel on contiguous copies."""
 
     def __init__(self, name: str, x: Any, eps: float) -> None:
-        # Here and not above, so that importing cpu_links needs no Numba.
-        from cpu_links.jit.batch_norm import bindings, tiling
-
-        self.bindings = bindings
         self.x = np.require(_floats(name, x), requirements=("C", "A"))
         shape = self.x.shape
         if not 2 <= len(shape) <= 5 or not shape[1]:
             raise ValueError(f"{name} must have rank 2 to 5 and a channel, got shape {shape}")
         self.eps = _number("eps", eps, sys.float_info.max)
-        sizes = shape[0], shape[1], math.prod(shape[2:])
-        self.tiling = tiling.tile(*sizes, self.x.itemsize, openmp.usable_threads())
+        self.kernels = BatchNorm(self.x, self.eps, _run)
         self._pending: list[tuple[Array, Array]] = []
 
     def data(self, name: str, value: Any) -> Array:
@@ -55,16 +62,6 @@ class _Problem:
         if work is not target:
             self._pending.append((target, work))
         return work
-
-    def run(self, sweep: Any, **arrays: Array | None) -> None:
-        scratch = np.empty(self.tiling.scratch_bytes, np.uint8)  # must outlive the call
-        sweep.bind({"x": self.x, **arrays}, scratch)()
-
-    def normalize(self, measures: bool, **arrays: Array | None) -> None:
-        element = self.x.dtype.name
-        self.run(
-            self.bindings.normalize(self.tiling, element, self.eps, measures, True, None), **arrays
-        )
 
     def finish(self) -> None:
         for target, work in self._pending:
@@ -107,9 +104,9 @@ def batch_norm(
     mean, var = problem.output("save_mean", save_mean), problem.output("save_var", save_var)
     weight = _number("momentum", momentum, 1)
     stats, skipped = np.empty((3, len(mean))), np.empty(len(mean), np.uint8)
-    problem.normalize(True, scale=scale, bias=bias, y=y, stats=stats)
+    problem.kernels.forward(scale, bias, y, list(stats), measures=True)
     mean[:], var[:] = stats[:2]
-    problem.bindings.update_running(running, running, stats, skipped, weight, unbiased=True)()
+    problem.kernels.blend(running, stats, weight, skipped)
     problem.finish()
     if skipped.any():
         channels = np.flatnonzero(skipped)[:8].tolist()
@@ -121,14 +118,10 @@ def batch_norm_inference(
     input: Any, bn_scale: Any, bn_bias: Any, output: Any, mean: Any, var: Any, eps: float = 1e-5
 ) -> None:
     problem = _Problem("input", input, eps)
-    problem.normalize(
-        False,
-        scale=problem.optional("bn_scale", bn_scale),
-        bias=problem.optional("bn_bias", bn_bias),
-        mean=problem.vector("mean", mean),
-        var=problem.vector("var", var),
-        y=problem.output("output", output, full_size=True),
-    )
+    scale, bias = problem.optional("bn_scale", bn_scale), problem.optional("bn_bias", bn_bias)
+    stats = problem.vector("mean", mean), problem.vector("var", var)
+    y = problem.output("output", output, full_size=True)
+    problem.kernels.forward(scale, bias, y, stats, measures=False)
     problem.finish()
 
 
@@ -145,8 +138,8 @@ def batch_norm_gradient(
 ) -> None:
     """The gradients of training, from the `save_mean` and `save_var` of `batch_norm`."""
     problem = _Problem("input_X", input_X, eps)
-    tiling, element = problem.tiling, problem.x.dtype.name
-    count = np.full(tiling.channels, tiling.outer * tiling.inner)
+    channels = problem.x.shape[1]
+    count = np.full(channels, problem.x.size // channels)
     stats = np.stack([problem.vector("mean", mean), problem.vector("var", var), count])
     arrays = {
         "dy": problem.data("gradient_Y", gradient_Y),
@@ -158,8 +151,7 @@ def batch_norm_gradient(
     if (np.abs(stats[0]) > 16 * np.sqrt(stats[1])).any():
         # A mean this far out lost digits that matter when it was saved. Get them back from x.
         exact = np.empty_like(stats)
-        problem.run(problem.bindings.normalize(tiling, element, 0, True, False, None), stats=exact)
+        problem.kernels.forward(None, None, None, list(exact), measures=True)
         stats[0] = np.where(np.isclose(exact[0], stats[0], rtol=2e-7, atol=0), exact[0], stats[0])
-    sweep = problem.bindings.gradient(tiling, element, problem.eps, True, True, True)
-    problem.run(sweep, stats=stats, **arrays)
+    problem.kernels.backward(stats=stats, **arrays)
     problem.finish()

@@ -8,7 +8,7 @@ import math
 import numbers
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,18 @@ import numpy as np
 from gpu_links import cuda
 from gpu_links.cudnn import library
 from gpu_links.cudnn.batch_norm import BatchNorm
-from gpu_links.kernels import batch_norm as own
-from gpu_links.kernels.launch import ELEMENTS
+from gpu_links.kernels.launch import Launch
+from hetu_bn.kernels import standalone
+from hetu_bn.kernels.ir import FLOATS, HALVES
+from hetu_bn.kernels.loops import Task
+from hetu_bn.kernels.program import Program
+
+ELEMENTS = (*HALVES, *FLOATS)
+
+
+def _run(program: Program, task: Task, arrays: Sequence[Any]) -> None:
+    launch = Launch(program, [task])
+    cuda.chain(launch.bind(arrays, cuda.cupy().empty(launch.scratch_bytes, np.uint8)))()
 
 
 class _Operands:
@@ -30,9 +40,8 @@ class _Operands:
             raise ValueError(f"{name} must have rank 2 to 5 and a channel, got shape {x.shape}")
         self.x = cuda.dense(x, x.dtype)
         sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:])
-        self.tiling = own.tile(*sizes, x.dtype.name)
         self.cudnn = _cudnn(sizes, x.dtype.name) if x.ndim > 2 else None
-        self.scratch = cuda.cupy().empty((self.cudnn or self.tiling).scratch_bytes, np.uint8)
+        self.scratch = cuda.cupy().empty(self.cudnn.scratch_bytes if self.cudnn else 0, np.uint8)
         self.stats = cuda.cupy().empty((3, x.shape[1]), np.float64)
         self.stand_ins: list[tuple[Any, Any]] = []
         self._inputs = [self.x]
@@ -67,13 +76,16 @@ class _Operands:
         return work
 
     def vector(self, name: str, value: Any, written: bool = False) -> Any:
-        target, channels = self._checked(name, value), self.tiling.channels
+        target, channels = self._checked(name, value), self.x.shape[1]
         if target.size != channels or channels not in (*target.shape, 1):
             raise ValueError(f"{name} must have shape ({channels},), got {target.shape}")
         work = cuda.dense(target, np.float64 if target.dtype == np.float64 else np.float32)
         if written and work is not target:
             self.stand_ins.append((target, work))
         return work.reshape(-1)
+
+    def own(self, eps: float) -> standalone.BatchNorm:
+        return standalone.BatchNorm(self.x, eps, _run)
 
     def parameter(self, name: str, value: Any) -> Any:
         return None if value is None else self.vector(name, value)
@@ -122,6 +134,10 @@ def _forward_arrays(given: _Operands, scale: Any, bias: Any, output: Any) -> dic
     }
 
 
+def _affine(arrays: dict[str, Any]) -> tuple[Any, Any, Any]:
+    return arrays["scale"], arrays["bias"], arrays["y"]
+
+
 def CuDNN_Batch_Normalization(
     input: Any,
     bn_scale: Any,
@@ -145,9 +161,9 @@ def CuDNN_Batch_Normalization(
         if given.cudnn:
             given.cudnn.training(arrays, given.scratch, eps)()
         else:
-            own.normalize(given.tiling, arrays, given.scratch, eps, measures=True)()
+            given.own(eps).forward(*_affine(arrays), list(given.stats), measures=True)
         mean[...], var[...] = given.stats[0], given.stats[1]
-        own.update_running(running, running, given.stats, None, momentum, unbiased=True)()
+        given.own(eps).blend(running, list(given.stats), momentum, None)
 
 
 def CuDNN_Batch_Normalization_inference(
@@ -167,7 +183,8 @@ def CuDNN_Batch_Normalization_inference(
         if given.cudnn:
             given.cudnn.inference(arrays, given.scratch, eps)()
         else:
-            own.normalize(given.tiling, arrays, given.scratch, eps, measures=False)()
+            stats = arrays["mean"], arrays["var"]
+            given.own(eps).forward(*_affine(arrays), stats, measures=False)
 
 
 def CuDNN_Batch_Normalization_gradient(
@@ -187,7 +204,7 @@ def CuDNN_Batch_Normalization_gradient(
     with _operands("input_X", input_X, stream) as given:
         stats = given.stats
         stats[0], stats[1] = given.vector("mean", mean), given.vector("var", var)
-        stats[2] = given.tiling.outer * given.tiling.inner
+        stats[2] = given.x.size // given.x.shape[1]
         arrays = {
             "x": given.x,
             "stats": stats,
@@ -200,4 +217,5 @@ def CuDNN_Batch_Normalization_gradient(
         if given.cudnn:
             given.cudnn.backward(arrays, given.scratch, eps)()
         else:
-            own.gradient(given.tiling, arrays, given.scratch, eps, training=True)()
+            del arrays["x"]
+            given.own(eps).backward(**arrays)

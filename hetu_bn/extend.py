@@ -112,7 +112,7 @@ def _op_classes(parent: type[Op]) -> Iterator[type[Op]]:
         yield from _op_classes(kind)
 
 
-def _is_fused(step: Step) -> bool:
+def _is_rewritten(step: Step) -> bool:
     """Whether the planner has given the op inputs or settings that the user's node lacks."""
     op, node = step.op, subject(step)
     if not isinstance(op, Builtin) or not isinstance(node, Builtin) or op.id != node.id:
@@ -125,7 +125,7 @@ def _is_fused(step: Step) -> bool:
 def _offer(kind: type, rule: _Rule, op: Op, step: Step, options: Options) -> ir.Kernel:
     # A subclass computes something else: ReduceMeanOp is a ReduceSumOp.
     base.require(type(op) is kind, "no kernel for this op")
-    base.require(not _is_fused(step), "no fused kernels")
+    base.require(not _is_rewritten(step), "it has inputs or settings that the node lacks")
     return _adopt(rule, op, step)
 
 

@@ -90,6 +90,24 @@ class Value:
         return Value(self.shape, self.dtype, device or self.device, self.node, layout)
 
 
+def reshaped_order(value: Value, shape: Shape) -> Order | None:
+    """The order in which the value's memory has this other shape, if there is one."""
+    if value.lies_as(plain(value.shape)):
+        return plain(shape)
+    old = strides(value.shape, value.order, 1)
+    runs = [(size, step) for size, step in zip(value.shape, old, strict=True) if size != 1]
+    steps, size, step = list[int](), 1, 1
+    for wanted in reversed(shape):
+        while size % wanted:  # it spans the next axis too, which must lie just outside
+            outer_size, outer_step = runs.pop()
+            if size != 1 and outer_step != size * step:
+                return None
+            size, step = size * outer_size, step if size != 1 else outer_step
+        steps.insert(0, step)
+        size, step = size // wanted, step * wanted
+    return tuple(sorted(range(len(shape)), key=lambda axis: (-steps[axis], shape[axis] == 1)))
+
+
 @dataclass
 class Kernel:
     """A back end's offer to run one step."""
@@ -120,9 +138,10 @@ class Step:
     outputs: list[Value]
     device: Context
     nodes: list[Op]  # the user's nodes that this computes
-    position: float = 0  # steps run in this order
     like: Value | None = None  # a shape-only input, whose layout suits the output
     derived: bool = False  # from weights alone, it may run once per change of them
+    # For a fused step, the steps that it stands for, in order. `op` is then that of the main one.
+    parts: list[Step] = field(default_factory=list)
     needed: list[bool] = field(default_factory=list)  # by output
     # "prepare" runs when variables have changed; "commit" writes them, after all of "run".
     phase: Literal["prepare", "run", "commit"] = "run"
@@ -141,6 +160,15 @@ class Step:
     @property
     def implementation(self) -> str:
         return self.kernel.implementation if self.kernel else ""
+
+    @property
+    def unfused(self) -> list[Step]:
+        return self.parts or [self]
+
+    def set_input(self, index: int, value: Value) -> None:
+        old, self.inputs[index] = self.inputs[index], value
+        for part in self.parts:
+            part.inputs = [value if each is old else each for each in part.inputs]
 
     @property
     def results(self) -> list[Value]:

@@ -4,15 +4,16 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from hetu_bn.dtypes import FLOAT64, FLOATS, DType, widened
+from hetu_bn.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, DType, widened
 from hetu_bn.errors import GraphError
 from hetu_bn.graph.autodiff import gradients
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.origin import current_origin, with_origin
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import ConstantSampler, VariableOp, known_shape, parameters
+from hetu_bn.kernels.optimizers import SLOTS, UpdateRule
 from hetu_bn.ops.arguments import bad_argument, number
-from hetu_bn.ops.optimizer import SLOTS, LearningRateOp, OptimizerOp, Rule, UpdateOp
+from hetu_bn.ops.optimizer import LearningRateOp, OptimizerOp, UpdateOp
 from hetu_bn.placement import Context, context
 
 __all__ = [
@@ -42,7 +43,9 @@ def _decay(name: str, value: float) -> float:
 class Optimizer:
     """`learning_rate` is read at each update, so it may be set between runs."""
 
-    def __init__(self, learning_rate: float | Scheduler, rule: Rule, slot_start: float = 0) -> None:
+    def __init__(
+        self, learning_rate: float | Scheduler, rule: UpdateRule, slot_start: float = 0
+    ) -> None:
         self.learning_rate = learning_rate
         self._rule = rule
         self._slot_start = slot_start
@@ -94,6 +97,9 @@ class Optimizer:
                 state.append(
                     _slot(variable, name, variable.declared_shape, widened(variable.dtype), start)
                 )
+            if variable.dtype in HALVES:  # in which small updates would round away
+                shape = variable.declared_shape
+                state.append(_slot(variable, "float32", shape, FLOAT32, 0, optional=True))
         if self._rule.counts_steps:
             state.append(_slot(pairs[0][0], "steps", (1,), FLOAT64, 0))
         rate = LearningRateOp(
@@ -104,8 +110,11 @@ class Optimizer:
         return UpdateOp(*state, *grads, rate, rule=self._rule, count=len(pairs), writes=writes)
 
 
-def _slot(owner: VariableOp, name: str, shape: Any, dtype: DType, start: float) -> VariableOp:
+def _slot(
+    owner: VariableOp, name: str, shape: Any, dtype: DType, start: float, **more: Any
+) -> VariableOp:
     return VariableOp(
+        **more,
         name=name,
         owner=owner,
         kind="slot",
@@ -117,7 +126,7 @@ def _slot(owner: VariableOp, name: str, shape: Any, dtype: DType, start: float) 
 
 class SGDOptimizer(Optimizer):
     def __init__(self, learning_rate: float | Scheduler = 0.01, l2reg: float = 0) -> None:
-        super().__init__(learning_rate, Rule("sgd", _amount("l2reg", l2reg)))
+        super().__init__(learning_rate, UpdateRule("sgd", _amount("l2reg", l2reg)))
 
 
 class MomentumOptimizer(Optimizer):
@@ -129,7 +138,7 @@ class MomentumOptimizer(Optimizer):
         l2reg: float = 0,
     ) -> None:
         kind = "nesterov" if nesterov else "momentum"
-        rule = Rule(kind, _amount("l2reg", l2reg), beta1=number("momentum", momentum, 0, 1))
+        rule = UpdateRule(kind, _amount("l2reg", l2reg), beta1=number("momentum", momentum, 0, 1))
         super().__init__(learning_rate, rule)
 
 
@@ -142,7 +151,7 @@ class AdaGradOptimizer(Optimizer):
         l2reg: float = 0,
     ) -> None:
         start = _amount("initial_accumulator_value", initial_accumulator_value)
-        rule = Rule("adagrad", _amount("l2reg", l2reg), eps=_amount("eps", eps))
+        rule = UpdateRule("adagrad", _amount("l2reg", l2reg), eps=_amount("eps", eps))
         super().__init__(learning_rate, rule, start)
 
 
@@ -158,7 +167,7 @@ class AdamOptimizer(Optimizer):
     ) -> None:
         kind = "amsgrad" if amsgrad else "adam"
         betas = _decay("beta1", beta1), _decay("beta2", beta2)
-        rule = Rule(kind, _amount("l2reg", l2reg), *betas, _amount("epsilon", epsilon))
+        rule = UpdateRule(kind, _amount("l2reg", l2reg), *betas, _amount("epsilon", epsilon))
         super().__init__(learning_rate, rule)
 
 
@@ -173,4 +182,6 @@ class AdamWOptimizer(Optimizer):
     ) -> None:
         betas = _decay("beta1", beta1), _decay("beta2", beta2)
         decay = _amount("weight_decay", weight_decay)
-        super().__init__(learning_rate, Rule("adam", 0, *betas, _amount("epsilon", epsilon), decay))
+        super().__init__(
+            learning_rate, UpdateRule("adam", 0, *betas, _amount("epsilon", epsilon), decay)
+        )

@@ -5,20 +5,27 @@ import pytest
 from batch_norm_cases import Layer, Target, normal
 from support import backends_of, error, run, slots
 
+import cpu_links
 import hetu_bn as ht
-from cpu_links.jit.batch_norm import bindings, loops, tiling
-from cpu_links.jit.simd import CAN_STREAM
+from cpu_links.jit import launch
+from cpu_links.jit.compiler import IS_X86
 
 NUMBA = Target({"num_threads": 2}, {"numba"}, 1e-6)
 
 
 @pytest.fixture
 def streamed(monkeypatch):
-    """Makes every result count as large, and collects the outputs that go past the cache."""
-    names, compiled = set(), loops.compiled
-    monkeypatch.setattr(bindings, "STREAM_BYTES", 0)
-    monkeypatch.setattr(loops, "compiled", lambda v: names.update(v.streamed) or compiled(v))
-    return names
+    """Makes every result count as large, and lists those that go past the cache."""
+    found, streams = [], launch.Launch._streams
+
+    def recorded(self, job, operand, addresses):
+        if self._program.reductions and streams(self, job, operand, addresses):
+            found.append(operand)
+        return streams(self, job, operand, addresses)
+
+    monkeypatch.setattr(launch, "STREAM_BYTES", 4096)
+    monkeypatch.setattr(launch.Launch, "_streams", recorded)
+    return found
 
 
 @pytest.mark.parametrize(
@@ -33,7 +40,7 @@ def test_ragged_edges(shape):
     Layer(NUMBA, 3 + normal(*shape)).check()
 
 
-@pytest.mark.skipif(not CAN_STREAM, reason="needs x86")
+@pytest.mark.skipif(not IS_X86, reason="needs x86")
 @pytest.mark.parametrize(
     ("shape", "streams"),
     [
@@ -46,7 +53,7 @@ def test_ragged_edges(shape):
 )
 def test_only_whole_cache_lines_go_past_the_cache(shape, streams, streamed):
     Layer(NUMBA, normal(*shape)).check()
-    assert streamed == ({"y", "dx"} if streams else set())
+    assert len(streamed) == (2 if streams else 0)  # y and dx
 
 
 @pytest.mark.parametrize("offset", [0, 4])
@@ -54,10 +61,7 @@ def test_a_result_in_place_or_out_of_line_stays_in_the_cache(offset, streamed):
     x, buffer = normal(64, 16), np.empty(64 * 16 + 32, np.float32)
     y = buffer[-buffer.ctypes.data % 64 // 4 + offset :][: x.size].reshape(x.shape)
     y[...] = x
-    cut = tiling.tile(64, 16, 1, 4, threads=1)
-    scratch = np.empty(cut.scratch_bytes, np.uint8)
-    sweep = bindings.normalize(cut, "float32", 0, measures=True, applies=True, slope=None)
-    sweep.bind({"x": x if offset else y, "y": y}, scratch)()
+    cpu_links.batch_norm(x if offset else y, None, None, y, *np.ones((4, 16)), eps=0)
     assert error(y, (x - x.mean(0, np.float64)) / x.std(0, np.float64)) < 1e-6
     assert not streamed
 

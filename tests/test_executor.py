@@ -246,7 +246,8 @@ def _convolution_with_residual(x, other):
     [
         (_batch_norm_and_gradient, "numba"),
         (_convolution_with_residual, "onednn"),
-        (lambda x, other: [ht.batch_matmul_op(x, other), x - other, ht.tanh_op(x)], "onednn"),
+        (lambda x, other: [ht.batch_matmul_op(x, other)], "onednn"),
+        (lambda x, other: [x - other, ht.tanh_op(x), ht.concat_op(x, other, 2)], "numba"),
     ],
 )
 def test_kernels_follow_each_runs_arrays_and_keep_none(build, backend):

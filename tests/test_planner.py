@@ -68,7 +68,7 @@ def test_random_graphs_agree_with_optimize_off(seed, dtype, backends, tolerance)
         executor = ht.Executor(groups, seed=seed, backends=backends, optimize=optimize)
         runs = [executor.run(name, None, feeds, True) for name in ["test", "train"] * 2]
         results.append([value for values in runs for value in values if value is not None])
-        fast = {"onednn"} if backends else {"numba", "onednn"} if dtype == np.float32 else {"numba"}
+        fast = {"onednn"} if backends else {"numba"}
         assert fast <= {step.backend for step in executor.plan("train").steps}
         state = executor.state_dict()
         results[-1].append(np.concatenate([value.ravel() for value in state.values()]))

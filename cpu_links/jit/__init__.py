@@ -1,4 +1,4 @@
-"""Numba kernels, written on explicit vectors and launched on the OpenMP pool that oneDNN uses."""
+"""Kernels compiled by Numba's LLVM, and launched on the OpenMP pool that oneDNN uses."""
 
 try:
     import numba as numba

@@ -1,186 +1,133 @@
-"""Compiles kernels, and launches them on a team of threads.
+"""A program and its tasks, as calls on arrays."""
 
-A kernel is a module with JOB, the record that holds its arguments, and `run(job, like)`, which
-every thread of the team enters. Going straight to OpenMP, and not through `prange`, gives barriers,
-a launch that runs no Python code, a quick compile, and one pool whatever else is installed.
-"""
-
-import ctypes
 import functools
-import hashlib
 import operator
-from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
-from typing import Any, TypeVar, cast
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
 
-from cpu_links import openmp
-from cpu_links.calls import Array, Call, Mover, address
-from cpu_links.jit.simd import pointer
+from cpu_links.calls import Array, Call, Mover, address, aligned
+from cpu_links.jit import compiler, team, tiling
+from cpu_links.jit.render import JOB, Variant, render, vector_width
+from hetu_bn.kernels import ir, loops
+from hetu_bn.kernels.loops import Loop, Nest, Task
+from hetu_bn.kernels.program import Program
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-_TEAM = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
-# Below this many elements for each thread, waking another costs more than it saves.
-_GRAIN = 16384
+# A result this large outgrows a core's own cache, and would push its inputs out of the shared one.
+STREAM_BYTES = 1 << 22
 
-
-def device_function(function: _F) -> _F:
-    """A function that kernels call. Unlike `njit`, this compiles no copy for each constant."""
-    options = {"no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
-    return cast(_F, register_jitable(forceinline=True, **options)(function))
+_functions: dict[tuple[str, Variant], int] = {}
+_ZEROS = np.zeros(1)
 
 
-@intrinsic
-def keep_small(_: Any) -> Any:
-    """Keeps the calling function out of line. Unrolled in every caller, loops take seconds."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.function.attributes.discard("alwaysinline")
-        builder.function.attributes.add("noinline")
-        builder.function.attributes.add("optsize")
-
-    return types.void(), generate
+def compiled(program: Program, variant: Variant) -> int:
+    key = program.key, variant
+    if key not in _functions:
+        _functions[key] = compiler.compile_function(render(program, variant))
+    return _functions[key]
 
 
-def inlined(function: _F) -> _F:
-    """For the outer layers of a kernel. Numba optimises all that a function calls once more."""
-    return cast(_F, numba.njit(inline="always")(function))
+def _variant(program: Program, nest: Nest, columns: Loop | None) -> Variant:
+    accesses = loops.accesses(program, columns or nest.inner)
+    return Variant(columns is None, accesses, len(nest.batch), len(nest.outer))
 
 
-def job_type(integers: str, floats: str = "") -> np.dtype[Any]:
-    """Addresses are integers too; 0 stands for an array that is absent. `address` is its own."""
-    names = ["address", *_TEAM, *integers.split()]
-    return np.dtype([(name, "i8") for name in names] + [(name, "f8") for name in floats.split()])
+class _Job(NamedTuple):
+    task: Task
+    nest: Nest
+    columns: Loop | None
+    tiling: tiling.Tiling
+    scratch: int  # its offset there
 
 
-def team_size(elements: int, threads: int) -> int:
-    return max(1, min(threads, elements // _GRAIN))
+class Launch:
+    """The tasks must not depend on each other."""
+
+    def __init__(self, program: Program, tasks: Sequence[Task], threads: int) -> None:
+        nests = [(task, loops.nest(task)) for task in tasks]
+        self._program, self.scratch_bytes = program, 0
+        self._threads = tiling.threads_for(program, sum(n.size for _, n in nests), threads)
+        self._jobs: defaultdict[Variant, list[_Job]] = defaultdict(list)
+        self._siblings: set[Variant] = set()  # for the same tasks at other sizes
+        self._places: defaultdict[int, list[tuple[Array, int, int]]] = defaultdict(list)
+        for task, nest in nests:
+            if not nest.batch_size * nest.channels.size:
+                continue
+            columns = tiling.as_columns(program, nest)
+            if nest.planes and columns:
+                self._siblings |= {_variant(program, nest, form) for form in (columns, None)}
+                columns = columns if nest.inner.size < tiling.LINE else None
+            cut = tiling.tile(program, nest, columns, self._threads)
+            job = _Job(task, nest, columns, cut, self.scratch_bytes)
+            self._jobs[_variant(program, nest, columns)].append(job)
+            self.scratch_bytes += aligned(
+                cut.scratch_bytes * (self._threads if cut.parts == 1 else 1)
+            )
+
+    @property
+    def implementation(self) -> str:
+        return "planes" if all(variant.planes for variant in self._jobs) else "columns"
+
+    def bind(self, arrays: Sequence[Array | None], scratch: Array | None) -> list[Call]:
+        """The caller keeps the arrays alive. They must be as large as the tasks say."""
+        program, calls = self._program, []
+        parameters = np.array([node.data for node in program.parameters]).view(np.int64).tolist()
+        starts = list(map(address, arrays))
+        self._places.clear()
+        for variant in self._siblings:
+            compiled(program, variant)
+        for variant, jobs in self._jobs.items():
+            words, places = [len(jobs), *parameters], []
+            for job in jobs:
+                for index, operand in enumerate(job.task.operands, len(words) + len(JOB)):
+                    if not job.task.is_empty(operand):
+                        places.append((operand, team.HEADER_WORDS + index))
+                words += self._words(job, starts, address(scratch))
+            record = team.record(words)
+            for operand, index in places:
+                self._places[operand.array].append((record, index, operand.offset))
+            calls.append(team.launch(compiled(program, variant), record, self._threads))
+        return calls
+
+    def mover(self, array: int) -> Mover:
+        """A new output must be aligned like the first, and apart from the inputs."""
+        return functools.partial(_move, self._places, array)
+
+    def _words(self, job: _Job, starts: Sequence[int], scratch: int) -> list[int]:
+        nest, cut = job.nest, job.tiling
+        addresses = job.task.addresses(starts, address(_ZEROS))
+        rows = Loop(nest.rows.size // cut.copies, tuple(s * cut.copies for s in nest.rows.strides))
+        inner = nest.inner if job.columns is None else job.columns._replace(size=1)
+        streamed = 0
+        for bit, store in enumerate(self._program.stages[-1].stores):
+            if self._streams(job, store.operand, addresses):
+                streamed |= 1 << bit
+                if job.columns or nest.row_count > 1:
+                    height = tiling.streamed_rows(cut, rows.strides[store.operand])
+                    cut = cut._replace(apply_rows=height)
+        words = [*cut, scratch + job.scratch, streamed, *addresses]
+        for loop in (*nest.batch, *nest.outer, rows, nest.channels, inner):
+            words += [loop.size, *loop.strides]
+        return words
+
+    def _streams(self, job: _Job, operand: int, addresses: Sequence[int]) -> bool:
+        """A store past the cache need not read its line first, but must fill all of it."""
+        program, nest, cut = self._program, job.nest, job.tiling
+        size, width = ir.size_of(program.types[operand]), vector_width(program)
+        if not compiler.IS_X86 or nest.size * size < STREAM_BYTES or width * size < 64:
+            return False
+        steps = [loop.strides[operand] for loop in (*nest.batch, *nest.outer)]
+        steps += [nest.rows.strides[operand] * cut.copies, addresses[operand]]
+        if job.columns is None or cut.chunks > 1:
+            steps.append(nest.channels.strides[operand])
+        # In place, or after an earlier pass, its lines have just been in use.
+        written = any(s.operand == operand for stage in program.stages[:-1] for s in stage.stores)
+        in_use = written or operator.countOf(addresses, addresses[operand]) > 1
+        return not in_use and not any(step % 64 for step in steps)
 
 
-def tagged(array: Array | None) -> int:
-    """The address of a float32 or float64 vector, with the lowest bit set for float64."""
-    return 0 if array is None else address(array) | (array.itemsize == 8)
-
-
-@device_function
-def read(vector: int, index: int, default: float) -> Any:
-    """From a `tagged` address."""
-    if vector == 0:
-        return default
-    if vector & 1:
-        return pointer(vector - 1, 0.0)[index]
-    return np.float64(pointer(vector, np.float32(0))[index])
-
-
-@device_function
-def write(vector: int, index: int, value: float) -> None:
-    if vector & 1:
-        pointer(vector - 1, 0.0)[index] = value
-    elif vector:
-        pointer(vector, np.float32(0))[index] = value
-
-
-@intrinsic
-def call_c(_: Any, function: Any, args: Any) -> Any:
-    """Calls the function at this address with a tuple of integers. Its result is a C int."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        integers = [
-            context.cast(builder, value, kind, types.int64)
-            for value, kind in zip(cgutils.unpack_tuple(builder, values[1]), args, strict=True)
-        ]
-        kind = ir.FunctionType(ir.IntType(32), [value.type for value in integers])
-        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), integers)
-
-    return types.int32(types.int64, args), generate
-
-
-@device_function
-def team(job: Any) -> tuple[int, int]:
-    """This thread's number, and how many there are."""
-    if job.GOMP_barrier == 0:
-        return 0, 1
-    return int(call_c(job.omp_get_thread_num, ())), int(call_c(job.omp_get_num_threads, ()))
-
-
-@device_function
-def barrier(job: Any) -> None:
-    if job.GOMP_barrier:
-        call_c(job.GOMP_barrier, ())
-
-
-@device_function
-def share(count: int, part: int, parts: int) -> tuple[int, int]:
-    return count * part // parts, count * (part + 1) // parts
-
-
-@functools.cache
-def source_stamp() -> int:
-    """For a kernel's closure. Numba's cache watches one file, but a kernel spans several."""
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return int.from_bytes(hashlib.sha256(b"".join(sources)).digest()[:7]) | 1
-
-
-def compile_cached(function: Any, name: str, signature: Any) -> Any:
-    # A cache file each: processes that compile at once could mix up the entries of a shared one.
-    function.__qualname__ = name
-    try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
-    except (RuntimeError, OSError):  # nowhere to keep a cache
-        return numba.cfunc(signature, error_model="numpy")(function)
-
-
-@functools.cache
-def _compiled(module: Any, element: str) -> Any:
-    like, stamp = np.dtype(element).type(0), source_stamp()
-
-    def kernel(job: Any) -> None:
-        if stamp:
-            module.run(numba.carray(job, 1, module.JOB)[0], like)
-
-    return compile_cached(kernel, f"{module.__name__}.{element}", types.void(types.voidptr))
-
-
-class Launcher:
-    """One kernel with one set of arguments, which `bind` completes and may later change."""
-
-    def __init__(self, module: ModuleType, element: str, threads: int, **fields: float) -> None:
-        self._module, self._element, self._threads = module, element, threads
-        self._job = np.zeros(1, module.JOB)
-        self._record = self._job[0]
-        self.set("address", address(self._job))
-        for name, value in fields.items():
-            self.set(name, value)
-
-    def bind(self, **fields: float) -> Call:
-        for name, value in fields.items():
-            self.set(name, value)
-        return self._launch
-
-    def set(self, name: str, value: float) -> None:
-        self._record[name] = value
-
-    def setter(self, name: str) -> Mover:
-        return functools.partial(operator.setitem, self._record, name)
-
-    def get(self, name: str) -> int:
-        return int(self._record[name])
-
-    @functools.cached_property
-    def _launch(self) -> Call:
-        kernel = _compiled(self._module, self._element)
-        job = self._job.ctypes.data_as(ctypes.c_void_p)  # keeps the record alive
-        library = openmp.runtime()
-        if self._threads == 1 or library is None:
-            return functools.partial(kernel.ctypes, job)
-        for name in _TEAM:
-            self.set(name, ctypes.cast(library[name], ctypes.c_void_p).value or 0)
-        entry = ctypes.c_void_p(kernel.address)
-        return functools.partial(library.GOMP_parallel, entry, job, self._threads, 0)
+def _move(places: dict[int, list[tuple[Array, int, int]]], array: int, start: int) -> None:
+    for record, index, offset in places[array]:
+        record[index] = start + offset

@@ -1,1 +1,1 @@
-"""Our own CUDA C kernels. Each module binds the `.cu` files of one op family."""
+"""Our own CUDA C kernels: programs rendered over `sweep.cuh`, and dropout masks."""

@@ -1,16 +1,20 @@
 """Dropout masks, drawn on the device."""
 
+import math
 from typing import Any
 
-from gpu_links.cuda import Call
-from gpu_links.kernels.launch import THREADS, blocks, launch, options, struct
+from gpu_links.cuda import Call, address
+from gpu_links.kernels import compiler
+from hetu_bn.kernels.ir import arithmetic_type
 
-_FILE = "dropout.cu"
+
+def source(dtype: str) -> str:
+    types = f"#define Element {dtype}\n#define Real {arithmetic_type(dtype)}\n"
+    return types + compiler.read("dropout.cu")
 
 
 def draw_mask(mask: Any, key: Any, keep_prob: float) -> Call:
     """Fills a dense `mask` with 0 or 1/keep_prob. `key` holds one int64."""
-    job = {"key": key, "mask": mask, "size": mask.size, "keep_prob": keep_prob}
-    grid = (max(1, min(blocks(mask.size, 4 * THREADS), 2**16)),)
-    compiled = options(_FILE, mask.dtype.name, 1, {})
-    return launch(_FILE, "draw_mask", compiled, grid, THREADS, struct(_FILE, "Job", job), keep=job)
+    blocks = max(1, min(math.ceil(mask.size / (4 * compiler.THREADS)), 2**16))
+    words = [address(key), address(mask), mask.size, float(keep_prob)]
+    return compiler.launch(source(mask.dtype.name), blocks, words, keep=(key, mask))

@@ -1,168 +1,167 @@
-// Batch norm and its derivatives are each three kernels over a tensor seen as (outer, channels,
-// inner): `reduce` leaves float64 partial sums, `finish` turns them into a few coefficients for
-// each channel, and `apply` uses those on every element. No atomics, so results are repeatable.
+// How the threads of a rendered program cover its loops. render.py defines OPERANDS, BATCH_LOOPS,
+// OUTER_LOOPS and PLANES before this, and the program's phases after it.
 //
-// A thread moves packs of WIDTH elements, and each lane of its packs stays in one channel.
-// With PLANES a block has one channel. Without, the tensor is a matrix of `outer` rows, and a
-// block has `across` packs of its columns. Either way gridDim.y blocks share the same channels.
+// A thread moves packs of WIDTH elements. With PLANES a pack lies in one channel; without, each of
+// its lanes has a channel of its own. A slot is the channel or channels of a pack. Each slot has a
+// team of threads in each of `parts` blocks. No atomics, so results are repeatable.
 #include "common.cuh"
 
-struct Tiling {
-  Index outer, channels, inner, across, terms;
-  Doubles partials;
-  Reals coefficients;
+struct Loop {
+  Index size, strides[OPERANDS];
 };
 
-#define UNROLLED _Pragma("unroll")
-#define EACH_LANE UNROLLED for (int lane = 0; lane < WIDTH; ++lane)
-
-struct alignas(sizeof(Element) * WIDTH) Pack {
-  Element lanes[WIDTH];
-  INLINE Real operator[](int lane) const { return widen(lanes[lane]); }
-  INLINE void set(int lane, Real value) { put(lanes[lane], value); }
+struct Job {
+  Index first_block, groups, parts, team, packed;  // a group is the slots of one block
+  char *scratch, *addresses[OPERANDS];
+  Loop batch[BATCH_LOOPS], outer[OUTER_LOOPS], rows, channels, inner;
 };
 
-INLINE Pack load(In array, Index at) { return *(const Pack*)(array + at); }
+#define EACH(lane, count) UNROLLED for (int lane = 0; lane < count; ++lane)
 
-// By way of an intrinsic, or the compiler splits some of these stores into one for each lane.
-template <int BYTES> struct Words;
-template <> struct Words<16> { uint4 all; };
+template <int COUNT>
+INLINE Index size_of(const Loop (&loops)[COUNT]) {
+  Index size = 1;
+  EACH(i, COUNT) size *= loops[i].size;
+  return size;
+}
+
+template <int COUNT>
+INLINE Index offset_in(const Loop (&loops)[COUNT], Index flat, int operand) {
+  Index offset = 0;
+  UNROLLED for (int i = COUNT - 1; i > 0; flat /= loops[i--].size)
+    offset += flat % loops[i].size * loops[i].strides[operand];
+  return offset + flat * loops[0].strides[operand];
+}
+
+// The last of the jobs that starts at or before this block.
+INLINE const Job& job_of_block(const Job* jobs, Index count) {
+  Index low = 0, high = count;
+  while (high - low > 1) {
+    Index middle = (low + high) / 2;
+    (jobs[middle].first_block <= blockIdx.x ? low : high) = middle;
+  }
+  return jobs[low];
+}
+
+template <class T, int WIDTH>
+struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Pack {
+  T lanes[WIDTH];
+};
+
+template <int BYTES> struct Words { uint4 all; };
 template <> struct Words<8> { uint2 all; };
 template <> struct Words<4> { unsigned all; };
 template <> struct Words<2> { unsigned short all; };
+template <> struct Words<1> { unsigned char all; };
 
-INLINE void store(Out array, Index at, const Pack& pack) {
-  Words<sizeof pack> words;
-  memcpy(&words, &pack, sizeof pack);
-  __stwb((decltype(words.all)*)(array + at), words.all);
-}
+enum Access { DENSE, SAME, STRIDED };
 
-INLINE Index first_column(const Tiling& t) {
-  return (blockIdx.x * t.across + (threadIdx.x & (t.across - 1))) * WIDTH;
-}
+struct Position {
+  Index outer, row, column;
+};
 
-// Whether this thread lies beyond the matrix. It still has to meet its block's barriers.
-INLINE bool idle(const Tiling& t) { return !PLANES && first_column(t) >= t.channels * t.inner; }
+template <int WIDTH>
+struct Thread {
+  static constexpr int CHANNELS = PLANES ? 1 : WIDTH;  // in a slot
+  const Job& job;
+  unsigned team, member, gap;  // the gap is between neighbours in a team
+  Index part, batch, channel, channel_count;
+  bool idle;  // beyond the last slot. It still has to meet its block's barriers.
 
-INLINE Index channel_of(const Tiling& t, int lane) {
-  if (PLANES) return blockIdx.x;
-  if (idle(t)) return 0;
-  return t.inner == 1 ? first_column(t) + lane : (first_column(t) + lane) / t.inner;
-}
+  INLINE Thread(const Job& job) : job(job), team(job.team) {
+    unsigned block = blockIdx.x - job.first_block, groups = job.groups, slots = THREADS / team;
+    member = PLANES ? threadIdx.x % team : threadIdx.x / slots, gap = PLANES ? 1 : slots;
+    part = block / groups, channel_count = size_of(job.batch) * job.channels.size;
+    Index slot = (Index)(block % groups) * slots + (PLANES ? threadIdx.x / team : threadIdx.x % slots);
+    idle = slot * CHANNELS >= channel_count;
+    Index first = idle ? 0 : slot * CHANNELS;
+    batch = first / job.channels.size, channel = first % job.channels.size;
+  }
 
-// The offsets of this thread's packs, in rising order and without a division for each.
-struct Walk {
-  Index at, end, jump, within, step, inner, gap;
+  INLINE bool leads() const { return member == 0 && !idle; }
 
-  INLINE Walk(const Tiling& t) {
-    Index row = t.channels * t.inner;
-    end = t.outer * row;
-    if (PLANES) {
-      Index first = ((Index)blockIdx.y * THREADS + threadIdx.x) * WIDTH;
-      Index stride = (Index)gridDim.y * THREADS * WIDTH;
-      inner = t.inner, gap = row - inner, within = first % inner, step = stride % inner;
-      at = first / inner * row + blockIdx.x * inner + within;
-      jump = stride / inner * row + step;
+  INLINE char* address(int operand, int lane) const {
+    Index offset = (channel + lane) * job.channels.strides[operand];
+    return job.addresses[operand] + offset_in(job.batch, batch, operand) + offset;
+  }
+
+  // An operand's value for a channel, or its first element there.
+  template <class T> INLINE T& of_channel(int operand, int lane) const {
+    return *(T*)address(operand, lane);
+  }
+
+  // The scratch has rows with 8 bytes for each channel: one row for each value that is saved, and
+  // one for each reduction and part.
+  template <class T> INLINE T& kept(Index row, int lane) const {
+    return *(T*)(job.scratch + 8 * (row * channel_count + batch * job.channels.size + channel + lane));
+  }
+
+  INLINE char* address(int operand, const Position& at) const {
+    Index offset = at.row * job.rows.strides[operand] + at.column * WIDTH * job.inner.strides[operand];
+    return address(operand, 0) + offset_in(job.outer, at.outer, operand) + offset;
+  }
+
+  template <Access ACCESS> INLINE Index stride(int operand) const {
+    return ACCESS == SAME ? 0 : (PLANES ? job.inner : job.channels).strides[operand];
+  }
+
+  template <class T, Access ACCESS>
+  INLINE Pack<T, WIDTH> load(int operand, const Position& at) const {
+    const char* start = address(operand, at);
+    Pack<T, WIDTH> pack;
+    if (ACCESS == DENSE) pack = *(const Pack<T, WIDTH>*)start;
+    else EACH(lane, WIDTH) pack.lanes[lane] = *(const T*)(start + lane * stride<ACCESS>(operand));
+    return pack;
+  }
+
+  template <class T, Access ACCESS>
+  INLINE void store(int operand, const Position& at, const Pack<T, WIDTH>& pack) const {
+    char* start = address(operand, at);
+    if (ACCESS == DENSE) {
+      // By way of an intrinsic, or the compiler splits some of these stores into one for each lane.
+      constexpr int COUNT = (sizeof pack + 15) / 16;
+      Words<sizeof pack> words[COUNT];
+      memcpy(words, &pack, sizeof pack);
+      EACH(i, COUNT) __stwb((decltype(words[0].all)*)start + i, words[i].all);
     } else {
-      unsigned across = t.across, down = THREADS / across;
-      at = idle(t) ? end : (blockIdx.y * down + threadIdx.x / across) * row + first_column(t);
-      jump = gridDim.y * down * row;
+      EACH(lane, WIDTH) *(T*)(start + lane * stride<ACCESS>(operand)) = pack.lanes[lane];
     }
   }
 
-  INLINE void advance() {
-    at += jump;
-    if (PLANES && (within += step) >= inner) within -= inner, at += gap;
+  // Calls use(at, fetch(at)) for each of this thread's packs, without a division for each. An
+  // output may be an input's own memory, so the compiler cannot move loads ahead of stores: DEPTH
+  // fetches are started together here, to hide latency.
+  template <int DEPTH, class Fetch, class Use>
+  INLINE void each_pack(Fetch fetch, Use use) const {
+    Index columns = PLANES ? job.inner.size / WIDTH : 1, rows = job.rows.size, end = size_of(job.outer);
+    if (idle || !rows) return;
+    auto split = [&](Index flat) {
+      return Position{flat / columns / rows, flat / columns % rows, flat % columns};
+    };
+    Position next = split(part * team + member), step = split(job.parts * team);
+    while (next.outer < end) {
+      Position at[DEPTH];
+      decltype(fetch(next)) fetched[DEPTH];
+      EACH(k, DEPTH) {
+        at[k] = next;
+        if (next.outer < end) fetched[k] = fetch(next);
+        next = {next.outer + step.outer, next.row + step.row, next.column + step.column};
+        if (next.column >= columns) next.column -= columns, ++next.row;
+        if (next.row >= rows) next.row -= rows, ++next.outer;
+      }
+      EACH(k, DEPTH) if (at[k].outer < end) use(at[k], fetched[k]);
+    }
+  }
+
+  // Joins the sums of a team, whose first member gets the result.
+  template <class Sums>
+  INLINE void fold(Sums& sums) const {
+    __shared__ Sums shared[THREADS];
+    for (unsigned half = team / 2; half; half /= 2) {
+      if (member >= half && member < 2 * half) shared[threadIdx.x] = sums;
+      __syncthreads();
+      if (member < half) sums.join(shared[threadIdx.x + half * gap]);
+    }
+    __syncthreads();  // the next fold writes there again
   }
 };
-
-// Calls use(at, fetch(at)) for each pack. An output may be an input's own memory, so the compiler
-// cannot move loads ahead of stores: DEPTH fetches are started together here, to hide latency.
-template <int DEPTH, class Fetch, class Use>
-INLINE void each_pack(const Tiling& t, Fetch fetch, Use use) {
-  for (Walk walk(t); walk.at < walk.end;) {
-    Index at[DEPTH];
-    decltype(fetch(0)) fetched[DEPTH];
-    UNROLLED for (int k = 0; k < DEPTH; ++k, walk.advance()) {
-      at[k] = walk.at;
-      fetched[k] = fetch(at[k] < walk.end ? at[k] : at[0]);
-    }
-    UNROLLED for (int k = 0; k < DEPTH; ++k)
-      if (at[k] < walk.end) use(at[k], fetched[k]);
-  }
-}
-
-// Adds up over the threads that are a multiple of `across` apart. The first `across` get the total.
-// Folds may follow each other: one starts in the upper half of `shared` and ends in the lower.
-template <int SUMS>
-INLINE void fold(double (&sums)[SUMS], unsigned across) {
-  __shared__ double shared[SUMS][THREADS];
-  unsigned thread = threadIdx.x;
-  for (unsigned half = blockDim.x / 2; half >= across; half /= 2) {
-    if (thread >= half && thread < 2 * half) {
-      UNROLLED for (int s = 0; s < SUMS; ++s) shared[s][thread] = sums[s];
-    }
-    __syncthreads();
-    if (thread < half) {
-      UNROLLED for (int s = 0; s < SUMS; ++s) sums[s] += shared[s][thread + half];
-    }
-  }
-}
-
-// One thread's sums. They are saved as [sum][channel][term], for `gather` to read in order.
-template <int SUMS>
-struct Sums {
-  double values[WIDTH][SUMS] = {};
-
-  INLINE double* of(int lane) { return values[PLANES ? 0 : lane]; }
-
-  INLINE void save(const Tiling& t) {
-    EACH_LANE {
-      if (PLANES && lane) break;
-      fold(values[lane], t.across);
-      if (threadIdx.x >= t.across || idle(t)) continue;
-      Index term = (PLANES ? blockIdx.x : first_column(t) + lane) * gridDim.y + blockIdx.y;
-      UNROLLED for (int s = 0; s < SUMS; ++s)
-        t.partials[s * t.channels * t.terms + term] = values[lane][s];
-    }
-  }
-};
-
-// In `finish`, where a block has one channel: true for the one thread that gets its totals.
-template <int SUMS>
-INLINE bool gather(const Tiling& t, double (&sums)[SUMS]) {
-  UNROLLED for (int s = 0; s < SUMS; ++s) sums[s] = 0;
-  for (Index term = threadIdx.x; term < t.terms; term += blockDim.x) {
-    UNROLLED for (int s = 0; s < SUMS; ++s)
-      sums[s] += t.partials[(s * t.channels + blockIdx.x) * t.terms + term];
-  }
-  fold(sums, 1);
-  return threadIdx.x == 0;
-}
-
-// A float64 as two Reals, so that subtracting a large mean loses nothing.
-struct Split {
-  Real high, low;
-  INLINE Real from(Real x) const { return (x - high) - low; }
-};
-
-INLINE Split split(double value) { return {(Real)value, (Real)(value - (Real)value)}; }
-
-// What `finish` hands to `apply`: a struct of Reals for each channel.
-template <class Coefficients>
-INLINE Coefficients& coefficients(const Tiling& t, Index channel) {
-  static_assert(sizeof(Coefficients) <= 10 * sizeof(Real), "see COEFFICIENTS in batch_norm.py");
-  return ((Coefficients*)t.coefficients)[channel];
-}
-
-// The forward pass. The backward pass calls this too, to find the very same sign again.
-struct Affine {
-  Split center;
-  Real gain, offset;
-  INLINE Real operator()(Real x) const { return fma(center.from(x), gain, offset); }
-};
-
-INLINE double inverse_deviation(double variance, double eps) { return 1 / sqrt(variance + eps); }
-
-// An empty sum stays 0 even if eps = 0 makes the factor infinite.
-INLINE double scaled(double sum, double factor) { return sum == 0 ? 0 : sum * factor; }

@@ -7,6 +7,8 @@ from hetu_bn.ir import Kernel, Options, Step
 
 Rule = Callable[[Any, Step, Options], Kernel]
 _Rule = TypeVar("_Rule", bound=Rule)
+# The reason of a back end that leaves a step to a later one at no cost.
+NO_KERNEL = "no kernel for this op"
 
 
 class Declined(Exception):
@@ -22,6 +24,10 @@ class Backend:
     def __init__(self, name: str, device_kind: str = "cpu") -> None:
         self.name = name
         self.device_kind = device_kind
+        # The one rule that is offered fused steps.
+        self.fused: Rule | None = None
+        # Whether it takes every described op, and any fusion of them, so that nobody need ask.
+        self.generates = False
         self._rules: dict[type, Rule] = {}
 
     def rule(self, *op_classes: type) -> Callable[[_Rule], _Rule]:
@@ -37,5 +43,6 @@ class Backend:
 
         return register
 
-    def rule_for(self, op: object) -> Rule | None:
-        return next((self._rules[kind] for kind in type(op).__mro__ if kind in self._rules), None)
+    def rule_for(self, step: Step) -> Rule | None:
+        rules = (self._rules[kind] for kind in type(step.op).__mro__ if kind in self._rules)
+        return self.fused if step.parts else next(rules, None)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hetu_bn.backends.base import require
 from hetu_bn.ir import Layout, Order, Step, Value
-from hetu_bn.ops.batch_norm.nodes import BatchNormGradientOp, BatchNormOp, BatchNormPass
+from hetu_bn.ops.batch_norm.nodes import BatchNormPass
 from hetu_bn.ops.batch_norm.settings import FULL_SIZE_ROLES
 
 
@@ -35,7 +35,5 @@ def alike_layouts(
         index: order if index in full_size else tuple(range(len(value.shape)))
         for index, value in enumerate(step.inputs)
     }
-    second = (
-        [] if isinstance(op, BatchNormOp) else [3 if isinstance(op, BatchNormGradientOp) else 2]
-    )
-    return inputs, dict.fromkeys([0, *second], order)
+    outputs = (i for i, role in enumerate(op.output_roles) if role in FULL_SIZE_ROLES)
+    return inputs, dict.fromkeys(outputs, order)

@@ -7,34 +7,34 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.backends.base import Backend, require
+from hetu_bn.backends.compose import memory_order
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import HALVES
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.ir import Kernel, Layout, Opaque, Options, Step, plain
 from hetu_bn.ndarray import NDArray
-from hetu_bn.ops.arithmetic import BinaryOp, ScaleShiftOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormPass
+from hetu_bn.ops.described import DescribedOp
+from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.matmul import BatchMatMulOp
-from hetu_bn.ops.unary import ReluGradientOp, UnaryOp
+from hetu_bn.ops.optimizer import UpdateOp
 
 BACKEND = Backend("numpy")
-
-# Their references read an element before they write it.
-_ELEMENTWISE = (BinaryOp, UnaryOp, ScaleShiftOp, ReluGradientOp, BatchNormPass)
 
 
 def inherited_layouts(op: Builtin, step: Step) -> dict[int, Layout]:
     """The output lies like its largest input, so that a fast layout passes through."""
     if not step.outputs or op.writes or isinstance(op, BatchMatMulOp):
         return {}
-    rank = len(step.outputs[0].shape)
-    models = [value for value in (*step.inputs, step.like) if value and len(value.shape) == rank]
-    return {0: max(models, key=lambda value: value.size).order} if models else {}
+    return {0: memory_order(step, step.outputs[0].shape)}
 
 
-def evaluate_widened(op: Builtin, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+def evaluate(op: Builtin, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     """Half precision is a storage format: arithmetic happens in float32."""
+    if isinstance(op, DescribedOp | UpdateOp):  # the kernel language sees to that itself
+        op.evaluate_all(outputs, inputs)
+        return
     wide = [
         np.empty_like(out, np.float32) if out is not None and out.dtype in HALVES else out
         for out in outputs
@@ -45,18 +45,35 @@ def evaluate_widened(op: Builtin, outputs: Sequence[Any], inputs: Sequence[Any])
             out[...] = result
 
 
+def _evaluate_parts(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    arrays = dict(zip(step.inputs, inputs, strict=True))
+    for part in step.parts:
+        assert isinstance(part.op, Builtin)
+        arrays.update((y, np.empty(y.shape, y.dtype)) for y in part.results)
+        evaluate(part.op, [arrays.get(y) for y in part.outputs], [arrays[x] for x in part.inputs])
+    for value, out in zip(step.outputs, outputs, strict=True):
+        if out is not None:
+            out[...] = arrays[value]
+
+
 @BACKEND.rule(Builtin)
 def reference(op: Builtin, step: Step, options: Options) -> Kernel:
     values = [*step.inputs, *step.outputs]
     require(not any(isinstance(value.layout, Opaque) for value in values), "a library's own format")
-    has_halves = any(value.dtype in HALVES for value in values)
-    evaluate = functools.partial(evaluate_widened, op) if has_halves else op.evaluate_all
+    run = (
+        functools.partial(_evaluate_parts, step) if step.parts else functools.partial(evaluate, op)
+    )
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        return functools.partial(evaluate, outputs, inputs)
+        return functools.partial(run, outputs, inputs)
 
-    overwrites = {0: range(len(step.inputs))} if isinstance(op, _ELEMENTWISE) else {}
+    # These have read all of their inputs before they write.
+    reads_first = step.parts or isinstance(op, ElementwiseOp | BatchNormPass)
+    overwrites = {0: range(len(step.inputs))} if reads_first else {}
     return Kernel(bind, output_layouts=inherited_layouts(op, step), overwrites=overwrites)
+
+
+BACKEND.generates, BACKEND.fused = True, reference
 
 
 @BACKEND.rule(Op)

@@ -1,14 +1,16 @@
 """The known back ends, each loaded on first use, and the choice among them for a step."""
 
+import contextlib
 import importlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 
 from hetu_bn.backends import copies
-from hetu_bn.backends.base import Backend, Declined
+from hetu_bn.backends.base import NO_KERNEL, Backend, Declined
 from hetu_bn.errors import BackendError, BackendWarning
 from hetu_bn.ir import Kernel, Options, Step
+from hetu_bn.ops.described import DescribedOp
 from hetu_bn.placement import Context
 
 # In order of preference. Each names a module here that has BACKEND, or raises an ImportError that
@@ -35,6 +37,10 @@ def load(name: str) -> Backend | ImportError:
         except ImportError as error:
             _loaded[name] = error
     return _loaded[name]
+
+
+def is_loaded(name: str) -> bool:
+    return isinstance(load(name), Backend)
 
 
 def named_backends(names: Sequence[str] | str) -> tuple[str, ...]:
@@ -85,7 +91,7 @@ def _candidates(device: Context, names: Sequence[str]) -> Iterator[tuple[str, Ba
                 yield name, None
             elif backend.device_kind == device.kind:
                 yield name, backend
-    if on_gpu and isinstance(load("cupy"), Backend):
+    if on_gpu and is_loaded("cupy"):
         yield "cupy", importlib.import_module("hetu_bn.backends.cupy").REFERENCE
 
 
@@ -94,8 +100,8 @@ def _first_offer(step: Step, options: Options) -> tuple[Kernel, str, list[str]]:
     for name, backend in _candidates(step.device, options.backends):
         if backend is None:
             reasons.append(f"{name}: not installed")
-        elif (rule := backend.rule_for(step.op)) is None:
-            reasons.append(f"{name}: no kernel for this op")
+        elif (rule := backend.rule_for(step)) is None:
+            reasons.append(f"{name}: {NO_KERNEL}")
         else:
             try:
                 return rule(step.op, step, options), name, reasons
@@ -110,6 +116,17 @@ def choose(step: Step, options: Options) -> tuple[Kernel, str, str | None]:
     """The first back end's kernel, that back end's name, and why those before it declined."""
     kernel, name, reasons = _first_offer(step, options)
     return kernel, name, "; ".join(reasons) or None
+
+
+def first_choice(step: Step, options: Options) -> Backend | None:
+    """The back end that `choose` would take, found without making a generated kernel."""
+    for _, backend in _candidates(step.device, options.backends):
+        if backend is not None and (rule := backend.rule_for(step)):
+            with contextlib.suppress(Declined):
+                if not (backend.generates and isinstance(step.op, DescribedOp)):
+                    rule(step.op, step, options)
+                return backend
+    return None
 
 
 def rank(step: Step, options: Options) -> float:

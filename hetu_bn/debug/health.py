@@ -15,7 +15,7 @@ from hetu_bn.graph.node import Op
 from hetu_bn.ops.arithmetic import AddOp
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
-from hetu_bn.ops.unary import ReluOp
+from hetu_bn.ops.unary import LeakyReluOp, ReluOp
 from hetu_bn.planner.table import Table
 from hetu_bn.runtime.executor import Executor
 
@@ -108,7 +108,7 @@ def _probes(layer: BatchNormOp, readers: Mapping[Op, Sequence[Op]]) -> dict[str,
     after = readers[layer]
     if len(after) == 1 and isinstance(after[0], AddOp):
         after = readers[after[0]]
-    rectified = len(after) == 1 and isinstance(after[0], ReluOp) and after[0].slope == 0
+    rectified = len(after) == 1 and _is_plain_relu(after[0])
     return present(
         stats=measuring.stats,
         mean=layer.running_mean,
@@ -183,3 +183,7 @@ def batch_norm_health(
         return HealthReport(
             [_judge(layer, {r: next(values) for r in roles}) for layer, roles in probes.items()]
         )
+
+
+def _is_plain_relu(node: Op) -> bool:
+    return isinstance(node, ReluOp | LeakyReluOp) and not node.attributes["slope"]

@@ -21,6 +21,8 @@ class Builtin(Op):
     writes: tuple[int, ...] = ()
     # Whether the op runs even though nothing reads its outputs.
     always_runs: ClassVar[bool] = False
+    # Whether a back end may be able to apply maps to the output in the same step.
+    takes_epilogue: ClassVar[bool] = False
     # Names for the inputs of an op that has optional ones.
     roles: tuple[str, ...] = ()
 

@@ -6,9 +6,10 @@ import copy
 import functools
 import html
 import itertools
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, NoReturn, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from hetu_bn.dtypes import DType, promote
 from hetu_bn.errors import GraphError, GraphTypeError, ShapeError
@@ -47,12 +48,16 @@ class Op:
     def __init__(
         self, op_type: type, inputs: Sequence[Op], ctx: Ctx = None, *, name: str | None = None
     ) -> None:
+        inputs = tuple(inputs)
+        for node in inputs:
+            if isinstance(node, _Comparison):
+                node.build()  # so that it is older than its reader
         self.id = next(_ids)
         self.op_type = op_type.__name__
         self.name = f"{self.op_type}_{self.id}" if name is None else str(name)
         self.origin: Origin = current_origin(self)
         self.ctx: Context | None = get_current_context() if ctx is None else as_context(ctx)
-        self.inputs = tuple(inputs)
+        self.inputs = inputs
         for position, node in enumerate(self.inputs):
             if not isinstance(node, Op):
                 found = type(node).__name__
@@ -162,7 +167,9 @@ class Op:
         rows = (cell.format(key, html.escape(str(fact))) for key, fact in facts.items())
         return f"<table>{''.join(rows)}</table>"
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        if (truth := self.__dict__.get("truth")) is not None:  # of `==` or `!=`
+            return bool(truth)
         raise self.error(GraphTypeError, "a node has no truth value; run it, or use where_op")
 
     def __add__(self, other: object) -> Op:
@@ -203,6 +210,69 @@ class Op:
 
     def __neg__(self) -> Op:
         return builders["*"](self, -1)
+
+    def __eq__(self, other: object) -> Op:  # type: ignore[override]
+        return _compare("==", self, other)
+
+    def __ne__(self, other: object) -> Op:  # type: ignore[override]
+        return _compare("!=", self, other)
+
+    def __lt__(self, other: object) -> Op:
+        return builders["<"](self, other)
+
+    def __le__(self, other: object) -> Op:
+        return builders["<="](self, other)
+
+    def __gt__(self, other: object) -> Op:
+        return builders["<"](other, self)
+
+    def __ge__(self, other: object) -> Op:
+        return builders["<="](other, self)
+
+    def __and__(self, other: object) -> Op:
+        return builders["&"](self, other)
+
+    def __or__(self, other: object) -> Op:
+        return builders["|"](self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> Op:
+        return builders["~"](self)
+
+
+class _Comparison(Op):
+    """The result of `==` or `!=`. It turns into the mask's node when it is first used as one.
+
+    So `node in nodes`, which only takes its truth value, checks no shape and uses up no name.
+    """
+
+    pending: tuple[str, Op, object, Origin, Context | None]
+
+    def __init__(self, symbol: str, left: Op, right: object) -> None:
+        place = current_origin(), get_current_context()
+        object.__setattr__(self, "pending", (symbol, left, right, *place))
+
+    def __bool__(self) -> bool:
+        symbol, left, right, *_ = self.pending
+        return (left is right) == (symbol == "==")
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("pending", "build", "__class__"):
+            self.build()
+        return object.__getattribute__(self, name)
+
+    def build(self) -> None:
+        symbol, left, right, origin, ctx = self.pending
+        with with_origin(origin), context(ctx):
+            node = builders[symbol](left, right)
+        object.__setattr__(self, "__dict__", {**node.__dict__, "truth": bool(self)})
+        object.__setattr__(self, "__class__", type(node))
+
+
+def _compare(symbol: str, node: Op, other: object) -> Op:
+    is_operand = isinstance(other, Op | numbers.Real | list | tuple) or hasattr(other, "__array__")
+    return _Comparison(symbol, node, other) if is_operand else cast(Op, NotImplemented)
 
 
 def rewired(node: Op, stand_ins: Mapping[Op, Op], **attributes: Any) -> Op:

@@ -113,6 +113,8 @@ class VariableOp(Leaf):
     trainable: bool = False
     # "weight", "statistic", "slot" (an optimizer's), or "random", which state_dict leaves out.
     kind: str = "weight"
+    # Whether stored state may lack it, since its first value is always a sound one.
+    optional: bool = False
     # The variable whose name this one's is stored under, as in "w/velocity".
     owner: "VariableOp | None" = None
 

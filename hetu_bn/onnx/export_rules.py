@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from hetu_bn.dtypes import FLOAT32, DType, widened
+from hetu_bn.dtypes import FLOAT32, FLOAT64, DType, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.onnx import export_windows
+from hetu_bn.onnx.export_elementwise import elementwise
 from hetu_bn.onnx.writer import Writer
 from hetu_bn.ops import arithmetic, basic, losses, matmul, reduction, reshaping, slicing, unary
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.elementwise import ElementwiseOp
+from hetu_bn.ops.normalization import NormalizeOp
 from hetu_bn.ops.sized import ReshapeBySizesOp
 
 OPSET = 20
@@ -29,30 +32,20 @@ def _operand(w: Writer, node: Op) -> str:
     return w.operands(node)[0]
 
 
-def _scale_shift(w: Writer, node: arithmetic.ScaleShiftOp) -> str:
+def _scale_shift(w: Writer, node: Any) -> str:
     x = _operand(w, node)
     if node.scale != 1:
         x = w.emit("Mul", x, w.constant(node.scale, node.dtype))
     return w.emit("Add", x, w.constant(node.shift, node.dtype)) if node.shift else x
 
 
-def _div_const(w: Writer, node: arithmetic.DivConstOp) -> str:
-    return w.emit("Div", w.constant(node.numerator, node.dtype), _operand(w, node))
-
-
-def _power(w: Writer, node: unary.PowerOp) -> str:
+def _power(w: Writer, node: Any) -> str:
     return w.emit("Pow", _operand(w, node), w.constant(node.p, node.dtype))
 
 
-def _clamp(w: Writer, node: unary.ClampOp) -> str:
+def _clamp(w: Writer, node: Any) -> str:
     limits = (w.constant(limit, node.dtype) for limit in (node.low, node.high))
     return w.emit("Clip", _operand(w, node), *limits)
-
-
-def _where(w: Writer, node: Op) -> str:
-    cond, *choices = node.inputs
-    values = (w.value(choice, node.dtype) for choice in choices)
-    return w.emit("Where", w.value(cond, np.dtype(bool)), *values)
 
 
 def _fill(w: Writer, node: basic.FillOp) -> str:
@@ -169,29 +162,24 @@ def _one_hot(w: Writer, node: losses.OneHotOp) -> str:
     return w.emit("OneHot", indices, w.constant(node.num_classes), w.constant([0, 1], FLOAT32))
 
 
+def _normalize(w: Writer, node: NormalizeOp) -> str:
+    """In float64, where the squares of any float32 fit."""
+    x, axes = w.value(node.inputs[0], FLOAT64), w.constant(node.axes)
+    centered = w.emit("Sub", x, w.emit("ReduceMean", x, axes))
+    variance = w.emit("ReduceMean", w.emit("Mul", centered, centered), axes)
+    deviation = w.emit("Sqrt", w.emit("Add", variance, w.constant(node.eps, FLOAT64)))
+    return w.cast(w.emit("Div", centered, deviation), FLOAT64, node.dtype)
+
+
 # By exact class: a subclass may mean something else.
 RULES: dict[type[Op], Rule] = {
-    arithmetic.AddOp: _same_as("Add"),
-    arithmetic.MinusOp: _same_as("Sub"),
-    arithmetic.MulOp: _same_as("Mul"),
-    arithmetic.DivOp: _same_as("Div"),
-    arithmetic.WhereOp: _where,
     arithmetic.ScaleShiftOp: _scale_shift,
-    arithmetic.DivConstOp: _div_const,
     basic.IdentityOp: _operand,
     basic.StopGradientOp: _operand,
     basic.CastOp: _operand,
     basic.FillOp: _fill,
     basic.ConstantOp: lambda w, node: w.constant(node.value, node.dtype),
-    unary.ReluOp: _same_as("Relu"),
     unary.LeakyReluOp: lambda w, node: w.emit("LeakyRelu", _operand(w, node), alpha=node.slope),
-    unary.SigmoidOp: _same_as("Sigmoid"),
-    unary.TanhOp: _same_as("Tanh"),
-    unary.GeluOp: _same_as("Gelu"),
-    unary.ExpOp: _same_as("Exp"),
-    unary.LogOp: _same_as("Log"),
-    unary.SqrtOp: _same_as("Sqrt"),
-    unary.AbsOp: _same_as("Abs"),
     unary.PowerOp: _power,
     unary.ClampOp: _clamp,
     losses.SoftmaxOp: _same_as("Softmax"),
@@ -201,6 +189,7 @@ RULES: dict[type[Op], Rule] = {
     matmul.BatchMatMulOp: _matmul,
     **export_windows.RULES,
     BatchNormOp: _batch_norm,
+    NormalizeOp: _normalize,
     reduction.ReduceSumOp: _reduce,
     reduction.ReduceMeanOp: _reduce,
     reduction.BroadcastToOp: _broadcast,
@@ -215,10 +204,14 @@ RULES: dict[type[Op], Rule] = {
 }
 
 
+def rule_for(node: Op) -> Rule:
+    return RULES.get(type(node), elementwise)
+
+
 def unsupported(node: Op) -> str | None:
     """What to call the node in an error, if ONNX cannot express it."""
     if isinstance(node, BatchNormOp) and "mask" in node.roles:
         return "BatchNormOp with a mask and training=True"
     if isinstance(node, basic.SelectOp) and isinstance(node.inputs[0], BatchNormOp):
         return "a batch norm's save_mean or save_var"
-    return None if type(node) in RULES else node.op_type
+    return None if type(node) in RULES or isinstance(node, ElementwiseOp) else node.op_type

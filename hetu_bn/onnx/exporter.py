@@ -19,7 +19,7 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape, is_known
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Draw, Leaf, VariableOp
-from hetu_bn.onnx.export_rules import OPSET, RULES, unsupported
+from hetu_bn.onnx.export_rules import OPSET, rule_for, unsupported
 from hetu_bn.onnx.writer import UnsupportedType, Writer, element_type
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.ops.basic import IdentityOp, ModeSwitchOp
@@ -158,7 +158,7 @@ def _write(w: Writer, node: Op, op: Op) -> None:
         op = op.variant(dtypes=(FLOAT32, *op.dtypes[1:]))
     w.stem, w.shapes[op] = node.name, w.shapes[node]
     try:
-        name = w.cast(RULES[type(op)](w, op), op.dtype, node.dtype)
+        name = w.cast(rule_for(op)(w, op), op.dtype, node.dtype)
     except UnsupportedType as error:
         raise node.error(OnnxError, str(error)) from None
     w.names[node], w.types[name] = name, element_type(node.dtype)

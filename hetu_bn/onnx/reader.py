@@ -13,7 +13,7 @@ from hetu_bn.dtypes import Array, DType
 from hetu_bn.errors import OnnxError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape
-from hetu_bn.graph.variables import Initializer, Variable
+from hetu_bn.graph.variables import ConstantSampler, Initializer, Variable
 from hetu_bn.ops.basic import ConstantOp, cast_op
 
 # An array is known while loading. One of type object is a shape that holds a Size.
@@ -47,7 +47,7 @@ def as_type(node: Op, dtype: DType) -> Op:
 
 def variable(name: str, values: Array, dtype: DType, trainable: bool) -> Op:
     """Makes no copy, however many variables start from one array."""
-    start = Initializer(values.shape, lambda rng, shape: values)
+    start = Initializer(values.shape, ConstantSampler(values))
     return Variable(name, initializer=start, trainable=trainable, dtype=dtype)
 
 

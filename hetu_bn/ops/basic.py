@@ -7,6 +7,8 @@ from hetu_bn.dtypes import Array, DType, as_dtype
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
+from hetu_bn.kernels.ir import Expr, parameter
+from hetu_bn.ops.described import DescribedOp
 from hetu_bn.placement import Ctx
 
 
@@ -30,7 +32,7 @@ class StopGradientOp(IdentityOp):
         return [None]
 
 
-class CastOp(SameShapeOp):
+class CastOp(SameShapeOp, DescribedOp):
     to: DType
 
     def output_dtypes(self) -> tuple[DType, ...]:
@@ -42,11 +44,11 @@ class CastOp(SameShapeOp):
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         return self.inputs[0] if self.inputs[0].dtype == self.to else self
 
-    def evaluate(self, out: Array, x: Array) -> None:
-        out[...] = x
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return inputs
 
 
-class FillOp(SameShapeOp):
+class FillOp(SameShapeOp, DescribedOp):
     """One number, in the shape and type of the input."""
 
     shape_inputs = (0,)
@@ -55,8 +57,8 @@ class FillOp(SameShapeOp):
     def output_dtypes(self) -> tuple[DType, ...]:
         return (self.inputs[0].dtype,)
 
-    def evaluate(self, out: Array) -> None:
-        out[...] = self.value
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return [parameter(self.value)]
 
 
 class ConstantOp(Builtin):

@@ -17,7 +17,6 @@ from hetu_bn.graph.shapes import Shape, require_rank
 from hetu_bn.ops.arguments import bad_argument, integer
 from hetu_bn.ops.reduction import broadcastto_op, reduce_sum_op
 from hetu_bn.ops.reshaping import AlongAxisOp
-from hetu_bn.ops.unary import leaky
 from hetu_bn.ops.window import (
     Index,
     Padding,
@@ -45,6 +44,7 @@ class ConvolutionPass(Builtin):
     def _matrices(self, image: Array) -> Array:
         """(batch, group, channel in the group, position)."""
         n, c, *spatial = image.shape
+        image = image.astype(floating(image.dtype), copy=False)  # integers would wrap around
         return image.reshape(n, self.groups, c // self.groups, math.prod(spatial))
 
     def _tap(self, weight: Array, index: Index) -> Array:
@@ -65,6 +65,7 @@ class Convolution(ConvolutionPass):
     """A convolution as a layer, forward or transposed. Roles: x, weight, and bias if any."""
 
     roles = ("x", "weight")
+    takes_epilogue = True
 
     def filter_outputs(self) -> tuple[int, int]:
         """The filter's axis of output channels, and the number of groups that share that axis.
@@ -123,9 +124,7 @@ def _along_channels(bias: Array, rank: int) -> Array:
 
 
 class Conv2dOp(Convolution):
-    """The forward convolution. Fusion may add a residual and a ReLU of some `slope`."""
-
-    slope: float | None = None
+    """The forward convolution."""
 
     def filter_outputs(self) -> tuple[int, int]:
         return 0, 1
@@ -151,9 +150,7 @@ class Conv2dOp(Convolution):
             total[outputs] += part.reshape(total[outputs].shape)
         if "bias" in given:
             total += _along_channels(given["bias"], out.ndim)
-        if "residual" in given:
-            total += given["residual"]
-        out[...] = total if self.slope is None else leaky(total, self.slope)
+        out[...] = total
 
 
 class ConvTransposeOp(Convolution):

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hetu_bn.dtypes import Array, DType, floating
+from hetu_bn.dtypes import FLOATS, Array, DType, floating
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.variables import VariableOp, key_sampler
 from hetu_bn.ops.arguments import bad_argument, number
-from hetu_bn.ops.basic import SameShapeOp
+from hetu_bn.ops.basic import SameShapeOp, cast_op
 from hetu_bn.placement import Ctx
 
 
@@ -54,6 +54,8 @@ class DropoutGradientOp(DropoutOp):
 def dropout_op(node_in: Op, keep_prob: float, ctx: Ctx = None) -> Op:
     if not number("keep_prob", keep_prob, 0, 1):
         raise bad_argument("keep_prob", "above 0", keep_prob)
+    if isinstance(node_in, Op) and node_in.dtypes and node_in.dtype not in FLOATS:
+        node_in = cast_op(node_in, floating(node_in.dtype), ctx)
     key = VariableOp(
         ctx=ctx,
         name="dropout_key",

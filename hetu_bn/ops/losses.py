@@ -1,7 +1,8 @@
 """Softmax and the cross-entropies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,35 +12,26 @@ from hetu_bn.graph.autodiff import pull_back_through
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
+from hetu_bn.kernels import losses
+from hetu_bn.kernels.ir import Expr, arithmetic_type
 from hetu_bn.ops.arguments import integer
-from hetu_bn.ops.basic import SameShapeOp
+from hetu_bn.ops.arithmetic import where_op
+from hetu_bn.ops.basic import zeroslike_op
+from hetu_bn.ops.described import DescribedOp, Domain
 from hetu_bn.ops.reduction import reduce_sum_op
 from hetu_bn.ops.reshaping import AppendAxisOp
 from hetu_bn.ops.unary import exp_op, sigmoid_op
 from hetu_bn.placement import Ctx
 
 
-def _log_softmax(x: Array) -> Array:
-    shifted = x - x.max(axis=-1, keepdims=True)
-    # The sum less the top class's 1, or a loss near 0 would round to 0.
-    top = shifted == 0
-    others = np.where(top, 0, np.exp(shifted)).sum(axis=-1, keepdims=True)
-    ties = top.sum(axis=-1, keepdims=True, dtype=others.dtype) - 1
-    result: Array = shifted - np.log1p(others + ties)
-    return result
-
-
-def _softmax(x: Array) -> Array:
-    powers: Array = np.exp(x - x.max(axis=-1, keepdims=True))
-    powers /= powers.sum(axis=-1, keepdims=True)
-    return powers
-
-
 def _row_sums(node: Op) -> Op:
     return reduce_sum_op(node, -1, keepdims=True)
 
 
-class _OverClasses(Builtin):
+class _OverClasses(DescribedOp):
+    leads = reduces = True
+    formula: ClassVar[Callable[..., Expr]]
+
     def output_dtypes(self) -> tuple[DType, ...]:
         return (floating(self.inputs[0].dtype),)
 
@@ -49,24 +41,30 @@ class _OverClasses(Builtin):
             raise ShapeError(f"the logits must end in an axis of classes, got shape {logits}")
         return logits
 
+    def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
+        return Domain(inputs[0], (len(inputs[0]) - 1,), inputs, outputs)
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return [type(self).formula(*(x.real for x in inputs))]
+
 
 class SoftmaxOp(_OverClasses):
+    formula = losses.softmax
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [self * (output_grad - _row_sums(output_grad * self))]
 
-    def evaluate(self, out: Array, x: Array) -> None:
-        out[...] = _softmax(x)
-
 
 class LogSoftmaxOp(_OverClasses):
+    formula = losses.log_softmax
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [output_grad - exp_op(self) * _row_sums(output_grad)]
 
-    def evaluate(self, out: Array, x: Array) -> None:
-        out[...] = _log_softmax(x)
-
 
 class SoftmaxCrossEntropyOp(_OverClasses):
+    formula = losses.cross_entropy
+
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         logits, labels = super().infer_shape(input_shapes), input_shapes[1]
         if labels != logits:
@@ -81,21 +79,23 @@ class SoftmaxCrossEntropyOp(_OverClasses):
         grad = AppendAxisOp(output_grad, logits)
         return [SoftmaxCrossEntropyGradientOp(logits, labels, grad), -grad * log_softmax_op(logits)]
 
-    def evaluate(self, out: Array, logits: Array, labels: Array) -> None:
-        # A class masked out with a logit of -inf must not turn its zero label into NaN.
-        out[...] = np.where(labels != 0, _log_softmax(logits) * -1 * labels, 0).sum(axis=-1)
+    def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
+        return super().domain(inputs, [(*inputs[0][:-1], 1)])
 
 
 class SoftmaxCrossEntropyGradientOp(_OverClasses):
+    formula = losses.cross_entropy_gradient
+
     def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
         def plain(inputs: list[Op]) -> list[Op]:
             logits, labels, grad = inputs
-            return [(softmax_op(logits) * _row_sums(labels) - labels) * grad]
+            weight = _row_sums(labels)
+            # An ignored row may hold anything, such as no finite logit.
+            undefined = (weight == 0) & ~(_row_sums(softmax_op(logits)) > 0)
+            usable = where_op(undefined, zeroslike_op(logits), logits)
+            return [(softmax_op(usable) * weight - labels) * grad]
 
         return pull_back_through(plain, self.inputs, grads, wanted)
-
-    def evaluate(self, out: Array, logits: Array, labels: Array, grad: Array) -> None:
-        np.multiply(_softmax(logits) * labels.sum(axis=-1, keepdims=True) - labels, grad, out=out)
 
 
 class OneHotOp(Builtin):
@@ -152,7 +152,7 @@ class SparseLabelsOp(OneHotOp):
         return logits
 
 
-class BinaryCrossEntropyWithLogitsOp(SameShapeOp):
+class BinaryCrossEntropyWithLogitsOp(DescribedOp):
     def output_dtypes(self) -> tuple[DType, ...]:
         return (floating(self.inputs[0].dtype),)
 
@@ -166,8 +166,9 @@ class BinaryCrossEntropyWithLogitsOp(SameShapeOp):
         logits, targets = self.inputs
         return [output_grad * (sigmoid_op(logits) - targets), -output_grad * logits]
 
-    def evaluate(self, out: Array, logits: Array, targets: Array) -> None:
-        out[...] = np.maximum(logits, 0) - logits * targets + np.log1p(np.exp(-np.abs(logits)))
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        logits, targets = (x.astype(arithmetic_type(dtype)) for x in inputs)
+        return [losses.binary_cross_entropy(logits, targets)]
 
 
 def softmax_op(node: Op, ctx: Ctx = None) -> Op:

@@ -1,22 +1,71 @@
-"""Normalizations that are written in simpler ops."""
+"""Layer and instance norm, on batch norm's formulas, and batch norm with given statistics."""
 
 from collections.abc import Sequence
 
 from hetu_bn.dtypes import FLOAT64, floating, promote, widened
+from hetu_bn.graph.autodiff import pull_back_through
 from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape, axis_indices
 from hetu_bn.graph.traversal import as_nodes
+from hetu_bn.kernels import normalization
+from hetu_bn.kernels.ir import Expr, parameter
 from hetu_bn.ops.arguments import number
 from hetu_bn.ops.basic import cast_op
+from hetu_bn.ops.described import DescribedOp, Domain
 from hetu_bn.ops.reduction import reduce_mean_op
 from hetu_bn.ops.unary import rsqrt_op
 from hetu_bn.placement import Ctx, context, get_current_context
 
 
-def _standardized(x: Op, axes: Sequence[int], eps: float) -> Op:
-    x = cast_op(x, widened(x.dtype))
-    centered = x - reduce_mean_op(x, axes, keepdims=True)
-    variance = reduce_mean_op(centered * centered, axes, keepdims=True)
-    return centered * rsqrt_op(variance + number("eps", eps, low=0))
+class _NormalizationPass(DescribedOp):
+    leads = reduces = True
+    axes: tuple[int, ...]
+    eps: float
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        axis_indices(self.axes, len(input_shapes[0]))
+        return input_shapes[0]
+
+    def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
+        return Domain(inputs[0], axis_indices(self.axes, len(inputs[0])), inputs, outputs)
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        (x, *dy), eps, unit = inputs, parameter(self.eps), None
+        if x.dtype == "float64":  # the squares of any narrower type fit
+            unit = normalization.within_range(x)
+            x, eps = x * unit, eps * unit * unit
+        stats = normalization.measure(x, size)
+        if not dy:
+            return [normalization.normalize(x, stats, eps)]
+        return normalization.gradient(x, dy[0], stats, eps, scale=unit or 1.0)[:1]
+
+
+class NormalizeOp(_NormalizationPass):
+    """(x - mean) / sqrt(variance + eps), with the statistics taken over `axes`."""
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [NormalizeGradientOp(self.inputs[0], output_grad, **self.attributes)]
+
+
+class NormalizeGradientOp(_NormalizationPass):
+    """Inputs: x, dy."""
+
+    def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
+        def mean(node: Op) -> Op:
+            return reduce_mean_op(node, self.axes, keepdims=True)
+
+        def plain(inputs: list[Op]) -> list[Op]:
+            x, dy = (cast_op(node, FLOAT64) for node in inputs)
+            centered = x - mean(x)
+            r = rsqrt_op(mean(centered * centered) + self.eps)
+            xhat = centered * r
+            return [r * (dy - mean(dy) - xhat * mean(dy * xhat))]
+
+        return pull_back_through(plain, self.inputs, grads, wanted)
+
+
+def _standardized(x: Op, axes: tuple[int, ...], eps: float) -> Op:
+    return NormalizeOp(cast_op(x, widened(x.dtype)), axes=axes, eps=number("eps", eps, low=0))
 
 
 def layer_normalization_op(
@@ -24,14 +73,14 @@ def layer_normalization_op(
 ) -> Op:
     as_nodes([node_in, ln_scale, ln_bias], "the first three arguments")
     with context(ctx or get_current_context()):
-        y = _standardized(node_in, [-1], eps) * ln_scale + ln_bias
+        y = _standardized(node_in, (-1,), eps) * ln_scale + ln_bias
         return cast_op(y, floating(node_in.dtype))
 
 
 def instance_normalization2d_op(node_in: Op, eps: float = 0.01, ctx: Ctx = None) -> Op:
     as_nodes(node_in, "node_in")
     with context(ctx or get_current_context()):
-        return cast_op(_standardized(node_in, [2, 3], eps), floating(node_in.dtype))
+        return cast_op(_standardized(node_in, (2, 3), eps), floating(node_in.dtype))
 
 
 def batch_norm_with_stats_op(

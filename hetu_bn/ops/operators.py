@@ -5,20 +5,28 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from hetu_bn.dtypes import as_numbers, floating
+import numpy as np
+
+from hetu_bn.dtypes import FLOATS, as_numbers, floating
 from hetu_bn.graph.node import Op, builders
-from hetu_bn.ops import arithmetic, basic
+from hetu_bn.ops import arithmetic, basic, comparison
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.ops.matmul import batch_matmul_op
 from hetu_bn.ops.reduction import broadcastto_op
-from hetu_bn.ops.unary import LogOp, exp_op, power_op
+from hetu_bn.ops.unary import PowOp, power_op
 
 
-def _as_node(value: Any, beside: Op) -> Op:
+def _as_node(value: Any, beside: Op, exact: bool = False) -> Op:
+    """A constant takes the node's float type. If `exact`, it keeps its own beside integers."""
     if isinstance(value, Op):
         return value
     try:
-        return basic.ConstantOp(value=as_numbers(value).astype(floating(beside.dtype)))
+        array = as_numbers(value)
+        keeps = exact and beside.dtype not in FLOATS
+        with np.errstate(over="ignore"):
+            return basic.ConstantOp(
+                value=array.astype(array.dtype if keeps else floating(beside.dtype))
+            )
     except ValueError:
         raise bad_argument("an operand", "a node, number or array", value, True) from None
 
@@ -38,6 +46,16 @@ def _operator(
     return build
 
 
+def _relation(kind: Callable[[Op, Op], Op]) -> Callable[[Any, Any], Op]:
+    return lambda a, b: kind(_as_node(a, b, exact=True), _as_node(b, a, exact=True))
+
+
+def _divide_by_number(node: Op, number: float) -> Op:
+    if number and not 2.0**-126 < abs(number) < 2.0**126:  # no float32 is its inverse
+        return arithmetic.div_op(node, _as_node(number, node))
+    return node * (1 / number if number else math.copysign(math.inf, number))
+
+
 def _seed(output: Op, given: Any) -> Op:
     if given is None:
         return basic.oneslike_op(output)
@@ -55,11 +73,18 @@ builders.update(
         "*": _operator(arithmetic.mul_op, arithmetic.mul_byconst_op, arithmetic.mul_byconst_op),
         "/": _operator(
             arithmetic.div_op,
-            lambda node, number: node * (1 / number if number else math.inf),
+            _divide_by_number,
             lambda node, number: arithmetic.div_const_op(number, node),
         ),
         "@": _operator(batch_matmul_op),
-        "**": _operator(lambda base, exponent: exp_op(LogOp(base) * exponent), power_op),
+        "**": _operator(PowOp, power_op),
+        "==": _relation(comparison.EqualOp),
+        "!=": _relation(comparison.NotEqualOp),
+        "<": _relation(comparison.LessOp),
+        "<=": _relation(comparison.LessEqualOp),
+        "&": _relation(comparison.AndOp),
+        "|": _relation(comparison.OrOp),
+        "~": comparison.NotOp,
         "seed": _seed,
         "zeros": basic.zeroslike_op,
         "cast": basic.cast_op,

@@ -1,60 +1,18 @@
-"""The nodes that an optimizer builds, and its update rules."""
+"""The nodes that an optimizer builds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import Array, DType, widened
+from hetu_bn.dtypes import Array, DType
 from hetu_bn.errors import ShapeError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.variables import Draw, DrawnOp
-
-SLOTS = {
-    "sgd": (),
-    "momentum": ("velocity",),
-    "nesterov": ("velocity",),
-    "adagrad": ("accumulator",),
-    "adam": ("m", "v"),
-    "amsgrad": ("m", "v", "max_v"),
-}
-
-
-@dataclass(frozen=True)
-class Rule:
-    kind: str  # a key of SLOTS
-    l2reg: float = 0.0
-    beta1: float = 0.0  # also the momentum
-    beta2: float = 0.0
-    eps: float = 0.0
-    weight_decay: float = 0.0
-
-    @property
-    def counts_steps(self) -> bool:
-        return self.kind in ("adam", "amsgrad")
-
-    def apply(self, p: Any, g: Any, slots: Sequence[Any], lr: Any, step: Any) -> list[Any]:
-        """The new parameter, then the new slots. `step` counts from 1."""
-        if self.l2reg:
-            g = g + self.l2reg * p
-        if self.kind == "sgd":
-            return [p - lr * g]
-        if self.kind == "momentum":
-            v = self.beta1 * slots[0] - lr * g
-            return [p + v, v]
-        if self.kind == "nesterov":
-            v = self.beta1 * (slots[0] - lr * g)
-            return [p + (v - lr * g), v]
-        if self.kind == "adagrad":
-            squares = slots[0] + g * g
-            return [p - lr * g / (np.sqrt(squares) + self.eps), squares]
-        m = self.beta1 * slots[0] + (1 - self.beta1) * g
-        v = self.beta2 * slots[1] + (1 - self.beta2) * g * g
-        moments = [m, v, *(np.maximum(highest, v) for highest in slots[2:])]
-        spread = np.sqrt(moments[-1] / (1 - self.beta2**step)) + self.eps
-        return [p - lr * (m / (1 - self.beta1**step) / spread + self.weight_decay * p), *moments]
+from hetu_bn.kernels import ir
+from hetu_bn.kernels.interpret import evaluate
+from hetu_bn.kernels.optimizers import UpdateRule
 
 
 class LearningRateOp(DrawnOp):
@@ -71,7 +29,7 @@ class UpdateOp(Builtin):
     gradients, the learning rate. Outputs: new values for all that come before the gradients.
     """
 
-    rule: Rule
+    rule: UpdateRule
     count: int
     implies_training = True
 
@@ -81,7 +39,7 @@ class UpdateOp(Builtin):
 
     def per_parameter(self, values: Sequence[Any]) -> list[Sequence[Any]]:
         """From the inputs or the outputs, each parameter with its slots."""
-        width = 1 + len(SLOTS[self.rule.kind])
+        width = (len(self.writes) - self.rule.counts_steps) // self.count
         return [values[i * width : (i + 1) * width] for i in range(self.count)]
 
     def output_dtypes(self) -> tuple[DType, ...]:
@@ -96,17 +54,24 @@ class UpdateOp(Builtin):
                 )
         return tuple(input_shapes[i] for i in self.writes)
 
+    def operands(self, inputs: Sequence[Any]) -> list[list[Any]]:
+        """For each parameter: its state, its gradient, the rate, and the step counter if any."""
+        shared = [inputs[-1], *[inputs[len(self.writes) - 1]] * self.rule.counts_steps]
+        pairs = zip(self.per_parameter(inputs), self.gradient_inputs, strict=True)
+        return [[*state, inputs[index], *shared] for state, index in pairs]
+
+    def new_state(self, operands: Sequence[ir.Expr]) -> list[ir.Expr]:
+        counts = self.rule.counts_steps
+        *state, grad, rate = operands[:-1] if counts else operands
+        return self.rule.update(state, grad, rate, operands[-1] if counts else None)
+
     def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        step = None
+        for targets, arrays in zip(self.per_parameter(outputs), self.operands(inputs), strict=True):
+            new = self.new_state([ir.load(i, array.dtype.name) for i, array in enumerate(arrays)])
+            for target, value in zip(targets, evaluate(new, arrays), strict=True):
+                target[...] = value
         if self.rule.counts_steps:
             outputs[-1][...] = inputs[len(outputs) - 1] + 1
-            step = outputs[-1][0]
-        lr = inputs[-1][0].astype(widened(inputs[0].dtype))
-        groups = self.per_parameter(outputs), self.per_parameter(inputs), self.gradient_inputs
-        for targets, (parameter, *slots), i in zip(*groups, strict=True):
-            values = self.rule.apply(parameter, inputs[i], slots, lr, step)
-            for target, value in zip(targets, values, strict=True):
-                target[...] = value
 
 
 class OptimizerOp(Builtin):

@@ -10,28 +10,31 @@ from hetu_bn.errors import ShapeError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, axis_index, axis_indices, require_broadcasts_to
+from hetu_bn.kernels.ir import Expr, parameter, reduce, total
 from hetu_bn.ops.arguments import bad_argument, integer, integers
+from hetu_bn.ops.described import DescribedOp, Domain, per_channel
 from hetu_bn.ops.reshaping import AlongAxisOp, ReshapeOp
 from hetu_bn.placement import Ctx
 
 
-class _OverAxes(Builtin):
+class _OverAxes(DescribedOp):
     axes: tuple[int, ...] | None
     keepdims: bool | tuple[bool, ...]
     mean: bool
+    scalar_shape: Shape = ()  # of a result that has no axis left
 
     def reduced_axes(self, rank: int) -> tuple[int, ...]:
         return tuple(range(rank)) if self.axes is None else axis_indices(self.axes, rank)
 
-    def kept_shape(self, shape: Sequence[int]) -> Shape:
-        axes = self.reduced_axes(len(shape))
-        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    def kept_shape(self, shape: Shape) -> Shape:
+        return per_channel(shape, self.reduced_axes(len(shape)))
 
     def count(self, shape: Sequence[int]) -> int:
         return math.prod(shape[axis] for axis in self.reduced_axes(len(shape)))
 
 
 class ReduceSumOp(_OverAxes):
+    reduces = True
     mean = False
 
     def output_dtypes(self) -> tuple[DType, ...]:
@@ -46,15 +49,20 @@ class ReduceSumOp(_OverAxes):
             raise ShapeError(f"keepdims must have one entry for each of {len(axes)} axes")
         dropped = {axis for axis, kept in zip(axes, keep, strict=True) if not kept}
         sizes = enumerate(self.kept_shape(shape))
-        return tuple(size for axis, size in sizes if axis not in dropped) or (1,)
+        return tuple(size for axis, size in sizes if axis not in dropped) or self.scalar_shape
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [SpreadOp(output_grad, self.inputs[0], mean=self.mean, **self.attributes)]
 
-    def evaluate(self, out: Array, x: Array) -> None:
-        wide = np.float64 if out.dtype.kind == "f" else np.int64
-        total = x.sum(axis=self.reduced_axes(x.ndim), dtype=wide)
-        out[...] = (total / self.count(x.shape) if self.mean else total).reshape(out.shape)
+    def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
+        (shape,) = inputs
+        return Domain(shape, self.reduced_axes(len(shape)), inputs, [self.kept_shape(shape)])
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        (x,) = inputs
+        if "float" not in dtype:
+            return [reduce("add", x.astype(dtype))]
+        return [total(x) / parameter(size) if self.mean else total(x)]
 
 
 class ReduceMeanOp(ReduceSumOp):
@@ -70,15 +78,20 @@ class SpreadOp(_OverAxes):
         return input_shapes[1]
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        reduce = ReduceMeanOp if self.mean else ReduceSumOp
-        return [reduce(output_grad, axes=self.axes, keepdims=self.keepdims), None]
+        kind = ReduceMeanOp if self.mean else ReduceSumOp
+        settings = {name: value for name, value in self.attributes.items() if name != "mean"}
+        return [kind(output_grad, **settings), None]
 
-    def evaluate(self, out: Array, x: Array) -> None:
-        x = x.reshape(self.kept_shape(out.shape))
-        out[...] = x / self.count(out.shape) if self.mean else x
+    def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
+        (shape,) = outputs
+        return Domain(shape, None, [self.kept_shape(shape)], outputs, repeats=self.count(shape))
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        (x,) = inputs
+        return [x.real / x.real.number(size) if self.mean else x]
 
 
-class BroadcastToOp(Builtin):
+class BroadcastToOp(DescribedOp):
     shape_inputs = (1,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -91,8 +104,8 @@ class BroadcastToOp(Builtin):
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         return self.inputs[0] if input_shapes[0] == shape else self
 
-    def evaluate(self, out: Array, x: Array) -> None:
-        out[...] = x
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return inputs
 
 
 class SumToOp(Builtin):
@@ -117,16 +130,18 @@ class SumToOp(Builtin):
 
 class ArgmaxOp(Builtin):
     dim: int
+    index_type: DType = np.dtype(np.int64)
+    scalar_shape: Shape = ()
 
     def output_dtypes(self) -> tuple[DType, ...]:
-        return (FLOAT32,)  # as in Hetu, where class indices are floats
+        return (self.index_type,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         (shape,) = input_shapes
         axis = axis_index(self.dim, len(shape))
         if shape[axis] < 1:
             raise ShapeError(f"axis {axis} must not be empty, got shape {shape}")
-        return shape[:axis] + shape[axis + 1 :] or (1,)
+        return shape[:axis] + shape[axis + 1 :] or self.scalar_shape
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [None]
@@ -137,6 +152,7 @@ class ArgmaxOp(Builtin):
 
 Axes = int | Sequence[int] | None
 KeepDims = bool | Sequence[bool]
+_HETU_SCALAR = (1,)  # Hetu has no arrays of rank 0
 
 
 def _reduce(kind: type[ReduceSumOp], node: Op, axes: Axes, keepdims: KeepDims, ctx: Ctx) -> Op:
@@ -144,7 +160,7 @@ def _reduce(kind: type[ReduceSumOp], node: Op, axes: Axes, keepdims: KeepDims, c
     indices = None if axes is None else integers("axes", axes)
     if indices is not None and isinstance(flags, tuple) and len(flags) != len(indices):
         raise bad_argument("keepdims", "a bool, or one bool for each axis", keepdims)
-    return kind(node, axes=indices, keepdims=flags, ctx=ctx)
+    return kind(node, axes=indices, keepdims=flags, scalar_shape=_HETU_SCALAR, ctx=ctx)
 
 
 def reduce_sum_op(node: Op, axes: Axes, keepdims: KeepDims = False, ctx: Ctx = None) -> Op:
@@ -164,4 +180,5 @@ def conv2d_broadcastto_op(node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
 
 
 def argmax_op(node: Op, dim: int = 0, ctx: Ctx = None) -> Op:
-    return ArgmaxOp(node, dim=integer("dim", dim), ctx=ctx)
+    axis = integer("dim", dim)
+    return ArgmaxOp(node, dim=axis, index_type=FLOAT32, scalar_shape=_HETU_SCALAR, ctx=ctx)

@@ -10,17 +10,19 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, axis_index
 from hetu_bn.graph.traversal import as_nodes
+from hetu_bn.kernels.ir import Expr
 from hetu_bn.ops.arguments import bad_argument, integer, integers, number
+from hetu_bn.ops.described import DescribedOp, Domain
 from hetu_bn.placement import Ctx
 
 
-def _box(begin: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+def box(begin: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
     """`begin` counts for the trailing axes."""
     starts = [0] * (len(shape) - len(begin)) + list(begin)
     return tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
 
 
-class CropOp(Builtin):
+class CropOp(DescribedOp):
     """The box of the first input that starts at `begin` and has the shape of the second."""
 
     shape_inputs = (1,)
@@ -32,8 +34,11 @@ class CropOp(Builtin):
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [EmbedOp(output_grad, self.inputs[0], begin=self.begin), None][: len(self.inputs)]
 
-    def evaluate(self, out: Array, x: Array) -> None:
-        out[...] = x[_box(self.begin, out.shape)]
+    def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
+        return Domain(outputs[0], None, outputs, outputs, box(self.begin, outputs[0]))
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return inputs
 
 
 class EmbedOp(Builtin):
@@ -51,7 +56,7 @@ class EmbedOp(Builtin):
 
     def evaluate(self, out: Array, x: Array) -> None:
         out[...] = self.fill
-        out[_box(self.begin, x.shape)] = x
+        out[box(self.begin, x.shape)] = x
 
 
 class SliceOp(CropOp):

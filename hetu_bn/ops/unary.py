@@ -1,182 +1,91 @@
 """Activations and other functions of one value."""
 
 import math
-from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from hetu_bn.dtypes import Array, DType, floating
 from hetu_bn.graph.node import Op
+from hetu_bn.kernels import ir
+from hetu_bn.kernels.ir import Expr, select
 from hetu_bn.ops.arguments import number
 from hetu_bn.ops.arithmetic import where_op
-from hetu_bn.ops.basic import SameShapeOp, zeroslike_op
+from hetu_bn.ops.basic import oneslike_op, zeroslike_op
+from hetu_bn.ops.elementwise import ElementwiseOp, row
 from hetu_bn.placement import Ctx
 
-
-class UnaryOp(SameShapeOp):
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (floating(self.inputs[0].dtype),)
-
-    def derivative(self, x: Op) -> Op | None:
-        """None for a step function."""
-        return None
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        derivative = self.derivative(self.inputs[0])
-        return [None if derivative is None else output_grad * derivative]
+_INVERSE_ROOT_2PI = 1 / math.sqrt(2 * math.pi)
 
 
-def leaky(x: Array, slope: float) -> Array:
-    return np.where(x > 0, x, x * slope) if slope else np.maximum(x, 0)
+def _rectify(x: Expr, slope: float) -> Expr:
+    return select(x <= 0, x * x.number(slope) if slope else 0, x)
 
 
-def gated(grad: Array, y: Array, slope: float) -> Array:
-    return np.where(y > 0, grad, grad * slope if slope else 0)
+def _normal_cdf(x: Expr) -> Expr:
+    return ir.erfc(x * -math.sqrt(0.5)) * 0.5
 
 
-class ReluOp(UnaryOp):
-    slope: float = 0.0
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        # The output has the input's sign, and reading it lets the input be fused away.
-        signed = self if self.slope >= 0 else self.inputs[0]
-        return [ReluGradientOp(signed, output_grad, slope=self.slope)]
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        out[...] = leaky(x, self.slope)
+def _gelu_curvature(x: Op) -> Op:
+    return (2 - x * x) * exp_op(x * x * -0.5) * _INVERSE_ROOT_2PI
 
 
-class LeakyReluOp(ReluOp):
-    pass
+def _power(x: Expr, p: float) -> Expr:
+    if p in (0.5, -0.5):
+        return ir.sqrt(x) if p > 0 else 1 / ir.sqrt(x)
+    if p not in (-2, -1, 1, 2, 3, 4):
+        return ir.power(x, x.number(p))
+    base = x if p > 0 else 1 / x
+    return math.prod([base] * (abs(int(p)) - 1), start=base)
 
 
-class ReluGradientOp(SameShapeOp):
-    slope: float
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [None, ReluGradientOp(self.inputs[0], output_grad, slope=self.slope)]
-
-    def evaluate(self, out: Array, y: Array, grad: Array) -> None:
-        out[...] = gated(grad, y, self.slope)
+def _pow_derivative(g: Op, y: Op, base: Op, exponent: Op) -> list[Op]:
+    """At a base of 0 the formulas would multiply 0 by infinity."""
+    at_zero = base == 0
+    lowered = where_op(at_zero & (exponent == 0), zeroslike_op(y), exponent - oneslike_op(y))
+    logarithm = LogOp(where_op(at_zero & (exponent >= 0), oneslike_op(y), base))
+    return [g * exponent * PowOp(base, lowered), g * y * logarithm]
 
 
-class SigmoidOp(UnaryOp):
-    def derivative(self, x: Op) -> Op:
-        return self * (1 - self)
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        np.divide(1, 1 + np.exp(-x.astype(out.dtype, copy=False)), out=out)
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    x = select(x < (floor := x.number(low)), floor, x)
+    return select(x > (ceiling := x.number(high)), ceiling, x)
 
 
-class TanhOp(UnaryOp):
-    def derivative(self, x: Op) -> Op:
-        return 1 - self * self
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        np.tanh(x, out=out, dtype=out.dtype)
-
-
-_erfc = np.vectorize(math.erfc, otypes=[np.float64])  # NumPy has no error function
-
-
-def _normal_density(x: Op) -> Op:
-    return exp_op(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-
-
-class GeluOp(UnaryOp):
-    erfc: Callable[[Array], Array] = _erfc  # a back end may bring its own
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [GeluGradientOp(self.inputs[0], output_grad)]
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        out[...] = x * 0.5 * self.erfc(x * -math.sqrt(0.5))
-
-
-class GeluGradientOp(SameShapeOp):
-    erfc: Callable[[Array], Array] = _erfc
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        x, grad = self.inputs
-        curvature = (2 - x * x) * _normal_density(x)
-        return [output_grad * grad * curvature, GeluGradientOp(x, output_grad)]
-
-    def evaluate(self, out: Array, x: Array, grad: Array) -> None:
-        density = np.exp(x * x * -0.5) / math.sqrt(2 * math.pi)
-        out[...] = grad * (0.5 * self.erfc(x * -math.sqrt(0.5)) + x * density)
-
-
-class ExpOp(UnaryOp):
-    def derivative(self, x: Op) -> Op:
-        return self
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        np.exp(x, out=out, dtype=out.dtype)
-
-
-class LogOp(UnaryOp):
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [output_grad / self.inputs[0]]
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        np.log(x, out=out, dtype=out.dtype)
-
-
-class SqrtOp(UnaryOp):
-    def derivative(self, x: Op) -> Op:
-        return 0.5 / self
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        np.sqrt(x, out=out, dtype=out.dtype)
-
-
-class PowerOp(UnaryOp):
-    p: float
-
-    def derivative(self, x: Op) -> Op | None:
-        return power_op(x, self.p - 1) * self.p if self.p else None
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        out[...] = x.astype(out.dtype, copy=False) ** self.p
-
-
-class SignOp(UnaryOp):
-    def evaluate(self, out: Array, x: Array) -> None:
-        np.sign(x, out=out, dtype=out.dtype)
-
-
-class AbsOp(UnaryOp):
-    def derivative(self, x: Op) -> Op:
-        return SignOp(x)
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        np.abs(x, out=out, dtype=out.dtype)
-
-
-class WithinOp(UnaryOp):
-    """1 from `low` to `high`, ends included, and 0 elsewhere."""
-
-    low: float
-    high: float
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        out[...] = (x >= self.low) & (x <= self.high)
-
-
-class ClampOp(UnaryOp):
-    low: float
-    high: float
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        inside = WithinOp(self.inputs[0], low=self.low, high=self.high)
-        return [where_op(inside, output_grad, zeroslike_op(output_grad))]
-
-    def evaluate(self, out: Array, x: Array) -> None:
-        np.minimum(np.maximum(x, self.low), self.high, out=out)
+# The gradient reads the output, which has the input's sign: the input need not be kept.
+ReluOp = row("ReluOp", _rectify, lambda g, y, x, slope: ReluGradientOp(y, g, slope=slope), "Relu")
+LeakyReluOp: type[ElementwiseOp] = row(
+    "LeakyReluOp",
+    _rectify,
+    lambda g, y, x, slope: ReluGradientOp(y if slope >= 0 else x, g, slope=slope),
+    inverse=lambda y, slope: (LeakyReluOp(y, slope=1 / slope), slope) if slope > 0 else None,
+)
+ReluGradientOp: type[ElementwiseOp] = row(
+    "ReluGradientOp",
+    lambda y, g, slope: select(y > 0, g, g * g.number(slope) if slope else 0),
+    lambda u, _, y, g, slope: [None, ReluGradientOp(y, u, slope=slope)],
+)
+SigmoidOp = row(
+    "SigmoidOp", lambda x: 1 / (1 + ir.exp(-x)), lambda g, y, x: g * (y * (1 - y)), "Sigmoid"
+)
+TanhOp = row("TanhOp", ir.tanh, lambda g, y, x: g * (1 - y * y), "Tanh")
+GeluOp = row("GeluOp", lambda x: x * _normal_cdf(x), lambda g, y, x: GeluGradientOp(x, g), "Gelu")
+GeluGradientOp: type[ElementwiseOp] = row(
+    "GeluGradientOp",
+    lambda x, g: g * (_normal_cdf(x) + x * ir.exp(x * x * -0.5) * _INVERSE_ROOT_2PI),
+    lambda u, _, x, g: [u * g * _gelu_curvature(x), GeluGradientOp(x, u)],
+)
+ExpOp = row("ExpOp", ir.exp, lambda g, y, x: g * y, "Exp")
+LogOp = row("LogOp", ir.log, lambda g, y, x: g / x, "Log")
+SqrtOp = row("SqrtOp", ir.sqrt, lambda g, y, x: g * (0.5 / y), "Sqrt")
+PowerOp = row("PowerOp", _power, lambda g, y, x, p: g * (power_op(x, p - 1) * p) if p else None)
+PowOp = row("PowOp", ir.power, _pow_derivative, "Pow")
+SignOp = row("SignOp", lambda x: select(x > 0, 1, select(x < 0, -1, abs(x))), None, "Sign")
+AbsOp = row("AbsOp", abs, lambda g, y, x: g * SignOp(x), "Abs")
+WithinOp = row("WithinOp", lambda x, low, high: (x >= x.number(low)) & (x <= x.number(high)))
+ClampOp = row(
+    "ClampOp", _clamp, lambda g, y, x, **ends: where_op(WithinOp(x, **ends), g, zeroslike_op(g))
+)
 
 
 def relu_op(node: Op, ctx: Ctx = None) -> Op:
-    return ReluOp(node, ctx=ctx)
+    return ReluOp(node, slope=0.0, ctx=ctx)
 
 
 def leaky_relu_op(node: Op, alpha: float, ctx: Ctx = None) -> Op:

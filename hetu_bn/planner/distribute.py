@@ -22,7 +22,7 @@ from hetu_bn.ops.dropout import DropoutMaskOp
 from hetu_bn.ops.optimizer import UpdateOp
 from hetu_bn.placement import HOST
 from hetu_bn.planner.plan import Plan
-from hetu_bn.planner.rewrite import prune, writes_of
+from hetu_bn.planner.rewrite import Rewriter, writes_of
 
 # A bucket closes at a quarter of the gradients, so that most are under way before backward ends;
 # but not so small that latency outweighs the bytes, nor so large that the last one takes long.
@@ -38,24 +38,25 @@ class _Gradient(NamedTuple):
 
 def distribute(plan: Plan) -> None:
     """Runs before the rewriting passes, which then see the new steps as readers."""
-    _average_gradients(plan)
-    _separate_dropout(plan)
     _keep_input_under_computed_parameters(plan)
-    plan.steps = prune(plan.steps, plan.kept_values())
+    graph = Rewriter(plan)
+    _average_gradients(graph)
+    _separate_dropout(graph)
+    graph.finish()
 
 
-def _average_gradients(plan: Plan) -> None:
-    updates = [step for step in plan.steps if isinstance(step.op, UpdateOp)]
-    if not updates:
-        return
-    computing = [step for step in plan.steps if not writes_of(step)]
+def _average_gradients(graph: Rewriter) -> None:
+    steps = graph.plan.steps
+    computing = [step for step in steps if not writes_of(step)]  # they come first
     owners = [step.nodes[0].id for step in computing]  # rising, since lowering goes by id
-    wait_at = min(step.position for step in plan.steps if writes_of(step)) - 0.25
-    buckets = [(update, bucket) for update in updates for bucket in _buckets(update)]
+    buckets = [(update, bucket) for update in graph.each(UpdateOp) for bucket in _buckets(update)]
+    waits = []
     for update, bucket in sorted(buckets, key=lambda pair: pair[1][-1].node_id):
-        done = bisect.bisect_right(owners, bucket[-1].node_id)
-        start_at = (computing[done - 1].position if done else -1) + 0.5
-        plan.steps += _average(update, bucket, start_at, wait_at)
+        start, wait = _average(update, bucket)
+        graph.insert_before(steps[bisect.bisect_right(owners, bucket[-1].node_id)], start)
+        waits.append(wait)
+    if waits:
+        graph.insert_before(steps[len(computing)], *waits)
 
 
 def _buckets(update: Step) -> Iterator[list[_Gradient]]:
@@ -74,9 +75,7 @@ def _buckets(update: Step) -> Iterator[list[_Gradient]]:
             bucket, nbytes = [], 0
 
 
-def _average(
-    update: Step, bucket: Sequence[_Gradient], start_at: float, wait_at: float
-) -> list[Step]:
+def _average(update: Step, bucket: Sequence[_Gradient]) -> tuple[Step, Step]:
     own = [update.inputs[gradient.place] for gradient in bucket]
     averaged = [value.sibling(plain(value.shape), update.device) for value in own]
     for gradient, value in zip(bucket, averaged, strict=True):
@@ -87,32 +86,25 @@ def _average(
     with update.op.deriving():
         start = AllReduceStartOp(name=name, subject=f"the gradients of {name}")
         wait = AllReduceWaitOp(name=name)
-    return [
-        _producing(Step(start, own, [flat], update.device, [], start_at)),
-        _producing(Step(wait, [flat], averaged, update.device, [], wait_at)),
-    ]
+    device = update.device
+    return Step(start, own, [flat], device, []), Step(wait, [flat], averaged, device, [])
 
 
-def _producing(step: Step) -> Step:
-    for value in step.outputs:
-        value.producer = step
-    return step
-
-
-def _separate_dropout(plan: Plan) -> None:
+def _separate_dropout(graph: Rewriter) -> None:
     """Each rank draws masks of its own, while the stored key stays the same on all."""
-    offset = np.array([plan.options.rank * _KEYS_PER_RANK], np.int64)
-    for step in [step for step in plan.steps if isinstance(step.op, DropoutMaskOp)]:
+    offset = np.array([graph.plan.options.rank * _KEYS_PER_RANK], np.int64)
+    for step in graph.each(DropoutMaskOp):
         (key,) = step.inputs
         with step.op.deriving():
             constant = ConstantOp(value=offset)
             add = AddOp(step.op.inputs[1], constant)
         distance, own_key = key.sibling(key.layout), key.sibling(key.layout)
         step.inputs = [own_key]
-        plan.steps += [
-            _producing(Step(constant, [], [distance], key.device, [], step.position - 0.2)),
-            _producing(Step(add, [key, distance], [own_key], key.device, [], step.position - 0.1)),
-        ]
+        graph.insert_before(
+            step,
+            Step(constant, [], [distance], key.device, []),
+            Step(add, [key, distance], [own_key], key.device, []),
+        )
 
 
 def _keep_input_under_computed_parameters(plan: Plan) -> None:
@@ -136,14 +128,11 @@ def announce(plan: Plan) -> None:
             step.device = HOST
             for value in step.outputs:
                 value.device = HOST
-    for step in plan.steps:
-        if isinstance(step.op, CheckInvertibleOp):
-            step.position = -2
     agenda = tuple(_describe(s) for s in collectives if not isinstance(s.op, AllReduceWaitOp))
     with collectives[0].op.deriving():
         agree = AgreeOp(name="handshake", agenda=agenda)
-    plan.steps.insert(0, Step(agree, [], [], HOST, [], collectives[0].position))
-    plan.steps = prune(plan.steps, plan.kept_values())
+    plan.steps.insert(plan.steps.index(collectives[0]), Step(agree, [], [], HOST, []))
+    plan.steps.sort(key=lambda step: not isinstance(step.op, CheckInvertibleOp))
 
 
 def _describe(step: Step) -> str:

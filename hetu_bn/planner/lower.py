@@ -68,7 +68,7 @@ class _Lowering:
         """Adds the writes that go with the live steps, and chains writes to the same variable."""
         plan = self.plan
         writers = {step: step.op.id for step in plan.steps if writes_of(step)}
-        everything, plan.steps = plan.steps, prune(plan.steps, plan.kept_values())
+        plan.steps = prune(plan.steps, plan.kept_values())
         for step in list(plan.steps):
             if isinstance(step.op, Builtin):
                 with step.op.deriving("update"):
@@ -76,8 +76,9 @@ class _Lowering:
                 if update is not None:
                     self._add_subgraph(update, update)
                     writers[plan.steps[-1]] = step.op.id
-        for rank, step in enumerate(sorted(writers, key=writers.__getitem__)):
-            step.position = len(everything) + len(plan.steps) + rank
+        last = sorted(writers, key=writers.__getitem__)
+        plan.steps = [*(step for step in plan.steps if step not in writers), *last]
+        for step in last:
             for index, output in zip(writes_of(step), step.outputs, strict=False):
                 variable = step.inputs[index]
                 step.inputs[index] = plan.writes.get(variable, variable)
@@ -146,7 +147,7 @@ class _Lowering:
 
     def _emit(self, op: Op, inputs: list[Value], shapes: Sequence[Shape], owner: Op) -> list[Value]:
         device = self.device(op)
-        step = Step(op, inputs, [], device, [owner], position=len(self.plan.steps))
+        step = Step(op, inputs, [], device, [owner])
         for shape, dtype in zip(shapes, op.dtypes, strict=True):
             step.outputs.append(Value(shape, dtype, device, owner, plain(shape), step))
         require_fits(step.outputs[0])

@@ -7,7 +7,9 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.ir import Options
 from hetu_bn.planner.distribute import announce, distribute
 from hetu_bn.planner.fallbacks import warn_about_fallbacks
+from hetu_bn.planner.fold import fold_batch_norms
 from hetu_bn.planner.fuse import fuse
+from hetu_bn.planner.inplace import recover_inputs
 from hetu_bn.planner.lower import lower
 from hetu_bn.planner.memory import place
 from hetu_bn.planner.plan import Plan
@@ -22,12 +24,15 @@ def make_plan(
     plan = lower(fetches, shapes, inference, options)
     if options.ranks > 1:
         distribute(plan)
-    unfused = {step.op.id: step.position for step in plan.steps}
+    if options.optimize:
+        recover_inputs(plan)
+    if options.ranks > 1:
+        split_batch_norms(plan)
     if options.optimize:
         simplify(plan)
+        fold_batch_norms(plan)
         fuse(plan)
     if options.ranks > 1:
-        split_batch_norms(plan, unfused)
         announce(plan)
     select(plan)
     place(plan)

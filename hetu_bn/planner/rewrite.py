@@ -12,11 +12,11 @@ def writes_of(step: Step) -> tuple[int, ...]:
     return step.op.writes if isinstance(step.op, Builtin) else ()
 
 
-def prune(steps: Iterable[Step], kept: Iterable[Value]) -> list[Step]:
-    """The steps that matter, in order, each told which of its outputs are needed."""
+def prune(steps: Sequence[Step], kept: Iterable[Value]) -> list[Step]:
+    """The steps that matter, each told which of its outputs are needed."""
     needed = set(kept)
     live = []
-    for step in reversed(sorted(steps, key=lambda step: step.position)):
+    for step in reversed(steps):
         writes = bool(writes_of(step))
         step.needed = [writes or value in needed for value in step.outputs]
         if any(step.needed) or (isinstance(step.op, Builtin) and step.op.always_runs):
@@ -26,18 +26,19 @@ def prune(steps: Iterable[Step], kept: Iterable[Value]) -> list[Step]:
 
 
 class Rewriter:
+    """Changes take their place beside, or in place of, the steps that the plan had at the start."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.kept = set(plan.kept_values())
-        # Dicts serve as ordered sets.
-        self.steps: dict[Step, None] = {}
-        self.readers: defaultdict[Value, dict[Step, None]] = defaultdict(dict)
+        self.readers: defaultdict[Value, dict[Step, None]] = defaultdict(dict)  # ordered sets
+        self._places = {step: [step] for step in plan.steps}
         for step in plan.steps:
-            self.add(step)
+            self._connect(step)
 
     def each(self, *kinds: type) -> Iterable[Step]:
         """The steps with these ops, passing over any that are replaced meanwhile."""
-        return (s for s in list(self.steps) if isinstance(s.op, kinds) and s in self.steps)
+        return (s for s, now in self._places.items() if isinstance(s.op, kinds) and s in now)
 
     def sole_reader(self, value: Value) -> Step | None:
         """The one step that reads this value, once, if nothing else needs it."""
@@ -46,34 +47,25 @@ class Rewriter:
         (reader,) = self.readers[value]
         return reader if reader.inputs.count(value) == 1 else None
 
-    def add(self, step: Step) -> None:
-        self.steps[step] = None
+    def insert_before(self, step: Step, *new: Step) -> None:
+        at = self._places[step].index(step)
+        self._places[step][at:at] = map(self._connect, new)
+
+    def insert_after(self, step: Step, *new: Step) -> None:
+        self._places[step] += map(self._connect, new)
+
+    def replace(self, step: Step, *new: Step) -> None:
+        self.insert_before(step, *new)
+        self._places[step].remove(step)
+        for value in step.inputs:
+            self.readers[value].pop(step, None)
+
+    def finish(self) -> None:
+        self.plan.steps = prune([step for now in self._places.values() for step in now], self.kept)
+
+    def _connect(self, step: Step) -> Step:
         for value in step.inputs:
             self.readers[value][step] = None
         for value in step.outputs:
             value.producer = step
-
-    def remove(self, step: Step) -> None:
-        del self.steps[step]
-        for value in step.inputs:
-            self.readers[value].pop(step, None)
-
-    def merge(self, members: Sequence[Step], merged: Step) -> bool:
-        """Puts one step in place of several, if some member's position suits it."""
-        if any(member.device != merged.device for member in members):
-            return False
-        after = max((v.producer.position for v in merged.inputs if v.producer), default=-1)
-        readers = (r for value in merged.outputs for r in self.readers[value] if r not in members)
-        before = min((reader.position for reader in readers), default=float("inf"))
-        places = [member.position for member in members if after < member.position < before]
-        if not places:
-            return False
-        merged.position = max(places)
-        merged.nodes = [node for member in members for node in member.nodes]
-        for member in members:
-            self.remove(member)
-        self.add(merged)
-        return True
-
-    def finish(self) -> None:
-        self.plan.steps = prune(self.steps, self.kept)
+        return step

@@ -3,7 +3,7 @@
 from hetu_bn.backends.registry import NoKernel, choose
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Layout, Opaque, Options, Step, Value, plain
+from hetu_bn.ir import Layout, Opaque, Options, Step, Value, plain, reshaped_order
 from hetu_bn.ops.planned import ReorderOp, TransferOp
 from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
 from hetu_bn.placement import HOST, Context
@@ -51,13 +51,18 @@ class _Selector:
     def add(self, step: Step) -> None:
         is_copy = isinstance(step.op, ReorderOp | TransferOp)
         if not is_copy:
-            step.inputs = [self.convert(value, value.order, step.device) for value in step.inputs]
+            for index, value in enumerate(step.inputs):
+                step.set_input(index, self.convert(value, value.order, step.device))
         step.kernel, step.backend, step.fallback_reason = choose(step, self.plan.options)
         if not is_copy:
             for index, layout in step.kernel.input_layouts.items():
-                step.inputs[index] = self.convert(step.inputs[index], layout, step.device)
+                step.set_input(index, self.convert(step.inputs[index], layout, step.device))
             for index, layout in step.kernel.output_layouts.items():
                 step.outputs[index].layout = layout
+            # Later steps may take their layout from a value that only this kernel sees.
+            for value in {y for part in step.parts for y in part.outputs} - {*step.outputs}:
+                if value.shape == step.outputs[0].shape:
+                    value.layout = step.outputs[0].order
         from_weights = all(value.root.home in ("variable", "prepared") for value in step.inputs)
         if self.prepares and step.derived and from_weights:
             step.phase = "prepare"
@@ -79,7 +84,10 @@ class _Selector:
             permutation = step.op.permutation(len(view.shape))
             view.layout = tuple(permutation.index(axis) for axis in source.order)
         else:
-            source = self.convert(source, plain(source.shape), step.device)
+            source = self.convert(source, source.order, step.device)
+            if (order := reshaped_order(source, view.shape)) is None:
+                source = self.convert(source, plain(source.shape), step.device)
+            view.layout = order or plain(view.shape)
         view.base = source.root
         view.producer = source.producer
         if source.producer is not None:

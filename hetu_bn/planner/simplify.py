@@ -1,10 +1,18 @@
-"""Removes idle work: autodiff's ones and zeros, and spelled-out broadcasts."""
+"""Removes idle work: autodiff's ones and zeros, spelled-out broadcasts, and repeated steps."""
+
+from collections.abc import Hashable
+
+import numpy as np
 
 from hetu_bn.dtypes import FLOATS
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import broadcast
 from hetu_bn.ir import Step, Value
-from hetu_bn.ops.arithmetic import AddOp, BinaryOp, MulOp, ScaleShiftOp
+from hetu_bn.ops.arithmetic import AddOp, MulOp, ScaleShiftOp
 from hetu_bn.ops.basic import FillOp
+from hetu_bn.ops.collective import CollectiveOp
+from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.reduction import BroadcastToOp, SpreadOp
 from hetu_bn.ops.reshaping import ReshapeOp
 from hetu_bn.planner.plan import Plan
@@ -13,19 +21,41 @@ from hetu_bn.planner.rewrite import prune
 
 def simplify(plan: Plan) -> None:
     same: dict[Value, Value] = {}
+    seen: dict[tuple[object, ...], Step] = {}
     for step in plan.steps:
         step.inputs = [same.get(value, value) for value in step.inputs]
+        step.like = step.like and same.get(step.like, step.like)
         if isinstance(step.op, ReshapeOp | BroadcastToOp | SpreadOp):
             _spread_constant(step)
-        elif isinstance(step.op, BinaryOp):
-            if (operand := _apply_constant(step)) is None:
-                _broadcast_implicitly(step)
-            else:
-                same[step.outputs[0]] = operand
-                if operand.producer is not None:
-                    operand.producer.nodes += step.nodes
+        if isinstance(step.op, ElementwiseOp):
+            _broadcast_implicitly(step)
+        if (operand := _unchanged_operand(step)) is not None:
+            equals = [operand]
+        elif (key := _key(step)) is not None and seen.setdefault(key, step) is not step:
+            equals = seen[key].outputs
+        else:
+            continue
+        same.update(zip(step.outputs, equals, strict=True))
+        if equals[0].producer is not None:
+            equals[0].producer.nodes += step.nodes
     plan.results = [value and same.get(value, value) for value in plan.results]
     plan.steps = prune(plan.steps, plan.kept_values())
+
+
+def _key(step: Step) -> tuple[object, ...] | None:
+    """Equal for steps that compute the same. A random op reads a key of its own, so none is."""
+    op = step.op
+    if not isinstance(op, Builtin) or op.writes or op.always_runs or isinstance(op, CollectiveOp):
+        return None
+
+    def frozen(value: object) -> Hashable:
+        if isinstance(value, np.ndarray):
+            return value.tobytes() if value.size <= 1024 else id(value)
+        return value.id if isinstance(value, Op) else repr(value)
+
+    settings = tuple((name, frozen(value)) for name, value in op.attributes.items())
+    outputs = tuple((value.shape, value.dtype) for value in step.outputs)
+    return type(op), settings, tuple(step.inputs), outputs, step.device
 
 
 def _constant(value: Value) -> float | None:
@@ -43,18 +73,22 @@ def _spread_constant(step: Step) -> None:
         step.op, step.inputs = FillOp(step.op, value=constant), []
 
 
-def _apply_constant(step: Step) -> Value | None:
-    """Returns the other operand where the constant changes nothing."""
-    out = step.outputs[0]
-    for filled, other in (step.inputs, step.inputs[::-1]):
-        constant = _constant(filled)
-        if constant is None or (other.shape, other.dtype) != (out.shape, out.dtype):
+def _unchanged_operand(step: Step) -> Value | None:
+    """The input that the step merely passes on. A product with another constant becomes a scale."""
+    if not isinstance(step.op, AddOp | MulOp | ScaleShiftOp):
+        return None
+    (out,), op = step.outputs, step.op
+    for other, filled in zip(step.inputs, step.inputs[::-1], strict=True):
+        if (other.shape, other.dtype, other.device) != (out.shape, out.dtype, out.device):
             continue
-        if (type(step.op), constant) in ((AddOp, 0), (MulOp, 1)) and other.device == out.device:
+        if isinstance(op, ScaleShiftOp):
+            return other if op.attributes == {"scale": 1, "shift": 0} else None
+        constant = _constant(filled)
+        if (type(op), constant) in ((AddOp, 0), (MulOp, 1)):
             return other
-        if isinstance(step.op, MulOp):
-            with step.op.deriving():
-                step.op, step.inputs = ScaleShiftOp(step.op, scale=constant), [other]
+        if isinstance(op, MulOp) and constant is not None:
+            with op.deriving():
+                step.op, step.inputs = ScaleShiftOp(op, scale=constant, shift=0.0), [other]
             break
     return None
 

@@ -1,8 +1,9 @@
 """For observers: reading a step's values, and computing a step again with NumPy."""
 
 import dataclasses
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def host_copy(value: Value, array: Any) -> Array:
             return _originals[value.producer.op].copy()
         with value.node.deriving():
             step = Step(ReorderOp(), [value], [value.sibling(value.order)], value.device, [])
-        (array,) = _run_once(step, value.producer.backend, [array])
+        (array,) = _run_once(step, [value.producer.backend], [array])
     return open_device(value.device).to_host(array)
 
 
@@ -61,22 +62,43 @@ def reference(step: Step, inputs: Sequence[Array]) -> list[Any]:
     if isinstance(step.op, ReorderOp | TransferOp):
         return list(inputs)
 
-    def on_host(value: Value) -> Value:
-        return Value(value.shape, widest(value.dtype), HOST, value.node, plain(value.shape))
-
-    wide = dataclasses.replace(
-        step,
-        inputs=list(map(on_host, step.inputs)),
-        outputs=list(map(on_host, step.outputs)),
-        device=HOST,
-        like=None,
-    )
+    wide = _on_host(step, widest)
     with np.errstate(all="ignore"):
-        return _run_once(wide, "numpy", [x.astype(widest(x.dtype)) for x in inputs])
+        return _run_once(wide, ["numpy"], [x.astype(widest(x.dtype)) for x in inputs])
 
 
-def _run_once(step: Step, backend: str, inputs: Sequence[Any]) -> list[Any]:
-    kernel, _, _ = choose(step, Options(step.device, (backend,), threads=1))
+def each_part(step: Step, inputs: Sequence[Array]) -> Iterator[tuple[Step, list[Any], list[Any]]]:
+    """Runs the steps that a fused one stands for on these host inputs, one after the other."""
+    arrays = dict(zip(step.inputs, inputs, strict=True))
+    backends = ["numba", "numpy"] if step.backend == "numba" else ["numpy"]
+    for part in step.parts:
+        given, alone = [arrays[x] for x in part.inputs], _on_host(part, lambda dtype: dtype)
+        results = _run_once(alone, backends, given)
+        arrays.update(zip(part.outputs, results, strict=True))
+        yield part, given, results
+
+
+def _on_host(step: Step, retyped: Callable[[DType], DType]) -> Step:
+    """A copy of the step and of its parts, whose values are plain."""
+
+    @functools.cache
+    def twin(value: Value) -> Value:
+        return Value(value.shape, retyped(value.dtype), HOST, value.node, plain(value.shape))
+
+    def copy(old: Step) -> Step:
+        inputs, outputs = list(map(twin, old.inputs)), list(map(twin, old.outputs))
+        changes: dict[str, Any] = {
+            "device": HOST,
+            "like": None,
+            "parts": list(map(copy, old.parts)),
+        }
+        return dataclasses.replace(old, inputs=inputs, outputs=outputs, **changes)
+
+    return copy(step)
+
+
+def _run_once(step: Step, backends: Sequence[str], inputs: Sequence[Any]) -> list[Any]:
+    kernel, _, _ = choose(step, Options(step.device, tuple(backends), threads=1, optimize=False))
     device = open_device(step.device)
 
     def blank(value: Value) -> Any:

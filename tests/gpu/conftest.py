@@ -17,14 +17,14 @@ import pytest
 import hetu_bn as ht
 from gpu_links import cuda
 from gpu_links.cudnn import convolution, library
-from gpu_links.kernels import launch
+from gpu_links.kernels import compiler
 from hetu_bn import devices
 from hetu_bn.backends import registry
 from hetu_bn.planner import memory
 
 
 def _forget_devices():
-    for cached in (devices.open_device, memory._capacity, launch._kernel):
+    for cached in (devices.open_device, memory._capacity, compiler._kernel):
         cached.cache_clear()
     library.load.cache_clear()
     convolution._fastest.cache_clear()

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import hashlib
 import os
-import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,7 +12,7 @@ SHIM = Path(__file__).with_name("cuda_shim.h")
 BUILDS = Path(__file__).parents[2] / "build" / "cuda_on_cpu"
 # A misaligned pack would fault on a GPU, so it must here too.
 COMPILE = [
-    *("g++", "-xc++", "-std=c++17", "-O1", "-shared", "-fPIC"),
+    *("g++", "-xc++", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-nostdlib"),
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
     *("-fno-gnu-unique", "-fno-strict-aliasing", "-fcf-protection=none"),
 ]
@@ -31,34 +30,34 @@ def why_unusable():
 
 
 @functools.cache
-def _build(source, constants, flag_names):
-    defines = [f"#define {name} {value}" for name, value in constants]
-    defines += [f"#define {name} (flags[{index}])" for index, name in enumerate(flag_names)]
-    exports = [f"EXPORT({name})" for name in re.findall(r"^KERNEL (\w+)", source, re.MULTILINE)]
-    text = "\n".join([SHIM.read_text(), *defines, source, *exports])
-    built = BUILDS / f"{hashlib.sha256(repr((COMPILE, text)).encode()).hexdigest()[:24]}.so"
+def _build(source, name, level):
+    text, command = "\n".join([SHIM.read_text(), source, f"EXPORT({name})"]), [*COMPILE, level]
+    built = BUILDS / f"{hashlib.sha256(repr((command, text)).encode()).hexdigest()[:24]}.so"
     if not built.exists():
         BUILDS.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
             output = Path(folder, "kernel.so")
-            subprocess.run([*COMPILE, "-o", output, "-"], input=text.encode(), check=True)
+            subprocess.run(
+                [*command, "-o", output, "-", "-lm", "-lc", "-lgcc"],
+                input=text.encode(),
+                check=True,
+            )
             os.replace(output, built)
     return ctypes.CDLL(str(built))
 
 
 def kernel(source, name, options):
     """A function of (grid, block, addresses of the arguments, their bytes if known)."""
-    defined = dict(option[2:].split("=") for option in options if option.startswith("-D"))
-    constants = tuple((key, defined.pop(key)) for key in ("ELEMENT", "WIDTH"))
-    function = getattr(_build(source, constants, tuple(defined)), f"launch_{name}")
-    flags = (ctypes.c_int * len(defined))(*map(int, defined.values()))
 
     def launch(grid, block, addresses, nbytes=0):
         columns, rows = (*grid, 1)[:2]
         assert 0 < columns < 2**31 and 0 < rows < 2**16 and 0 < block[0] <= 256
         sizes = (ctypes.c_int * 4)(columns, rows, *block, nbytes)
         pointers = (ctypes.c_void_p * len(addresses))(*addresses)
-        status = function(sizes, flags, pointers)
+        # Optimising takes longer than a small grid does without it.
+        status = _build(source, name, "-O1" if columns * rows > 64 else "-O0").launch(
+            sizes, pointers
+        )
         assert not status, f"{name}: {PROBLEMS[status]}"
 
     return launch

@@ -1,9 +1,18 @@
 // Enough of CUDA to run our kernels on the CPU: one block at a time, with a fiber for each thread.
 // A fiber runs until its next barrier, in alternating order, so a missing barrier changes results.
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
 #include <ucontext.h>
+
+// Declared here, since <math.h> would take longer to compile than most kernels.
+extern "C" {
+#define BOTH(name) double name(double); float name##f(float);
+BOTH(fabs) BOTH(sqrt) BOTH(floor) BOTH(exp) BOTH(expm1) BOTH(log) BOTH(log1p) BOTH(tanh)
+BOTH(erf) BOTH(erfc) BOTH(sin) BOTH(cos)
+double pow(double, double), fma(double, double, double);
+float powf(float, float), fmaf(float, float, float);
+}
+#define memcpy __builtin_memcpy
+#define memset __builtin_memset
+#define abort __builtin_abort
 
 #define __global__
 #define __device__
@@ -12,8 +21,6 @@
 #define __shared__ static
 
 static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
-// Flags are variables here and constants under NVRTC, so that one build serves every variant.
-static const int* flags;
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -87,9 +94,9 @@ static bool run_block(bool backwards) {
   return running == 0;
 }
 
-static int run_grid(void (*kernel)(void**), const int* sizes, const int* given, void** values) {
+static int run_grid(void (*kernel)(void**), const int* sizes, void** values) {
   gridDim.x = sizes[0], gridDim.y = sizes[1], blockDim.x = sizes[2];
-  body = kernel, flags = given, arguments = values, barriers = 0, in_fiber = true;
+  body = kernel, arguments = values, barriers = 0, in_fiber = true;
   bool backwards = false;
   // Last block first: blocks must not count on any order.
   for (blockIdx.y = gridDim.y; blockIdx.y--;) {
@@ -105,15 +112,14 @@ static int run_grid(void (*kernel)(void**), const int* sizes, const int* given, 
   return 0;
 }
 
-template <class A>
-static void unpack(void (*kernel)(A), void** values) { kernel(*(A*)values[0]); }
-template <class A, class B>
-static void unpack(void (*kernel)(A, B), void** values) { kernel(*(A*)values[0], *(B*)values[1]); }
-template <class... Arguments>
-static int bytes_of(void (*)(Arguments...)) { return (sizeof(Arguments) + ...); }
+template <class Argument, void (*KERNEL)(Argument)>
+static void unpack(void** values) { KERNEL(*(Argument*)values[0]); }
+template <class Argument>
+static Argument argument_of(void (*)(Argument));
 
-#define EXPORT(kernel)                                                                 \
-  extern "C" int launch_##kernel(const int* sizes, const int* given, void** values) {  \
-    if (sizes[3] && sizes[3] != bytes_of(kernel)) return 2;                            \
-    return run_grid([](void** v) { unpack(kernel, v); }, sizes, given, values);        \
+#define EXPORT(kernel)                                             \
+  extern "C" int launch(const int* sizes, void** values) {         \
+    typedef decltype(argument_of(kernel)) Argument;                \
+    if (sizes[3] && sizes[3] != sizeof(Argument)) return 2;        \
+    return run_grid(unpack<Argument, kernel>, sizes, values);      \
   }

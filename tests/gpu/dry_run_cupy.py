@@ -62,15 +62,14 @@ def get_function(module, name):
     number = next(handles)
     if module in own_kernels:
         source, options = own_kernels[module]
-        own_kernels[number] = cuda_on_cpu.kernel(source, name, options), source.count("Tiling t,")
+        own_kernels[number] = cuda_on_cpu.kernel(source, name, options)
     return number
 
 
 def launch(function, *arguments):
     if function in own_kernels:
-        run, has_tiling = own_kernels[function]
-        pointers = (ctypes.c_void_p * (2 if has_tiling else 1)).from_address(arguments[8])
-        run(arguments[:2], arguments[3:4], pointers)
+        pointers = (ctypes.c_void_p * 1).from_address(arguments[8])
+        own_kernels[function](arguments[:2], arguments[3:4], pointers)
 
 
 def replace_cuda():
@@ -110,7 +109,7 @@ def replace_compiler(compiles):
         else:
             module = function.Module()
             module.load(b"")
-        if "-DWIDTH" in "".join(options):
+        if "KERNEL run(" in source:
             own_kernels[module.ptr] = source, options
         return module
 

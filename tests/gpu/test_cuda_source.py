@@ -4,26 +4,32 @@ import importlib
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import cuda_on_cpu
+import ml_dtypes
+import numpy as np
 import pytest
 from batch_norm_cases import Layer, Target, normal
+from support import slots
 
 import hetu_bn as ht
-from gpu_links.kernels import launch
+from gpu_links.kernels import compiler
 
-FILES = sorted(path.name for path in Path(launch.__file__).parent.glob("*.cu"))
-EVERYTHING = {name.lower(): True for file in FILES for name in launch.flag_names(file)}
-COMMON = dict.fromkeys(("has_relu", "is_training", "has_ddx", "has_grad_x", "has_grad_dy"), True)
-# Every type, both widths, both tilings and both values of each flag, for each architecture.
-VARIANTS = [
-    ("float32", 4, {**COMMON, "planes": True}),
-    ("float16", 4, COMMON),
-    ("bfloat16", 1, {}),
-    ("float64", 2, {**EVERYTHING, "is_inverted": False}),
-    ("float32", 4, {**EVERYTHING, "planes": False}),
-]
+TYPES = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
+
+
+def every_kind_of_kernel(dtype):
+    """Nodes and feeds that need each form of the rendered code."""
+    (x, mask), feeds = slots(normal(4, 8, 12).astype(dtype), np.ones((4, 1, 12), np.int8))
+    scale = ht.init.ones((8,), dtype=dtype)
+    y = ht.gelu_op(ht.batch_normalization_op(x, scale, None, mask=mask))
+    y = ht.dropout_op(ht.softmax_op(ht.concatenate_op([y, x**x], 1)), 0.5)
+    y = ht.batch_normalization_op(ht.tanh_op(y), None, None, data_format="NHWC")
+    (dx,) = ht.gradients(y * y, [x])
+    loss = ht.reduce_sum_op(ht.log_op(ht.abs_op(dx)) * (ht.cast_op(x, np.int32) > 0), None)
+    return [ht.optim.AdamOptimizer(amsgrad=True).minimize(loss)], feeds
 
 
 @pytest.fixture
@@ -49,32 +55,40 @@ def compiled(nvrtc, source, options):
         nvrtc.destroyProgram(program)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("file", FILES)
-def test_nvrtc_compiles_every_kernel(nvrtc, file, architecture):
-    source = launch.source(file)
-    for element, width, flags in VARIANTS:
-        options = [*launch.options(file, element, width, flags), f"-arch={architecture}"]
-        ptx, log = compiled(nvrtc, source, [*options, "-ftz=true"])
+@pytest.mark.parametrize(
+    ("dtype", "architecture"), [*zip(TYPES, ["sm_80", "sm_90"] * 2, strict=True)]
+)
+def test_nvrtc_compiles_every_kind_of_kernel(nvrtc, simulated, monkeypatch, dtype, architecture):
+    arguments = {}
+
+    def record(source, name, options):
+        return lambda grid, block, addresses, nbytes: arguments.update({source: nbytes})
+
+    monkeypatch.setattr(cuda_on_cpu, "kernel", record)
+    nodes, feeds = every_kind_of_kernel(dtype)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # nothing is computed
+        ht.Executor(nodes, ctx=ht.gpu(0)).run(feed_dict=feeds)
+        ht.empty((1,), ht.gpu(0)).asnumpy()
+    assert len(arguments) > 10
+    for source, nbytes in arguments.items():
+        options = [*compiler.OPTIONS, f"-arch={architecture}", "-ftz=true"]
+        ptx, log = compiled(nvrtc, source, options)
         assert "warning" not in log
-        kernels = re.findall(r"^KERNEL (\w+)", source, re.MULTILINE)
-        assert sorted(re.findall(r"\.entry (\w+)", ptx)) == sorted(kernels)
         # Arrays in local memory, or a wrong idea of the argument's size, would not show on the CPU.
         assert ".local" not in ptx
-        names = re.findall(r"^struct (Tiling|Job) ", source, re.MULTILINE)
-        sizes = {str(launch.struct(file, name, {}).nbytes) for name in names}
-        assert set(re.findall(r"\.b8 \w+_param_\d\[(\d+)\]", ptx)) == sizes
-        if "Tiling" in names and width == 4:
-            (apply,) = re.findall(r"\.entry apply.*", ptx, re.DOTALL)
-            assert re.search(r"ld\.global\.v4", apply)
-            assert all(".v" in store for store in re.findall(r"st\.global\S*", apply))
+        assert re.findall(r"\.b8 run_param_0\[(\d+)\]", ptx) == [str(nbytes)]
+        if "load<float32, DENSE>" in source:
+            assert re.search(r"ld(\.global)?\.v4", ptx)
+        if "store<float32, DENSE>" in source:
+            assert re.search(r"st\.global\S*\.v4", ptx)
 
 
 def test_the_simulation_notices_a_missing_barrier(simulated, monkeypatch):
     build = cuda_on_cpu.kernel
 
     def sabotaged(source, name, options):
-        return build(source.replace("__syncthreads();", ""), name, options)
+        return build(source.replace("__syncthreads();", ";"), name, options)
 
     monkeypatch.setattr(cuda_on_cpu, "kernel", sabotaged)
     with pytest.raises((AssertionError, ht.BatchNormWarning)):

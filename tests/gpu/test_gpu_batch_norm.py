@@ -11,8 +11,7 @@ from support import backends_of, error, run, slots
 from test_batch_norm_derivatives import problem, subsets
 
 import hetu_bn as ht
-from gpu_links.kernels import batch_norm as kernels
-from hetu_bn.ops.batch_norm import reference
+from hetu_bn.ops.basic import SecondOutputOp
 from hetu_bn.ops.batch_norm.settings import Settings
 
 GPU = ht.gpu(0)
@@ -111,27 +110,22 @@ def test_kernels_take_the_statistics_and_sums_of_all_ranks(gpu, shape):
     rng, channels = np.random.default_rng(0), shape[1]
     full = {name: rng.standard_normal(shape) for name in ("x", "dy", "ddx")}
     stats = rng.uniform(1, 2, (3, channels)) * [[1], [1], [1000]]
-    tiling, settings = kernels.tile(*shape, "float64"), Settings("NCHW", 0.1, True)
-    scratch = gpu.cupy.empty(tiling.scratch_bytes, np.uint8)
-
-    def check(bind, given, names, want):
-        arrays = {name: gpu.cupy.asarray(array) for name, array in given.items()}
-        outputs = {n: gpu.cupy.empty(w.shape, w.dtype) for n, w in zip(names, want, strict=False)}
-        bind(tiling, {**arrays, **outputs}, scratch, settings.eps, bind is not kernels.normalize)()
-        for got, right in zip(outputs.values(), want, strict=False):
-            assert error(got.get(), right) < 1e-12
-
-    want = reference.forward(settings, {"x": full["x"], "stats": stats}, None)
-    rows = dict(zip(("mean", "var", "count"), stats, strict=True), x=full["x"])
-    check(kernels.normalize, rows, ["y", "stats"], want)
-    sums, given = rng.standard_normal((5, channels)), {**full, "stats": stats}
-    want = reference.double_backward(settings, {**given, "sums": sums})
-    names = ["grad_x", "grad_scale", "grad_dy", "sums"]
-    check(kernels.double_gradient, {**given, "given_sums": sums}, names, want)
-    del given["ddx"]
-    want = reference.backward(settings, {**given, "sums": sums[:2]}, None, False)
-    for names in (["dx"], ["dx", "dscale", "dbias", "gated", "sums"]):
-        check(kernels.gradient, {**given, "given_sums": sums[:2]}, names, want)
+    sums, settings = rng.standard_normal((5, channels)), Settings("NCHW", 0.1, True)
+    first = {"x": full["x"], "dy": full["dy"], "stats": stats, "sums": sums[:2]}
+    for kind, given, attributes in [
+        (ht.BatchNormOp, {"x": full["x"], "stats": stats}, {"layer": ht.placeholder_op("layer")}),
+        (ht.BatchNormGradientOp, first, {"bias_dtype": stats.dtype}),
+        (ht.BatchNormDoubleGradientOp, {**full, "stats": stats, "sums": sums}, {}),
+    ]:
+        inputs, feeds = slots(*given.values())
+        node = kind(dict(zip(given, inputs, strict=True)), settings=settings, **attributes)
+        if kind is ht.BatchNormOp:
+            node.__dict__["updates"] = lambda: None  # it has no running statistics
+        nodes = [node, SecondOutputOp(node)]
+        plan = ht.testing.compare_backends(nodes, feeds, ctx=GPU, tolerance=1e-12)
+        assert [(step.op_type, step.backend) for step in plan.steps[:1]] == [
+            (kind.__name__, "cupy")
+        ]
 
 
 @pytest.mark.parametrize("training", [None, False])

@@ -72,7 +72,7 @@ def test_long_sums(gpu, axes, dtype):
     array = (3 + np.random.default_rng(0).standard_normal((9, 5, 40, 6))).astype(dtype)
     (x,), feeds = slots(array)
     (mean,), executor = run([ht.reduce_mean_op(x, axes)], feeds, ctx=GPU)
-    assert [step.implementation for step in executor.plan().steps] == ["channel sums"]
+    assert [step.implementation for step in executor.plan().steps] in (["planes"], ["columns"])
     exact = array.astype(np.float64).mean(axes and tuple(axes))
     assert error(mean, exact.reshape(-1)) <= np.finfo(dtype).eps
 

@@ -35,7 +35,7 @@ def test_fast_light_or_chosen_work_gets_no_warning(dtype, size, backends):
     x, groups = network(dtype)
     plan = ht.Executor(groups, backends=backends).plan("train", {x: (8, 16, size, size)})
     used = {step.backend for step in plan.steps if step.op_type == "Conv2dOp"}
-    assert used == {"onednn" if dtype == np.float32 else "numpy"}
+    assert used and used <= ({"numba", "onednn"} if dtype == np.float32 else {"numpy"})
 
 
 @pytest.mark.filterwarnings("error")

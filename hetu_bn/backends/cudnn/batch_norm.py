@@ -18,7 +18,6 @@ def _kernel(
     x = step.inputs[0]
     others = sorted(set(op.roles) - set(roles.split()))
     require(not others, f"it has no input for {', '.join(others)}")
-    require(op.slope is None, "it has no fused ReLU")
     require(len(x.shape) > 2, "rank 2 is left to our own kernel")
     require(step.needed[0] and not any(step.needed[len(outputs) :]), "other outputs are needed")
     outer, channels, inner = around_axes(x, [op.settings.axis % len(x.shape)])

@@ -1,14 +1,14 @@
 """Convolution. Tensor cores want channels last; true float32 and float64 want them first."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from gpu_links.cuda import chain
 from gpu_links.cudnn.convolution import Convolution
-from gpu_links.kernels import batch_norm
-from hetu_bn.backends.cudnn.common import element_of, image_layouts, image_order, rule
+from hetu_bn.backends.base import NO_KERNEL, require
+from hetu_bn.backends.cudnn.common import BACKEND, element_of, image_layouts, image_order, rule
 from hetu_bn.backends.cudnn.padding import EvenImage
+from hetu_bn.backends.cupy.common import GENERATOR
 from hetu_bn.devices import Call
 from hetu_bn.ir import Kernel, Options, Step
 from hetu_bn.ops.convolution import Conv2dGradientOfFilterOp, Conv2dOp, ConvolutionPass
@@ -24,8 +24,7 @@ def _operands(op: ConvolutionPass, inputs: Sequence[Any], out: Any) -> tuple[str
     return "BackwardData", [out, second, first]  # which a transposed convolution is too
 
 
-@rule(ConvolutionPass)
-def convolve(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+def _library_call(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     direction, (x, weight, y) = _operands(op, step.inputs, step.outputs[0])
     element = element_of(step)
     tf32 = options.allow_tf32 and element == "float32"
@@ -37,14 +36,6 @@ def convolve(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     problem = Convolution(direction, shapes, element, channels_last, *window, op.groups, tf32)
     algorithm = problem.fastest()
 
-    # Bias, residual and ReLU are one more pass: a batch norm with mean 0 and variance 1.
-    slope = getattr(op, "slope", None)
-    finishes = len(step.inputs) > 2 or slope is not None
-    n, channels, *spatial = step.outputs[0].shape
-    pixels = math.prod(spatial)
-    outer, inner = (n * pixels, 1) if channels_last else (n, pixels)
-    tiling = batch_norm.tile(outer, channels, inner, element)
-
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         _, (source, *others) = _operands(op, inputs, outputs[0])
         rest = scratch[image.scratch_bytes :] if image.is_copy else scratch
@@ -53,12 +44,19 @@ def convolve(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
             before: list[Call] = []
         else:
             (source, before), after = image.reading(source, scratch), []
-        calls = [*before, algorithm.bind(source, others[0], others[1], rest), *after]
-        if finishes:
-            arrays = dict(zip(op.roles[2:], inputs[2:], strict=True), x=outputs[0], y=outputs[0])
-            calls.append(batch_norm.normalize(tiling, arrays, rest, 0.0, False, slope))
-        return chain(calls)
+        return chain([*before, algorithm.bind(source, others[0], others[1], rest), *after])
 
-    workspace = max(algorithm.scratch_bytes, tiling.scratch_bytes * finishes)
-    layouts = image_layouts(step, channels_last)
-    return Kernel(bind, f"algorithm {algorithm.number}", *layouts, image.scratch_bytes + workspace)
+    layouts, scratch_bytes = image_layouts(step, channels_last), image.scratch_bytes
+    return Kernel(
+        bind, f"algorithm {algorithm.number}", *layouts, scratch_bytes + algorithm.scratch_bytes
+    )
+
+
+@rule(ConvolutionPass)
+def convolve(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+    """A bias and an epilogue are one generated pass over the result."""
+    require(isinstance(op, ConvolutionPass), NO_KERNEL)
+    return GENERATOR.after(_library_call, step, options)
+
+
+BACKEND.fused = convolve

@@ -1,7 +1,6 @@
 """The ops' NumPy references on CuPy arrays, to which NumPy hands each of their calls."""
 
 import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +11,8 @@ from hetu_bn.devices import Call, open_device
 from hetu_bn.dtypes import FLOAT32, HALVES, Array
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.ir import Kernel, Options, Step
-from hetu_bn.ops.arithmetic import BinaryOp, ScaleShiftOp
 from hetu_bn.ops.losses import OneHotOp
 from hetu_bn.ops.matmul import BatchMatMulOp
-from hetu_bn.ops.planned import ReorderOp
-from hetu_bn.ops.unary import GeluGradientOp, GeluOp, ReluGradientOp, UnaryOp
 
 # CuPy's COMPUTE_TYPE_DEFAULT and COMPUTE_TYPE_TF32.
 FULL_PRECISION, TF32 = 1, 7
@@ -25,46 +21,6 @@ FULL_PRECISION, TF32 = 1, 7
 @REFERENCE.rule(Builtin)
 def reference(op: Builtin, step: Step, options: Options) -> Kernel:
     return on_numpy.reference(op, step, options)
-
-
-@REFERENCE.rule(BinaryOp, UnaryOp, ScaleShiftOp, ReluGradientOp)
-def elementwise(op: Builtin, step: Step, options: Options) -> Kernel:
-    kernel = on_numpy.reference(op, step, options)
-    bind_reference = kernel.bind
-
-    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        # CuPy walks the axes in order, so they are put in the order of memory. And it copies an
-        # input that overlaps the output, unless they are one object.
-        order, (out,) = step.outputs[0].order, outputs
-
-        def turned(array: Any) -> Any:
-            return array[(None,) * (out.ndim - array.ndim) + (...,)].transpose(order)
-
-        def form(array: Any) -> tuple[Any, ...]:
-            return cuda.address(array), array.shape, array.strides, array.dtype
-
-        result = turned(out)
-        operands = [result if form(x) == form(out) else turned(x) for x in inputs]
-        return bind_reference(operands, [result], scratch)
-
-    kernel.bind = bind
-    return kernel
-
-
-@REFERENCE.rule(GeluOp, GeluGradientOp)
-def gelu(op: Builtin, step: Step, options: Options) -> Kernel:
-    erfc = importlib.import_module("cupyx.scipy.special").erfc
-    return elementwise(op.variant(erfc=erfc), step, options)
-
-
-@REFERENCE.rule(ReorderOp)
-def reorder(op: ReorderOp, step: Step, options: Options) -> Kernel:
-    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        order = step.outputs[0].order  # so that neighbouring threads write neighbouring elements
-        target, source = outputs[0].transpose(order), inputs[0].transpose(order)
-        return open_device(step.device).copier(target, source)
-
-    return Kernel(bind)
 
 
 @REFERENCE.rule(BatchMatMulOp)

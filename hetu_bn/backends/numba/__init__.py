@@ -1,6 +1,6 @@
-"""Our own compiled CPU kernels. Importing a module registers its rules."""
+"""Generated CPU kernels. Importing a module registers its rules."""
 
-from hetu_bn.backends.numba import batch_norm, losses, optimizer
+from hetu_bn.backends.numba import convolution, labels
 from hetu_bn.backends.numba.common import BACKEND
 
-__all__ = ["BACKEND", "batch_norm", "losses", "optimizer"]
+__all__ = ["BACKEND", "convolution", "labels"]

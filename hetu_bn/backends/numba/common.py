@@ -1,10 +1,8 @@
-"""What the Numba rules share."""
+"""The back end, with the rules that every generator has."""
 
-from hetu_bn.backends.base import Backend
-from hetu_bn.ir import Layout, Step, plain
+from cpu_links.calls import chain
+from cpu_links.jit.launch import Launch
+from hetu_bn.backends.generated import Generator
 
-BACKEND = Backend("numba")
-
-
-def plain_inputs(step: Step) -> dict[int, Layout]:
-    return {index: plain(value.shape) for index, value in enumerate(step.inputs)}
+GENERATOR = Generator(lambda program, tasks, o: Launch(program, tasks, o.threads), chain)
+BACKEND = GENERATOR.backend("numba", "cpu")

@@ -25,6 +25,7 @@ from hetu_bn.ir import Kernel, Options, Step
 from hetu_bn.ops.batch_norm.nodes import BatchNormGradientOp, BatchNormOp, BatchNormPass
 from hetu_bn.ops.batch_norm.settings import FULL_SIZE_ROLES
 
+_ROLES = {"x", "dy", "scale", "bias", "mean", "var", "stats", "sums"}
 _Body = Callable[[BatchNorm, dict[str, Array], Any, Sequence[Any], Array], None]
 
 # Products of two such values, summed over a block of rows, still fit in float32.
@@ -34,9 +35,9 @@ _LIMIT = 1e15
 def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Kernel:
     x = step.inputs[0]
     require_usable(x, halves=True)
-    require("mask" not in op.roles, "masks are not supported")
-    fused = op.slope is not None or {"residual", "dy2"} & set(op.roles)
-    require(not fused and not getattr(op, "inverted", False), "this fusion is not supported")
+    unknown = sorted(set(op.roles) - _ROLES)
+    require(not unknown, f"it has no input for {', '.join(unknown)}")
+    require(not getattr(op, "inverted", False), "it cannot recover x from y")
     axis = op.settings.axis % len(x.shape)
     channels = x.shape[axis]
     order = (*(other for other in x.order if other != axis), axis)

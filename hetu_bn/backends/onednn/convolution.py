@@ -11,10 +11,12 @@ from cpu_links.onednn.library import Algorithm, Arg
 from cpu_links.onednn.memory import Desc, dense
 from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends import registry
-from hetu_bn.backends.base import require
-from hetu_bn.backends.onednn.common import described, kernel, rule
+from hetu_bn.backends.base import NO_KERNEL, Declined, require
+from hetu_bn.backends.onednn.common import BACKEND, described, kernel, rule
 from hetu_bn.devices import Call, Host
+from hetu_bn.dtypes import FLOAT32
 from hetu_bn.ir import Kernel, Layout, Opaque, Options, Order, Step, Value
+from hetu_bn.ops.arithmetic import AddOp
 from hetu_bn.ops.convolution import (
     Conv2dGradientOfDataOp,
     Conv2dGradientOfFilterOp,
@@ -23,7 +25,10 @@ from hetu_bn.ops.convolution import (
     ConvTransposeOp,
 )
 from hetu_bn.ops.planned import ReorderOp
+from hetu_bn.ops.unary import LeakyReluOp, ReluOp
 from hetu_bn.ops.window import channels_last
+
+_NO_POST_OPS = "it has no post-ops for this epilogue"
 
 
 def _problem(op: ConvolutionPass, x: Value, weight: Value, y: Value) -> Convolution:
@@ -40,50 +45,72 @@ def _images(x: Value) -> Order:
     return channels_last(len(x.shape))
 
 
-def _winograd(op: ConvolutionPass, options: Options, x: Value, weight: Value) -> Kernel | None:
-    if not options.optimize or "numba" not in options.backends:
-        return None
-    if isinstance(registry.load("numba"), ImportError):
-        return None
-    from hetu_bn.backends.onednn import winograd
-
-    return winograd.offer(op, options, x, weight)
-
-
 def _filter_layout(problem: Convolution, primitive: Primitive, arg: Arg) -> Layout:
     desc = primitive.desc(arg)
     return Opaque("blocked", desc.nbytes, (desc, problem.grouped_filter_shape))
 
 
+def _post_ops(step: Step) -> tuple[Value | None, float | None]:
+    """The epilogue as oneDNN's post-ops: a tensor to add, and then a ReLU's slope below zero."""
+    (call, *maps), residual, slope = step.unfused, None, None
+    (result,) = call.outputs
+    if maps and isinstance(maps[0].op, AddOp):
+        add, *maps = maps
+        residual = next((value for value in add.inputs if value is not result), None)
+        require(residual is not None and residual.shape == result.shape, _NO_POST_OPS)
+        (result,) = add.outputs
+    if maps and isinstance(maps[0].op, ReluOp | LeakyReluOp) and maps[0].inputs == [result]:
+        slope, maps = maps[0].op.attributes["slope"], maps[1:]
+    require(
+        not maps and all(y.dtype == FLOAT32 for p in step.parts for y in p.outputs), _NO_POST_OPS
+    )
+    return residual, slope
+
+
+def fused(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+    """What post-ops cannot do is one generated pass over the result."""
+    require(isinstance(op, ConvolutionPass), NO_KERNEL)
+    bare = forward if isinstance(op, Conv2dOp) else backward_data
+    try:
+        require(bare is forward, _NO_POST_OPS)
+        return forward(op, step, options)
+    except Declined:
+        if "numba" not in options.backends or not registry.is_loaded("numba"):
+            raise
+    from hetu_bn.backends.numba.common import GENERATOR
+
+    return GENERATOR.after(bare, step, options)
+
+
+BACKEND.fused = fused
+
+
 @rule(Conv2dOp)
 def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
-    if faster := _winograd(op, options, step.inputs[0], step.inputs[1]):
-        return faster
     problem = _problem(op, step.inputs[0], step.inputs[1], step.outputs[0])
-    adds, images = "residual" in op.roles, _images(step.outputs[0])
-    primitive = problem.forward("bias" in op.roles, adds, op.slope)
+    (residual, slope), images = _post_ops(step), _images(step.outputs[0])
+    primitive = problem.forward("bias" in op.roles, residual is not None, slope)
     layouts = {0: images, 1: _filter_layout(problem, primitive, Arg.WEIGHTS)}
     result = kernel(primitive, input_layouts=layouts, output_layouts={0: images})
-    if not adds:
+    if residual is None:
         return result
+    position = step.inputs.index(residual)
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         # The primitive adds to what its output holds, which at best is the residual's own memory.
-        *operands, residual = inputs
-        convolve = primitive.bind([*operands, *outputs], scratch)
-        if address(residual) == address(outputs[0]):
+        convolve = primitive.bind([*inputs[: len(op.roles)], *outputs], scratch)
+        if address(inputs[position]) == address(outputs[0]):
             return convolve
-        return chain([Host().copier(outputs[0], residual), convolve])
+        return chain([Host().copier(outputs[0], inputs[position]), convolve])
 
-    layouts[len(step.inputs) - 1] = images
-    return dataclasses.replace(result, bind=bind, overwrites={0: [len(step.inputs) - 1]}, movers={})
+    layouts[position] = images
+    donors = [position] if position else []  # the source is read around each pixel too
+    return dataclasses.replace(result, bind=bind, overwrites={0: donors}, movers={})
 
 
 @rule(Conv2dGradientOfDataOp, ConvTransposeOp)
 def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     (grad, weight, *bias), out = step.inputs, step.outputs[0]
-    if faster := _winograd(op, options, out, weight):
-        return faster
     problem = _problem(op, out, weight, grad)
     primitive, images = problem.backward_data(), _images(out)
     layouts = {0: images, 1: _filter_layout(problem, primitive, Arg.WEIGHTS)}
@@ -105,8 +132,6 @@ def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
 @rule(Conv2dGradientOfFilterOp)
 def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) -> Kernel:
     x, grad = step.inputs
-    if faster := _winograd(op, options, x, step.outputs[0]):
-        return faster
     problem = _problem(op, x, step.outputs[0], grad)
     primitive, images = problem.backward_filter(), _images(x)
     return kernel(
@@ -130,8 +155,4 @@ def _described_like(value: Value, other: Value) -> Desc:
 @rule(ReorderOp)
 def copy(op: ReorderOp, step: Step, options: Options) -> Kernel:
     source, result = step.inputs[0], step.outputs[0]
-    if isinstance(result.layout, Opaque) and result.layout.name == "winograd":
-        from hetu_bn.backends.onednn import winograd
-
-        return winograd.transform_filter(source, result.layout.details, options)
     return kernel(reorder(_described_like(source, result), _described_like(result, source)))

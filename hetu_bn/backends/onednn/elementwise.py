@@ -25,11 +25,13 @@ from hetu_bn.devices import Call
 from hetu_bn.dtypes import Array
 from hetu_bn.graph.node import Op
 from hetu_bn.ir import Kernel, Layout, Options, Step
-from hetu_bn.ops.arithmetic import AddOp, BinaryOp, DivOp, MinusOp, MulOp, ScaleShiftOp
+from hetu_bn.ops.arithmetic import AddOp, DivOp, MinusOp, MulOp, ScaleShiftOp
+from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.unary import (
     AbsOp,
     GeluGradientOp,
     GeluOp,
+    LeakyReluOp,
     ReluGradientOp,
     ReluOp,
     SigmoidOp,
@@ -78,15 +80,16 @@ def unary(op: Op, step: Step, options: Options) -> Kernel:
 
 
 @rule(ScaleShiftOp)
-def scale_shift(op: ScaleShiftOp, step: Step, options: Options) -> Kernel:
+def scale_shift(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
     vector = dense([step.inputs[0].size])
-    if op.shift:
-        linear = elementwise.unary(Algorithm.ELTWISE_LINEAR, vector, op.scale, op.shift)
+    factor, shift = op.attributes["scale"], op.attributes["shift"]
+    if shift:
+        linear = elementwise.unary(Algorithm.ELTWISE_LINEAR, vector, factor, shift)
         return _flat(step, linear, 0)
     # Adding a shift of 0 would turn -0 into +0.
     primitive = elementwise.binary(Algorithm.BINARY_MUL, vector, dense([1]))
     with np.errstate(over="ignore"):
-        scale = np.array([op.scale], np.float32)
+        scale = np.array([factor], np.float32)
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         return primitive.bind([inputs[0], scale, *outputs], scratch)
@@ -94,9 +97,9 @@ def scale_shift(op: ScaleShiftOp, step: Step, options: Options) -> Kernel:
     return _flat(step, primitive, 0, bind)
 
 
-@rule(ReluOp)
-def relu(op: ReluOp, step: Step, options: Options) -> Kernel:
-    primitive = elementwise.relu(dense([step.inputs[0].size]), op.slope)
+@rule(ReluOp, LeakyReluOp)
+def relu(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
+    primitive = elementwise.relu(dense([step.inputs[0].size]), op.attributes["slope"])
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         return primitive.bind([*inputs, *inputs, *outputs], scratch)
@@ -112,15 +115,15 @@ def _require_selectable(y: Array, dy: Array) -> None:
 
 
 @rule(ReluGradientOp)
-def relu_gradient(op: ReluGradientOp, step: Step, options: Options) -> Kernel:
+def relu_gradient(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
     vector = dense([step.inputs[0].size])
-    primitive = elementwise.unary_backward(Algorithm.ELTWISE_RELU, vector, op.slope)
+    primitive = elementwise.unary_backward(Algorithm.ELTWISE_RELU, vector, op.attributes["slope"])
     add_zero = elementwise.unary(Algorithm.ELTWISE_LINEAR, vector, 1.0, 0.0)
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         check = functools.partial(_require_selectable, *inputs)
         calls: list[Call] = [check, primitive.bind([*inputs, *outputs], scratch)]
-        if not op.slope:  # a negative dy times 0 is -0
+        if not op.attributes["slope"]:  # a negative dy times 0 is -0
             calls.append(add_zero.bind([*outputs, *outputs]))
         return or_reference(chain(calls), op, inputs, outputs)
 
@@ -128,7 +131,7 @@ def relu_gradient(op: ReluGradientOp, step: Step, options: Options) -> Kernel:
 
 
 @rule(GeluOp)
-def gelu(op: GeluOp, step: Step, options: Options) -> Kernel:
+def gelu(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
     primitive = elementwise.unary(Algorithm.ELTWISE_GELU_ERF, dense([step.inputs[0].size]))
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
@@ -140,7 +143,7 @@ def gelu(op: GeluOp, step: Step, options: Options) -> Kernel:
 
 
 @rule(GeluGradientOp)
-def gelu_gradient(op: GeluGradientOp, step: Step, options: Options) -> Kernel:
+def gelu_gradient(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
     primitive = elementwise.unary_backward(Algorithm.ELTWISE_GELU_ERF, dense([step.inputs[0].size]))
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
@@ -153,7 +156,7 @@ def gelu_gradient(op: GeluGradientOp, step: Step, options: Options) -> Kernel:
 
 
 @rule(*_BINARY)
-def binary(op: BinaryOp, step: Step, options: Options) -> Kernel:
+def binary(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
     out, algorithm = step.outputs[0], _BINARY[type(op)]
     if all(value.shape == out.shape for value in step.inputs):
         vector = dense([out.size])

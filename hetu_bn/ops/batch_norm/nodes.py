@@ -16,20 +16,24 @@ from hetu_bn.graph.autodiff import pull_back_through
 from hetu_bn.graph.builtin import Builtin, present
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, require_broadcasts_to
+from hetu_bn.kernels import normalization
+from hetu_bn.kernels.ir import Expr, constant, parameter
+from hetu_bn.kernels.normalization import Statistics
 from hetu_bn.ops.basic import SecondOutputOp, SelectOp, ThirdOutputOp, cast_op
 from hetu_bn.ops.batch_norm import decomposition, reference
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
 from hetu_bn.ops.batch_norm.settings import ARGUMENT_NAMES, FULL_SIZE_ROLES, Settings
+from hetu_bn.ops.described import DescribedOp, Domain, per_channel
 from hetu_bn.ops.reshaping import ReshapeLikeOp, array_reshape_op
 from hetu_bn.ops.slicing import slice_op
 
 _RUNNING_ROLES = ("mean", "var", "mean_batches", "var_batches")
 
 
-class BatchNormPass(Builtin):
+class BatchNormPass(DescribedOp):
+    leads = reduces = True
     settings: Settings
-    # Set by fusion: a ReLU with this slope below zero follows the batch norm.
-    slope: float | None = None
+    output_roles: ClassVar[tuple[str, ...]]
     decompose: ClassVar[Callable[[Settings, Mapping[str, Op]], list[Op | None]]]
 
     def __init__(self, given: Mapping[str, Op], **attributes: Any) -> None:
@@ -54,6 +58,28 @@ class BatchNormPass(Builtin):
                 name = ARGUMENT_NAMES.get(role, role)
                 raise ShapeError(f"{name} must have the input's shape {x}, got {shape}")
         return x, channels
+
+    def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
+        x = inputs[0]
+        reduced = tuple(axis for axis in range(len(x)) if axis != self.settings.axis % len(x))
+        vector = per_channel(x, reduced)
+
+        def form(role: str, shape: Shape) -> Shape:
+            if role in ("stats", "sums"):
+                return (shape[0], *vector)
+            return x if role in FULL_SIZE_ROLES else vector
+
+        forms = list(map(form, self.roles, inputs)), list(map(form, self.output_roles, outputs))
+        return Domain(x, reduced, *forms)
+
+    def _arguments(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """By role, as the formulas take them."""
+        given = self.by_role(inputs)
+        for role in given.keys() - {*FULL_SIZE_ROLES, "stats", "sums"}:
+            given[role] = given[role].wide
+        if "stats" in given:
+            given["stats"] = Statistics(*given["stats"])
+        return {**given, "eps": parameter(self.settings.eps)}
 
     def _parameter_dtype(self, role: str) -> DType:
         return widened(self.given.get(role, self.given["x"]).dtype)
@@ -94,6 +120,7 @@ class BatchNormPass(Builtin):
 class BatchNormOp(BatchNormPass):
     """Outputs: y, stats. Built by `batch_normalization_op`."""
 
+    output_roles = ("y", "stats")
     decompose = decomposition.forward
     momentum: float | None
     unbiased_running_var: bool
@@ -174,18 +201,34 @@ class BatchNormOp(BatchNormPass):
             layer=layer,
         )
 
+    def replay(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Op, list[Any]]:
+        given = self.by_role(inputs)
+        given.pop("mask", None)
+        if "mean" not in given:
+            given.setdefault("stats", outputs[1])
+        return self.variant(roles=tuple(given)), list(given.values())
+
+    def describe(self, inputs: Sequence[Any], dtype: str, size: int) -> Sequence[Any]:
+        given = self._arguments(inputs)
+        mask = given.pop("mask", None)
+        if "mean" in given:
+            given["stats"] = Statistics(given.pop("mean"), given.pop("var"), constant(0, "float64"))
+        elif "stats" not in given:
+            given["stats"] = normalization.measure(given["x"], size, mask)
+        return normalization.normalize(**given), given["stats"]
+
     def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        self._store(outputs, reference.forward(self.settings, self.by_role(inputs), self.slope))
+        self._store(outputs, reference.forward(self.settings, self.by_role(inputs)))
 
 
 class BatchNormGradientOp(BatchNormPass):
-    """Outputs: dx, dscale, dbias, and two for the planner: the gated dy, and the float64 sums.
+    """Outputs: dx, dscale, dbias, dy again, and the float64 sums.
 
-    Fusion may add `dy2`, which is added to dy, and a ReLU's gradient. That takes its sign from `y`
-    if given, and otherwise recomputes it with `bias`. With `inverted`, role x holds the forward
-    output. Given `sums`, dx uses those in place of the node's own.
+    No plan needs the fourth, but back ends count on its place. With `inverted`, role x holds the
+    forward output, which had `bias`. Given `sums`, dx uses those in place of the node's own.
     """
 
+    output_roles = ("dx", "dscale", "dbias", "dy", "sums")
     decompose = decomposition.backward
     implies_training = True
     inverted: bool = False
@@ -209,14 +252,21 @@ class BatchNormGradientOp(BatchNormPass):
             found["scale"] = ReshapeLikeOp(SecondOutputOp(fused), self.given["scale"])
         return [found.get(role) for role in self.roles]
 
+    def describe(self, inputs: Sequence[Any], dtype: str, size: int) -> Sequence[Any]:
+        given = self._arguments(inputs)
+        if self.inverted:
+            given["inverted_bias"] = given.pop("bias", 0.0)
+        dx, sums = normalization.gradient(**given, training=bool(self.settings.training))
+        return dx, sums[1], sums[0], given["dy"], sums
+
     def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        given = self.by_role(inputs)
-        self._store(outputs, reference.backward(self.settings, given, self.slope, self.inverted))
+        self._store(outputs, reference.backward(self.settings, self.by_role(inputs), self.inverted))
 
 
 class BatchNormDoubleGradientOp(BatchNormPass):
     """From any of `ddx`, `ddscale` and `ddbias`, the gradients of x, scale and dy, and sums."""
 
+    output_roles = ("dx", "dscale", "dy", "sums")
     decompose = decomposition.double_backward
     implies_training = True
 
@@ -230,6 +280,10 @@ class BatchNormDoubleGradientOp(BatchNormPass):
 
     def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
         return self._decomposed_pullback(grads, wanted)
+
+    def describe(self, inputs: Sequence[Any], dtype: str, size: int) -> Sequence[Any]:
+        training = bool(self.settings.training)
+        return normalization.double_gradient(**self._arguments(inputs), training=training)
 
     def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         self._store(outputs, reference.double_backward(self.settings, self.by_role(inputs)))
@@ -258,7 +312,7 @@ class BatchNormGradientOfBiasOp(_GradientSelector):
     output_index = 2
 
 
-class BatchNormMaskOp(Builtin):
+class BatchNormMaskOp(DescribedOp):
     """The user's mask as 0 and 1, in the shape and type of the second input."""
 
     shape_inputs = (1,)
@@ -273,8 +327,8 @@ class BatchNormMaskOp(Builtin):
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [None, None]
 
-    def evaluate(self, out: Array, mask: Array) -> None:
-        out[...] = mask != 0
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return [inputs[0].astype("bool")]
 
 
 def gradient_node(

@@ -10,7 +10,6 @@ import numpy as np
 
 from hetu_bn.dtypes import Array
 from hetu_bn.ops.batch_norm.settings import FULL_SIZE_ROLES, Settings
-from hetu_bn.ops.unary import gated, leaky
 
 
 class _Operands:
@@ -60,7 +59,7 @@ def _stack(rows: list[Array]) -> Array:
     return np.stack([row.ravel() for row in rows])
 
 
-def forward(settings: Settings, given: Mapping[str, Array], slope: float | None) -> list[Array]:
+def forward(settings: Settings, given: Mapping[str, Array]) -> list[Array]:
     data = _Operands(settings, given)
     x = data.get("x")
     if "stats" in given:
@@ -70,24 +69,15 @@ def forward(settings: Settings, given: Mapping[str, Array], slope: float | None)
     else:
         stats = [data.get("mean"), data.get("var"), np.zeros_like(data.get("mean"))]
     gain = data.get("scale", 1) / np.sqrt(stats[1] + settings.eps)
-    y = (x - stats[0]) * gain + data.get("bias", 0) + data.get("residual", 0)
-    return [y if slope is None else leaky(y, slope), _stack(stats)]
+    return [(x - stats[0]) * gain + data.get("bias", 0), _stack(stats)]
 
 
-def backward(
-    settings: Settings, given: Mapping[str, Array], slope: float | None, inverted: bool
-) -> list[Array]:
+def backward(settings: Settings, given: Mapping[str, Array], inverted: bool = False) -> list[Array]:
     data = _Operands(settings, given)
     x, scale, bias = data.get("x"), data.get("scale", 1), data.get("bias", 0)
     mean, r, share = data.saved()
-    if inverted:  # x holds the forward output
-        xhat = ((x if slope is None else leaky(x, 1 / slope)) - bias) / scale
-    else:
-        xhat = (x - mean) * r
-    dy = data.get("dy") + data.get("dy2", 0)
-    if slope is not None:
-        signed = x if inverted else data.get("y", (x - mean) * (scale * r) + bias)
-        dy = gated(dy, signed, slope)
+    # If `inverted`, x holds the forward output.
+    xhat, dy = (x - bias) / scale if inverted else (x - mean) * r, data.get("dy")
     sums = [data.total(dy), data.total(data.weighted(dy, xhat))]
     dx = dy
     if settings.training:

@@ -1,6 +1,5 @@
 """The running statistics: their variables, and their update."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,13 +7,12 @@ import numpy as np
 
 from hetu_bn.dtypes import FLOAT64, Array, DType
 from hetu_bn.errors import BatchNormWarning
-from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.variables import ConstantSampler, PerChannelVariableOp, VariableOp, known_shape
-
-# Why a channel's statistics skipped a batch. 0: they did not.
-SINGLE_VALUE, NOT_FINITE = 1, 2
+from hetu_bn.kernels.normalization import Statistics
+from hetu_bn.kernels.running import NOT_FINITE, SINGLE_VALUE, blend
+from hetu_bn.ops.described import DescribedOp, Domain
 
 
 def statistic(x: Op, axis: int, channels: int | None, start: float, **keywords: Any) -> VariableOp:
@@ -28,14 +26,11 @@ def statistic(x: Op, axis: int, channels: int | None, start: float, **keywords: 
     )
 
 
-_counters: weakref.WeakValueDictionary[int, VariableOp] = weakref.WeakValueDictionary()
-
-
 def batch_counter(running: VariableOp, x: Op, axis: int) -> VariableOp:
     """How many batches each channel of `running` has averaged; one counter for all its users."""
-    counter = _counters.get(running.id)
+    counter: VariableOp | None = vars(running).get("counter")
     if counter is None:
-        counter = _counters[running.id] = PerChannelVariableOp(
+        counter = vars(running)["counter"] = PerChannelVariableOp(
             x,
             ctx=running.ctx,
             name="batches",
@@ -49,7 +44,7 @@ def batch_counter(running: VariableOp, x: Op, axis: int) -> VariableOp:
     return counter
 
 
-class RunningStatisticsOp(Builtin):
+class RunningStatisticsOp(DescribedOp):
     """Blends a batch into the running statistics.
 
     Inputs: running mean, running variance, their two batch counters if `momentum` is None, and
@@ -66,24 +61,14 @@ class RunningStatisticsOp(Builtin):
     def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
         return (*input_shapes[:-1], input_shapes[-1][1:])
 
-    def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        mean, var, n = inputs[-1]
-        if self.unbiased:
-            var = var * (n / np.maximum(n - 1, 1))
-        # Judged in the variables' own type, which a finite float64 can overflow.
-        finite = np.isfinite(mean.astype(outputs[0].dtype)) & np.isfinite(
-            var.astype(outputs[1].dtype)
+    def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
+        vector = inputs[-1][1:]
+        return Domain(
+            vector, None, [*[vector] * len(self.writes), inputs[-1]], [vector] * len(outputs)
         )
-        for i, (batch, counts) in enumerate([(mean, finite & (n > 0)), (var, finite & (n > 1))]):
-            weight = self.momentum
-            if weight is None:
-                seen = inputs[2 + i].ravel() + counts
-                outputs[2 + i][...] = seen.reshape(outputs[2 + i].shape)
-                weight = 1 / np.maximum(seen, 1)
-            old = inputs[i].ravel().astype(np.float64)
-            new = np.where(counts, old * (1 - weight) + batch * weight, old)
-            outputs[i][...] = new.reshape(outputs[i].shape)
-        outputs[-1][...] = np.where(finite, np.where(n == 1, SINGLE_VALUE, 0), NOT_FINITE)
+
+    def describe(self, inputs: Sequence[Any], dtype: str, size: int) -> Sequence[Any]:
+        return blend(inputs[:-1], Statistics(*inputs[-1]), self.momentum, self.unbiased)
 
     def warnings(self, skipped: Array) -> Iterator[tuple[Warning, bool]]:
         """What to tell the user, and whether once is enough."""

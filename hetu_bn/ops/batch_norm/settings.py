@@ -16,7 +16,7 @@ FORMATS = {
     "NDHWC": (-1, 5),
 }
 # Roles whose values have the input's shape; the others have one value per channel.
-FULL_SIZE_ROLES = frozenset({"x", "mask", "residual", "dy", "dy2", "y", "ddx"})
+FULL_SIZE_ROLES = frozenset({"x", "mask", "y", "dy", "dx", "ddx"})
 ARGUMENT_NAMES = {
     "scale": "bn_scale",
     "bias": "bn_bias",

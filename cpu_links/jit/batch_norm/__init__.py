@@ -1,1 +1,0 @@
-"""Batch norm kernels for any rank, layout and float type. Sums and gradients are in float64."""

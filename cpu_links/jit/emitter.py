@@ -1,0 +1,290 @@
+"""Writes one LLVM function from expressions, loops and branches.
+
+An expression is written out where it is first needed, and is known for the rest of that block.
+It is a vector if any of its arguments is one. Addresses are int64.
+"""
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cpu_links.jit import compiler, functions
+from hetu_bn.kernels import ir
+from hetu_bn.kernels.ir import FLOATS, HALVES, Expr, Level, Operand
+
+_INTEGER_OPS = {"div": ("sdiv", "udiv"), "rem": ("srem", "urem"), "shr": ("ashr", "lshr")}
+_INTRINSICS = {"abs": "fabs", "fma": "fmuladd"} | {
+    name: name for name in ("sqrt", "floor", "copysign", "pow", "sin", "cos")
+}
+_ORDERED = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+
+
+class _Register(NamedTuple):
+    name: str
+    width: int
+
+
+def _type(dtype: str, width: int = 1) -> str:
+    named = {"float32": "float", "float64": "double", "bool": "i1"}
+    scalar = named.get(dtype) or f"i{8 * ir.size_of(dtype)}"
+    return scalar if width == 1 else f"<{width} x {scalar}>"
+
+
+def _literal(node: Expr, width: int) -> str:
+    text = str(node.data)
+    if node.dtype in FLOATS:
+        text = "0x" + struct.pack(">d", np.dtype(node.dtype).type(node.data)).hex()
+    return text if width == 1 else f"<{', '.join([f'{_type(node.dtype)} {text}'] * width)}>"
+
+
+def integer(value: Operand) -> Expr:
+    return value if isinstance(value, Expr) else ir.constant(value, "int64")
+
+
+@dataclass
+class Loop:
+    """`carried` holds values that pass from each round to the next, and afterwards their last."""
+
+    index: Expr
+    carried: list[Expr]
+
+
+class Emitter:
+    """The function takes one address, `argument`."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._declarations: dict[str, None] = {}
+        self._known: dict[Expr, _Register] = {}
+        self._numbers = itertools.count()
+        self._start("entry")
+        self.argument = self._value("int64", _Register("%argument", 1))
+
+    def source(self) -> str:
+        # Without the attribute, LLVM would halve 512-bit vectors on some CPUs.
+        head = 'define void @kernel(i64 %argument) nounwind "min-legal-vector-width"="512" {'
+        return "\n".join([*self._declarations, "!0 = !{i32 1}", head, *self._lines, "ret void }"])
+
+    def let(self, node: Operand, width: int = 1) -> Expr:
+        """Computes it here. A scalar is repeated to `width` lanes."""
+        node = integer(node)
+        width = max(width, self.width_of(node))
+        return self._value(node.dtype, _Register(self._name(node, width), width))
+
+    def bind(self, node: Expr, value: Expr) -> None:
+        """For the rest of the block, `value` stands for the node."""
+        self._known[node] = self._register(self.let(value))
+
+    def width_of(self, node: Expr) -> int:
+        return self._register(node).width
+
+    # Memory.
+
+    def load(self, address: Expr, dtype: str = "int64", width: int = 1) -> Expr:
+        if dtype == "bool":
+            return self.load(address, "uint8", width).ne(0)
+        kind = _type(dtype, width)
+        return self._write(dtype, width, f"load {kind}, {self._pointer(address, kind)}, align 1")
+
+    def store(self, address: Expr, value: Expr, width: int = 1, streamed: bool = False) -> None:
+        """A `streamed` store goes past the cache, and must fill whole cache lines."""
+        value = value.astype("uint8") if value.dtype == "bool" else value
+        width = max(width, self.width_of(value))
+        target = self._pointer(address, _type(value.dtype, width))
+        manner = "align 64, !nontemporal !0" if streamed else "align 1"
+        self._lines.append(f"store {self._typed(value, width)}, {target}, {manner}")
+
+    def read(self, address: Expr, dtype: str, width: int, access: str, stride: Expr) -> Expr:
+        """A vector whose lanes are "dense", all the "same", or "strided"."""
+        if access == "strided":
+            return self.gather([address + stride * lane for lane in range(width)], dtype)
+        return self.load(address, dtype, width if access == "dense" else 1)
+
+    def gather(self, addresses: Sequence[Expr], dtype: str) -> Expr:
+        lanes, width = [self.load(address, dtype) for address in addresses], len(addresses)
+        vector = self.let(lanes[0], width)
+        for index, lane in list(enumerate(lanes))[1:]:
+            operands = f"{self._typed(vector)}, {self._typed(lane)}, i32 {index}"
+            vector = self._write(dtype, width, f"insertelement {operands}")
+        return vector
+
+    def lanes(self, vector: Expr, start: int, count: int = 1) -> Expr:
+        whole = self._typed(vector)
+        if count == self.width_of(vector):
+            return vector
+        if count == 1:
+            return self._write(vector.dtype, 1, f"extractelement {whole}, i32 {start}")
+        picks = ", ".join(f"i32 {start + lane}" for lane in range(count))
+        text = f"shufflevector {whole}, {whole}, <{count} x i32> <{picks}>"
+        return self._write(vector.dtype, count, text)
+
+    def prefetch(self, address: Expr, level: int) -> None:
+        """Starts a cache line on its way to the cache of this level. Any address is harmless."""
+        self._declarations["declare void @llvm.prefetch.p0i8(i8*, i32, i32, i32)"] = None
+        line = self._pointer(address, "i8")
+        self._lines.append(f"call void @llvm.prefetch.p0i8({line}, i32 0, i32 {4 - level}, i32 1)")
+
+    def fence(self) -> None:
+        """Lets other threads see streamed stores."""
+        self._declarations["declare void @llvm.x86.sse.sfence()"] = None
+        self._lines.append("call void @llvm.x86.sse.sfence()")
+
+    def call(self, function: Expr, *arguments: Expr) -> Expr:
+        """Calls the C function at this address. Its result is a C int."""
+        signature = f"i32 ({', '.join(_type(argument.dtype) for argument in arguments)})"
+        target = self._pointer(function, signature).split()[-1]
+        given = ", ".join(map(self._typed, arguments))
+        return self._write("int32", 1, f"call i32 {target}({given})").astype("int64")
+
+    # Control.
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        """What is computed or bound inside is forgotten afterwards."""
+        outside = self._known.copy()
+        yield
+        self._known = outside
+
+    @contextlib.contextmanager
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand = 1, carried: Sequence[Expr] = ()
+    ) -> Iterator[Loop]:
+        start, stop, step = (self.let(bound) for bound in (start, stop, step))
+        first = [self.let(value) for value in (start, *carried)]
+        before, (body, after) = self._label, self._labels(2)
+        self._branch(start < stop, body, after)
+        self._start(body)
+        phis = [self._write(value.dtype, self.width_of(value), "phi") for value in first]
+        at, loop = len(self._lines) - len(phis), Loop(phis[0], phis[1:])
+        with self.block():
+            yield loop
+            pairs = zip((phis[0] + step, *loop.carried), first, strict=True)
+            latest = [self.let(value, self.width_of(like)) for value, like in pairs]
+            last = self._label
+            self._branch(latest[0] < stop, body, after)
+        self._start(after)
+        loop.carried = []
+        for index, (old, new) in enumerate(zip(first, latest, strict=True)):
+            sources = f" {_type(old.dtype, old.data.width)} "
+            sources += f"[{old.data.name}, %{before}], [{new.data.name}, %{last}]"
+            self._lines[at + index] += sources
+            if index:
+                loop.carried.append(self._write(old.dtype, old.data.width, f"phi{sources}"))
+
+    @contextlib.contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        body, after = self._labels(2)
+        self._branch(condition.astype("bool"), body, after)
+        self._start(body)
+        with self.block():
+            yield
+        self._lines.append(f"br label %{after}")
+        self._start(after)
+
+    def _labels(self, count: int) -> list[str]:
+        return [f"b{next(self._numbers)}" for _ in range(count)]
+
+    def _start(self, label: str) -> None:
+        self._label = label
+        self._lines.append(f"{label}:")
+
+    def _branch(self, condition: Expr, then: str, otherwise: str) -> None:
+        self._lines.append(f"br {self._typed(condition)}, label %{then}, label %{otherwise}")
+
+    # Expressions.
+
+    @staticmethod
+    def _value(dtype: str, register: _Register) -> Expr:
+        return Expr("register", dtype, data=register, level=Level.ELEMENT)
+
+    def _write(self, dtype: str, width: int, instruction: str) -> Expr:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return self._value(dtype, _Register(name, width))
+
+    def _pointer(self, address: Expr, kind: str) -> str:
+        pointer = self._write("int64", 1, f"inttoptr {self._typed(address)} to {kind}*")
+        return f"{kind}* {pointer.data.name}"
+
+    def _name(self, node: Expr, width: int) -> str:
+        if node.op == "constant":
+            return _literal(node, width)
+        name, own = self._register(node)
+        if own == width:
+            return name
+        kind = _type(node.dtype, width)
+        one = self._write("", 1, f"insertelement {kind} undef, {self._typed(node)}, i32 0")
+        picks = f"{kind} undef, <{width} x i32> zeroinitializer"
+        return str(self._write("", 1, f"shufflevector {kind} {one.data.name}, {picks}").data.name)
+
+    def _typed(self, node: Expr, width: int = 0) -> str:
+        width = width or self.width_of(node)
+        return f"{_type(node.dtype, width)} {self._name(node, width)}"
+
+    def _register(self, root: Expr) -> _Register:
+        if root.op == "register":
+            register: _Register = root.data
+            return register
+        if root.op == "constant":
+            return _Register(_literal(root, 1), 1)
+        if root not in self._known:
+            for node in ir.walk([root], known=self._known):
+                if node.op not in ("register", "constant"):
+                    self._known[node] = self._register(self._compute(node))
+        return self._known[root]
+
+    def _compute(self, node: Expr) -> Expr:
+        op, dtype, source = node.op, node.dtype, node.args[-1].dtype
+        width = max(map(self.width_of, node.args))
+        if op in functions.FUNCTIONS:
+            return functions.FUNCTIONS[op](self.let(node.args[0]))
+        if op == "cast":
+            return self._cast(self.let(node.args[0]), dtype)
+        if source not in FLOATS and op in ("neg", "abs"):
+            (x,) = node.args
+            return 0 - x if op == "neg" else ir.select(x < 0, 0 - x, x)
+        kind, typed = _type(dtype, width), [self._typed(arg, width) for arg in node.args]
+        unsigned = not source.startswith("int")
+        if op in _INTRINSICS:
+            function = f"@llvm.{_INTRINSICS[op]}.{f'v{width}' * (width > 1)}f{dtype[-2:]}"
+            self._declarations[f"declare {kind} {function}({', '.join([kind] * len(typed))})"] = (
+                None
+            )
+            text = f"call {kind} {function}({', '.join(typed)})"
+        elif op in ("select", "neg"):
+            text = f"{'fneg' if op == 'neg' else op} {', '.join(typed)}"
+        elif op == "bitcast":
+            text = f"bitcast {typed[0]} to {kind}"
+        else:
+            if source in FLOATS:
+                op = f"fcmp {_ORDERED[op]}" if op in _ORDERED else f"f{op}"
+            elif op in _ORDERED:
+                op = f"icmp {op}" if op in ("eq", "ne") else f"icmp {'su'[unsigned]}{op}"
+            elif op in _INTEGER_OPS:
+                op = _INTEGER_OPS[op][unsigned]
+            text = f"{op} {typed[0]}, {typed[1].removeprefix(_type(source, width))}"
+        return self._write(dtype, width, text)
+
+    def _cast(self, x: Expr, dtype: str) -> Expr:
+        width, sign = self.width_of(x), "s" if x.dtype.startswith("int") else "u"
+        kind, typed = _type(dtype, width), self._typed(x)
+        if "float16" in (x.dtype, dtype) and compiler.CONVERTS_HALVES:
+            half = "half" if width == 1 else f"<{width} x half>"
+            steps = ("bitcast", "fpext") if dtype == "float32" else ("fptrunc", "bitcast")
+            between = self._write("", width, f"{steps[0]} {typed} to {half}")
+            return self._write(dtype, width, f"{steps[1]} {half} {between.data.name} to {kind}")
+        if x.dtype in HALVES or dtype in HALVES:
+            return functions.widen(x) if dtype == "float32" else functions.narrow(x, dtype)
+        growth = ir.size_of(dtype) - ir.size_of(x.dtype) + (x.dtype == "bool")
+        if x.dtype in FLOATS:
+            op = "fptosi" if dtype not in FLOATS else "fpext" if growth > 0 else "fptrunc"
+        elif dtype in FLOATS:
+            op = f"{sign}itofp"
+        else:
+            op = "bitcast" if not growth else "trunc" if growth < 0 else "sz"[sign == "u"] + "ext"
+        return self._write(dtype, width, f"{op} {typed} to {kind}")

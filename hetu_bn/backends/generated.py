@@ -1,0 +1,206 @@
+"""The rules of a back end that generates its kernels. They are the same for the CPU and a GPU."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from hetu_bn.backends.base import NO_KERNEL, Backend, Rule, require
+from hetu_bn.backends.compose import compose, epilogue, memory_order
+from hetu_bn.devices import Call
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.ir import Kernel, Mover, Opaque, Options, Order, Step, Value, plain, strides
+from hetu_bn.kernels import ir
+from hetu_bn.kernels.loops import Operand, Task
+from hetu_bn.kernels.program import Program, Store
+from hetu_bn.ops.described import DescribedOp
+from hetu_bn.ops.optimizer import UpdateOp
+from hetu_bn.ops.slicing import ConcatenateOp, EmbedOp, box
+
+Work = Sequence[tuple[Program, Sequence[Task]]]
+
+
+class Launch(Protocol):
+    """One program and its tasks, as a link package runs them."""
+
+    scratch_bytes: int
+
+    @property
+    def implementation(self) -> str: ...
+
+    def bind(self, arrays: Sequence[Any], scratch: Any) -> list[Call]: ...
+
+    def mover(self, array: int) -> Mover | None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Generator:
+    launch: Callable[[Program, Sequence[Task], Options], Launch]
+    chain: Callable[[Sequence[Call]], Call]  # runs no Python code between the calls
+
+    def backend(self, name: str, device_kind: str) -> Backend:
+        backend = Backend(name, device_kind)
+        backend.generates, backend.fused = True, self.described
+        backend.rule(DescribedOp)(self.described)
+        backend.rule(ConcatenateOp)(self.concatenate)
+        backend.rule(EmbedOp)(self.embed)
+        backend.rule(UpdateOp)(self.update)
+        return backend
+
+    def kernel(self, step: Step, work: Work, options: Options, **details: Any) -> Kernel:
+        """The programs run one after the other."""
+        launches = [self.launch(program, tasks, options) for program, tasks in work]
+
+        def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+            arrays = [*inputs, *outputs]
+            return self.chain([call for each in launches for call in each.bind(arrays, scratch)])
+
+        kernel = Kernel(bind, scratch_bytes=max(each.scratch_bytes for each in launches), **details)
+        if len(launches) == 1:
+            movers = enumerate(map(launches[0].mover, range(len(step.inputs + step.outputs))))
+            kernel.movers = {position: mover for position, mover in movers if mover}
+            kernel.implementation = kernel.implementation or launches[0].implementation
+        return kernel
+
+    def described(self, op: Op, step: Step, options: Options) -> Kernel:
+        require(isinstance(op, DescribedOp), NO_KERNEL)
+        composer = compose(step)
+        program, task = composer.program()
+        return self.kernel(
+            step,
+            [(program, [task])],
+            options,
+            implementation="map" if composer.space.reduced is None else "",
+            input_layouts=composer.layouts_of(step.inputs),
+            output_layouts=composer.layouts_of(step.outputs),
+            overwrites=overwrites(step, program, task),
+        )
+
+    def after(self, library: Rule, step: Step, options: Options) -> Kernel:
+        """A library's kernel for the step's op, then its bias and epilogue as one pass in place."""
+        call, (out,) = step.unfused[0], step.outputs
+        assert isinstance(call.op, Builtin)
+        bare = call.op.variant(roles=call.op.roles[:2])
+        first = library(bare, Step(bare, call.inputs[:2], [out], step.device, []), options)
+        if not step.parts and len(step.inputs) == 2:
+            return first
+        order = first.output_layouts[0]
+        assert not isinstance(order, Opaque)
+        composer = epilogue(step, order, first.input_layouts[0])
+        program, task = composer.program()
+        last = self.kernel(step, [(program, [task])], options)
+
+        def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+            return self.chain(
+                [first.bind(inputs[:2], outputs, scratch), last.bind(inputs, outputs, scratch)]
+            )
+
+        layouts = {**composer.layouts_of(step.inputs), **first.input_layouts}
+        scratch_bytes = max(first.scratch_bytes, last.scratch_bytes)
+        return Kernel(bind, first.implementation, layouts, {0: order}, scratch_bytes)
+
+    def copy(self, op: Op, step: Step, options: Options) -> Kernel:
+        """Between any two orders of the axes."""
+        (x,), (out,) = step.inputs, step.outputs
+        operands = [_operand(0, x, x.order), _operand(1, out, out.order)]
+        task = Task(out.shape, plain(out.shape), out.order, operands)
+        return self.kernel(step, [(_cast(x, out), [task])], options, implementation="copy")
+
+    def concatenate(self, op: ConcatenateOp, step: Step, options: Options) -> Kernel:
+        (out,), pieces = step.outputs, step.inputs
+        begins = [[0] * len(out.shape) for _ in pieces]
+        ends = itertools.accumulate(piece.shape[op.axis] for piece in pieces)
+        for begin, end in zip(begins[1:], ends, strict=False):
+            begin[op.axis] = end
+        return self._place(step, begins, [], options)
+
+    def embed(self, op: EmbedOp, step: Step, options: Options) -> Kernel:
+        (x,), (out,) = step.inputs, step.outputs
+        inside, order, margins = box(op.begin, x.shape), memory_order(step, out.shape), []
+        for axis, part in enumerate(inside):
+            for start, stop in (0, part.start), (part.stop, out.shape[axis]):
+                shape = (*x.shape[:axis], stop - start, *out.shape[axis + 1 :])
+                target = _operand(1, out, order, [*(p.start for p in inside[:axis]), start])
+                margins += [Task(shape, plain(shape), order, [target])] * (start < stop)
+        fill = Program([Store(0, ir.parameter(op.fill).astype(out.dtype.name))])
+        return self._place(step, [[part.start for part in inside]], [(fill, margins)], options)
+
+    def _place(
+        self, step: Step, begins: Sequence[Sequence[int]], more: Work, options: Options
+    ) -> Kernel:
+        """Copies each input to where it begins in the output."""
+        (out,), count = step.outputs, len(step.inputs)
+        order = memory_order(step, out.shape)
+        tasks: defaultdict[Any, list[Task]] = defaultdict(list)
+        for index, (x, begin) in enumerate(zip(step.inputs, begins, strict=True)):
+            operands = [_operand(index, x, order), _operand(count, out, order, begin)]
+            tasks[x.dtype].append(Task(x.shape, plain(x.shape), order, operands))
+        work = [(_cast(step.inputs[t[0].operands[0].array], out), t) for t in tasks.values()]
+        layouts = {
+            "input_layouts": dict.fromkeys(range(count), order),
+            "output_layouts": {0: order},
+        }
+        return self.kernel(step, [*work, *more], options, implementation="copy", **layouts)
+
+    def update(self, op: UpdateOp, step: Step, options: Options) -> Kernel:
+        """Every parameter in one launch."""
+        values, count = step.inputs + step.outputs, len(step.inputs)
+
+        def task(positions: Sequence[int], size: int, shared: int = 0) -> Task:
+            """The last `shared` of the inputs among them are single numbers."""
+            single = [i for i in positions if i < count][::-1][:shared]
+            steps = [0 if i in single else values[i].dtype.itemsize for i in positions]
+            return Task((size,), (0,), (0,), [*map(Operand, positions, zip(steps))])
+
+        sources, targets = op.operands(range(count)), op.per_parameter(range(count, len(values)))
+        shared, tasks = 1 + op.rule.counts_steps, defaultdict(list)
+        for old, out in zip(sources, targets, strict=True):
+            types = tuple(values[i].dtype.name for i in old)
+            tasks[types].append(task([*old, *out], values[old[0]].size, shared))
+        work = [(_update_program(op, types, shared), same) for types, same in tasks.items()]
+        if op.rule.counts_steps:  # afterwards, since it may write over the old count
+            counting = Program([Store(1, ir.load(0, "float64") + 1)])
+            work.append((counting, [task([sources[0][-1], len(values) - 1], 1)]))
+        layouts = {index: plain(value.shape) for index, value in enumerate(step.inputs)}
+        details = {"implementation": op.rule.kind, "input_layouts": layouts, "atomic": True}
+        return self.kernel(step, work, options, **details)
+
+
+def _update_program(op: UpdateOp, types: Sequence[str], shared: int) -> Program:
+    levels = [ir.Level.ELEMENT] * (len(types) - shared) + [ir.Level.CHANNEL] * shared
+    new = op.new_state([*map(ir.load, itertools.count(), types, levels)])
+    return Program([Store(index, value) for index, value in enumerate(new, len(types))])
+
+
+def _operand(position: int, value: Value, order: Order, begin: Sequence[int] = ()) -> Operand:
+    steps: Shape = strides(value.shape, order, value.dtype.itemsize)
+    return Operand(position, steps, sum(i * step for i, step in zip(begin, steps, strict=False)))
+
+
+def _cast(source: Value, target: Value) -> Program:
+    return Program([Store(1, ir.load(0, source.dtype.name).astype(target.dtype.name))])
+
+
+def overwrites(step: Step, program: Program, task: Task) -> Mapping[int, Sequence[int]]:
+    """For each output, the inputs that are read only where and before it is written."""
+    uses = defaultdict(list)
+    for index, operand in enumerate(task.operands):
+        if index in program.types:
+            uses[operand.array].append(index)
+    count, elementwise = len(step.inputs), program.element_operands
+
+    def may_share(stored: int, loaded: int) -> bool:
+        alike = task.operands[stored][1:] == task.operands[loaded][1:]
+        return alike and loaded in elementwise and program.may_share(stored, loaded)
+
+    def is_donor(output: int, value: Value) -> bool:
+        pairs = list(itertools.product(uses[count + output], uses[step.inputs.index(value)]))
+        return bool(pairs) and all(itertools.starmap(may_share, pairs))
+
+    return {
+        output: [index for index, value in enumerate(step.inputs) if is_donor(output, value)]
+        for output in range(len(step.outputs))
+    }
