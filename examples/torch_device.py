@@ -192,6 +192,8 @@ FUNCTIONS = {
 
 
 def function_for(node, inputs, outputs):
+    if node.op_type not in FUNCTIONS:
+        raise Declined(f"no {node.op_type}")
     types = {tensor.dtype.name for tensor in (*inputs, outputs[0])}
     if not types <= {"float32", "float64"}:
         raise Declined("only float32 and float64")
@@ -202,13 +204,15 @@ def function_for(node, inputs, outputs):
     return FUNCTIONS[node.op_type](node, inputs, outputs)
 
 
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
 def queued(function, inputs, outputs):
     """A kernel that queues the function, and wants its images channels-last."""
 
     def job(inputs, outputs):
-        results = function(*inputs)
-        results = results if isinstance(results, tuple) else (results,)
-        for out, result in zip(outputs, results, strict=True):
+        for out, result in zip(outputs, as_tuple(function(*inputs)), strict=True):
             if out is not None:
                 out.copy_(result)
 
@@ -222,8 +226,23 @@ def single(node, inputs, outputs):
     return queued(function_for(node, inputs, outputs), inputs, outputs)
 
 
+def fused(parts, inputs, outputs):
+    """One job for several ops, whose values in between never reach the device's arena."""
+    functions = [function_for(*part) for part in parts]
+
+    def in_turn(*tensors):
+        values = {spec.id: tensor for spec, tensor in zip(inputs, tensors, strict=True)}
+        for part, function in zip(parts, functions, strict=True):
+            results = as_tuple(function(*(values[spec.id] for spec in part.inputs)))
+            for spec, result in zip(part.outputs, results, strict=True):
+                values[spec.id] = result.to(getattr(torch, spec.dtype.name))
+        return tuple(values[spec.id] for spec in outputs)
+
+    return queued(in_turn, inputs, outputs)
+
+
 ht.extend.register_device("torch", TorchDevice)
-ht.extend.register_backend("pytorch", dict.fromkeys(FUNCTIONS, single), device="torch")
+ht.extend.register_backend("pytorch", dict.fromkeys(FUNCTIONS, single), device="torch", fused=fused)
 
 
 def train(ctx="torch:0", steps=10):

@@ -35,6 +35,15 @@ class _Spec(_ShapeAndType):
     """What a rule knows of a tensor. It unpacks as `shape, dtype`."""
 
     layout: Order
+    id: int  # the same for each use of one tensor within a step
+
+
+class _Part(NamedTuple):
+    """One of the ops that a fused step stands for, as a rule for that op would be given it."""
+
+    node: Op
+    inputs: list[_Spec]
+    outputs: list[_Spec]
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,9 @@ class Kernel:
 _Rule = Callable[[Any, list[_Spec], list[_Spec]], _Function | Kernel]
 
 
-def register_backend(name: str, rules: Mapping[Any, _Rule], device: str = "cpu") -> None:
+def register_backend(
+    name: str, rules: Mapping[Any, _Rule], device: str = "cpu", *, fused: _Rule | None = None
+) -> None:
     """Makes `Executor(backends=[name, ...])` try these rules. A second call replaces the first.
 
     The planner calls `rule(node, inputs, outputs)` with the `.shape`, `.dtype` and `.layout` of
@@ -72,6 +83,9 @@ def register_backend(name: str, rules: Mapping[Any, _Rule], device: str = "cpu")
         rules: A rule for each op. A key is an `op_type` such as "TanhOp", or an Op class.
         device: "cpu", "gpu", or a kind from `register_device`. Such a kind uses all its back ends
             unless the executor names some of them.
+        fused: A rule for several neighbouring ops as one step. In place of a node it gets a list
+            of parts, each with `.node`, `.inputs` and `.outputs`; a tensor's `.id` tells which
+            are the same. If it declines, the ops run one by one.
     """
     if not isinstance(name, str) or not name:
         raise BackendError(f"a back end's name must be text, got {name!r}")
@@ -80,6 +94,8 @@ def register_backend(name: str, rules: Mapping[Any, _Rule], device: str = "cpu")
         raise BackendError(f"device must be {expected}, got {device!r}")
     if not isinstance(rules, Mapping):
         raise BackendError(f"rules must be a dict from op types to functions, got {rules!r}")
+    if fused is not None and not callable(fused):
+        raise BackendError(f"fused must be a function, got {fused!r}")
     backend, known = base.Backend(name, device), list(_op_classes(Op))
     for key, rule in rules.items():
         classes = [kind for kind in known if key is kind or key == kind.__name__]
@@ -95,6 +111,8 @@ def register_backend(name: str, rules: Mapping[Any, _Rule], device: str = "cpu")
             warnings.warn(problem, BackendWarning, stacklevel=2)
         for kind in classes:
             backend.rule(kind)(functools.partial(_offer, kind, rule))
+    if fused is not None:
+        backend.fused = functools.partial(_offer_fused, fused)
     registry.register_backend(backend)
 
 
@@ -126,12 +144,18 @@ def _offer(kind: type, rule: _Rule, op: Op, step: Step, options: Options) -> ir.
     # A subclass computes something else: ReduceMeanOp is a ReduceSumOp.
     base.require(type(op) is kind, "no kernel for this op")
     base.require(not _is_rewritten(step), "it has inputs or settings that the node lacks")
-    return _adopt(rule, op, step)
+    return _adopt(rule, op, step, {})
 
 
-def _adopt(rule: _Rule, first_argument: object, step: Step) -> ir.Kernel:
+def _offer_fused(rule: _Rule, op: Op, step: Step, options: Options) -> ir.Kernel:
+    ids: dict[Value, int] = {}
+    parts = [_Part(s.op, _specs(s.inputs, ids), _specs(s.outputs, ids)) for s in step.parts]
+    return _adopt(rule, parts, step, ids)
+
+
+def _adopt(rule: _Rule, work: Op | list[_Part], step: Step, ids: dict[Value, int]) -> ir.Kernel:
     """Asks the rule about this step, and puts its answer in the planner's terms."""
-    answer = rule(first_argument, list(map(_spec, step.inputs)), list(map(_spec, step.outputs)))
+    answer = rule(work, _specs(step.inputs, ids), _specs(step.outputs, ids))
     kernel = answer if isinstance(answer, Kernel) else Kernel(answer)
     if not callable(kernel.function):
         raise step.op.error(BackendError, f"a rule must return a function, got {kernel.function!r}")
@@ -151,10 +175,11 @@ def _adopt(rule: _Rule, first_argument: object, step: Step) -> ir.Kernel:
     )
 
 
-def _spec(value: Value) -> _Spec:
-    spec = _Spec(value.shape, value.dtype)
-    spec.layout = value.order
-    return spec
+def _specs(values: Sequence[Value], ids: dict[Value, int]) -> list[_Spec]:
+    specs = [_Spec(value.shape, value.dtype) for value in values]
+    for spec, value in zip(specs, values, strict=True):
+        spec.layout, spec.id = value.order, ids.setdefault(value, len(ids))
+    return specs
 
 
 def _native(arrays: Sequence[Any]) -> list[Any]:

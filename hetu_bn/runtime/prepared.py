@@ -52,4 +52,4 @@ def _work(step: Step) -> Hashable:
     """What the step computes. The planner makes its own ops anew for each plan."""
     op = step.op
     what = (type(op), *op.attributes.items()) if isinstance(op, PlannedOp) else op
-    return what, step.backend, tuple(map(_work, getattr(step, "parts", ())))
+    return what, step.backend, tuple(map(_work, step.parts))

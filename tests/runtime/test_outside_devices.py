@@ -183,6 +183,35 @@ def test_a_bad_layout_is_refused(layouts):
         ht.Executor([ht.tanh_op(x)], backends=["bad"]).plan(feed_shapes={x: (2, 2)})
 
 
+@pytest.mark.parametrize("takes", [True, False])
+def test_a_fused_step_is_offered_as_its_parts(takes):
+    functions = {"AddOp": np.add, "MulOp": np.multiply, "TanhOp": np.tanh}
+
+    def fused(parts, inputs, outputs):
+        if not takes:
+            raise Declined("too long")
+
+        def job(arrays, results):
+            values = {spec.id: x.secret for spec, x in zip(inputs, arrays, strict=True)}
+            for node, sources, (made,) in parts:
+                values[made.id] = functions[node.op_type](*(values[spec.id] for spec in sources))
+            for spec, out in zip(outputs, results, strict=True):
+                if out is not None:
+                    out.secret[...] = values[spec.id]
+
+        return lambda *arrays: queue.append(lambda: job(*arrays))
+
+    rules = {op_type: ufunc(function) for op_type, function in functions.items()}
+    ht.extend.register_backend("lagging", rules, "card", fused=fused)
+    x, w, data = ht.placeholder_op("x"), ht.Variable("w", [2.0, 3.0], ctx="cpu"), normal(2, 5)
+    turned = ht.transpose_op(x)
+    total = turned * turned + w
+    executor = ht.Executor([ht.tanh_op(total) * turned, total], ctx="card")
+    got, want = executor.run(feed_dict={x: data}), data.T**2 + [2, 3]
+    assert error(got[0], np.tanh(want) * data.T) < 1e-6 and error(got[1], want) < 1e-6
+    assert sum(step.backend == "lagging" for step in executor.plan().steps) == (1 if takes else 4)
+
+
 def test_mistakes_with_devices_are_named():
     ht.extend.register_device("wrong", str)
     for use, text in [

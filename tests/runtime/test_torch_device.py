@@ -26,6 +26,8 @@ def test_it_trains_a_resnet_as_the_cpu_does():
     assert {step.outputs[0].layout for step in steps if step.op_type == "Conv2dOp"} == {
         (0, 2, 3, 1)
     }
+    kinds = [{node.op_type for node in s.nodes} for s in steps if s.implementation == "fused"]
+    assert any({"BatchNormOp", "AddOp", "ReluOp"} <= each for each in kinds)
     (update,) = (step for step in steps if step.op_type == "UpdateOp")
     assert update.device == ht.cpu() and "torch:0" in update.fallback_reason
 
