@@ -25,6 +25,50 @@ def _batch_norm(x, weights, name, training):
     return F.batch_norm(x, *found, training=training)
 
 
+class TorchLayers:
+    """The twin of `networks.HetuLayers`. Each call of a network takes a new one."""
+
+    relu, relu6, silu = staticmethod(F.relu), staticmethod(F.relu6), staticmethod(F.silu)
+    sigmoid = staticmethod(torch.sigmoid)
+
+    def __init__(self, weights, training=True):
+        self._weights, self._training, self._count = weights, training, 0
+
+    def _name(self):
+        self._count += 1
+        return f"layer{self._count - 1}"
+
+    def _weight_and_bias(self):
+        name = self._name()
+        return self._weights[f"{name}_weight"], self._weights.get(f"{name}_bias")
+
+    def conv(self, x, inputs, outputs, kernel, stride=1, groups=1, bias=False, axes=2):
+        convolve = F.conv1d if axes == 1 else F.conv2d
+        return convolve(x, *self._weight_and_bias(), stride, kernel // 2, groups=groups)
+
+    def upsample(self, x, inputs, outputs):
+        return F.conv_transpose2d(x, *self._weight_and_bias(), stride=2)
+
+    def norm(self, x, channels):
+        return _batch_norm(x, self._weights, self._name(), self._training)
+
+    def linear(self, x, inputs, outputs):
+        weight, bias = self._weight_and_bias()
+        return torch.addmm(bias, x, weight)
+
+    def max_pool(self, x, size, stride, padding=0):
+        return F.max_pool2d(x, size, stride, padding)
+
+    def avg_pool(self, x, size):
+        return F.avg_pool2d(x, size)
+
+    def mean(self, x, axes=(2, 3), keepdims=False):
+        return x.mean(axes, keepdims)
+
+    def join(self, parts):
+        return torch.cat(parts, 1)
+
+
 def resnet(x, weights, training=True):
     """examples/resnet.py; the names in `weights` give its depth."""
 
