@@ -119,7 +119,7 @@ def counts(axes: Sequence[Axis], with_padding: bool, like: Any = None) -> Array:
 
     The result lies on the device of the array `like`, or else on the host.
     """
-    total = np.ones((), np.int64, like=like)
+    total = np.zeros((), np.int64, like=like) + 1  # CuPy has no np.ones(like=)
     for axis in axes:
         starts = np.arange(axis.output, like=like)[:, None] * axis.stride - axis.low
         places = starts + np.arange(axis.kernel, like=like) * axis.dilation

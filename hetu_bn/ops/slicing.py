@@ -1,6 +1,7 @@
 """Slicing, padding and concatenation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -13,11 +14,13 @@ from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.kernels.ir import Expr
 from hetu_bn.ops.arguments import bad_argument, integer, integers, number
 from hetu_bn.ops.described import DescribedOp, Domain
+from hetu_bn.ops.linear_map import LinearMapOp
+from hetu_bn.ops.take import take
 from hetu_bn.placement import Ctx
 
 
 def box(begin: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
-    """`begin` counts for the trailing axes."""
+    """The slices of a box of this shape. `begin` counts for the trailing axes."""
     starts = [0] * (len(shape) - len(begin)) + list(begin)
     return tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
 
@@ -60,6 +63,8 @@ class EmbedOp(Builtin):
 
 
 class SliceOp(CropOp):
+    """The box at `begin` of shape `size`, where -1 means the rest of the axis."""
+
     size: tuple[int, ...]
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -74,19 +79,55 @@ class SliceOp(CropOp):
         return tuple(result)
 
 
+def _padded_shape(shape: Shape, begin: Shape, end: Shape) -> Shape:
+    leading = len(shape) - len(begin)
+    if leading < 0:
+        raise ShapeError(f"paddings must have at most {len(shape)} pairs for shape {shape}")
+    sizes = zip(shape[leading:], begin, end, strict=True)
+    return (*shape[:leading], *(size + before + after for size, before, after in sizes))
+
+
 class PadOp(EmbedOp):
+    """The input with `begin` and `end` elements of `fill` around its last axes."""
+
     end: tuple[int, ...]
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        return _padded_shape(input_shapes[0], self.begin, self.end)
+
+
+class BorderPadOp(LinearMapOp):
+    """Padding with the input's own elements. `mode` is NumPy's "reflect" or "edge"."""
+
+    begin: tuple[int, ...]
+    end: tuple[int, ...]
+    mode: Literal["reflect", "edge"]
+
+    def _margins(self, rank: int) -> list[tuple[int, tuple[int, int]]]:
+        pairs = enumerate(zip(self.begin, self.end, strict=True), rank - len(self.begin))
+        return [(axis, pair) for axis, pair in pairs if any(pair)]
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         (shape,) = input_shapes
-        leading = len(shape) - len(self.begin)
-        if leading < 0:
-            raise ShapeError(f"paddings must have at most {len(shape)} pairs for shape {shape}")
-        sizes = zip(shape[leading:], self.begin, self.end, strict=True)
-        return (*shape[:leading], *(size + before + after for size, before, after in sizes))
+        padded = _padded_shape(shape, self.begin, self.end)
+        for axis, pair in self._margins(len(shape)):
+            if shape[axis] < (least := max(pair) + 1 if self.mode == "reflect" else 1):
+                raise ShapeError(
+                    f"for {self.mode.upper()} padding of {pair}, "
+                    f"axis {axis} must have size {least} or more, got shape {shape}"
+                )
+        return padded
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        x = self.inputs[0]
+        for axis, pair in reversed(self._margins(len(shape))):
+            x = take(x, axis, np.pad(np.arange(input_shapes[0][axis]), pair, self.mode))
+        return x
 
 
 class ConcatenateOp(Builtin):
+    """The inputs, one after the other along `axis`."""
+
     axis: int
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -160,12 +201,17 @@ def _start(pieces: Sequence[Shape], axis: int) -> tuple[int, ...]:
 
 
 def slice_op(node: Op, begin: Sequence[int], size: Sequence[int], ctx: Ctx = None) -> Op:
+    """The box that starts at `begin` and has shape `size`, where -1 means the rest of the axis.
+
+    Both have an entry for every axis. `node[1:4, 2:]` is `slice_op(node, (1, 2), (3, -1))`.
+    """
     return SliceOp(
         node, begin=integers("begin", begin, 0), size=integers("size", size, -1), ctx=ctx
     )
 
 
 def concatenate_op(node_list: Sequence[Op], axis: int = 0, ctx: Ctx = None) -> Op:
+    """Joins nodes along an axis. Their shapes must agree on the other axes."""
     nodes = as_nodes(node_list, "node_list")
     if not nodes:
         raise bad_argument("node_list", "a list of one node or more", node_list)
@@ -173,6 +219,7 @@ def concatenate_op(node_list: Sequence[Op], axis: int = 0, ctx: Ctx = None) -> O
 
 
 def concat_op(node_A: Op, node_B: Op, axis: int = 0, ctx: Ctx = None) -> Op:
+    """Hetu's spelling of `concatenate_op` for two nodes."""
     return concatenate_op([node_A, node_B], axis, ctx)
 
 
@@ -183,11 +230,27 @@ def pad_op(
     constant_values: float = 0,
     ctx: Ctx = None,
 ) -> Op:
-    if str(mode).upper() != "CONSTANT":
-        raise bad_argument("mode", "'CONSTANT'", mode)
+    """Adds elements before and after the last axes.
+
+    Args:
+        paddings: A `(before, after)` pair for each of the last axes, in the order of the axes.
+        mode: "CONSTANT" adds `constant_values`. "EDGE" repeats the outermost element. "REFLECT"
+            mirrors the input about that element, so the padding must be shorter than the axis.
+
+    Example:
+        >>> x = ht.Variable("x", value=[1.0, 2.0, 3.0])
+        >>> ht.Executor([ht.pad_op(x, [(2, 1)], "REFLECT")]).run()[0].asnumpy().tolist()
+        [3.0, 2.0, 1.0, 2.0, 3.0, 2.0]
+    """
+    if (kind := str(mode).lower()) not in ("constant", "reflect", "edge"):
+        raise bad_argument("mode", "'CONSTANT', 'REFLECT' or 'EDGE'", mode)
+    if not isinstance(paddings, Iterable):
+        raise bad_argument("paddings", "a list of (before, after) pairs", paddings, True)
     pairs = [integers("paddings", sizes, 0) for sizes in paddings]
     if any(len(sizes) != 2 for sizes in pairs):
         raise bad_argument("paddings", "a list of (before, after) pairs", paddings)
     begin, end = tuple(sizes[0] for sizes in pairs), tuple(sizes[1] for sizes in pairs)
     fill = number("constant_values", constant_values)
+    if kind != "constant":
+        return BorderPadOp(node_A, begin=begin, end=end, mode=kind, ctx=ctx)
     return PadOp(node_A, begin=begin, end=end, fill=fill, ctx=ctx)
