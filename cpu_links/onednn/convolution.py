@@ -20,6 +20,9 @@ class Convolution:
     low: Sequence[int]  # padding
     high: Sequence[int]
     groups: int = 1
+    dtype: str = "float32"
+    # Asks for oneDNN's slow reference kernel, on a filter in this format.
+    reference_filter: Desc | None = None
 
     def forward(
         self, bias: bool = False, accumulate: bool = False, slope: float | None = None
@@ -50,7 +53,7 @@ class Convolution:
         return (self.groups, filters // self.groups, *rest)
 
     def _filter(self) -> Desc:
-        return any_format(self.grouped_filter_shape)
+        return self.reference_filter or any_format(self.grouped_filter_shape, self.dtype)
 
     def _window(self) -> tuple[object, ...]:
         gaps = [step - 1 for step in self.dilation]
@@ -60,15 +63,19 @@ class Convolution:
         return *self._window(), self._describe_forward(Prop.FORWARD_TRAINING, False, None)
 
     def _describe_forward(self, prop: Prop, bias: bool, attrs: Handle | None) -> Handle:
-        bias_desc = dense(self.filter_shape[:1]) if bias else None
+        bias_desc = dense(self.filter_shape[:1], None, self.dtype) if bias else None
         descs = self.source, self._filter(), bias_desc, self.result
         return self._describe("forward", prop, _DIRECT, *descs, *self._window(), attrs=attrs)
 
     def _describe(self, kind: str, *args: object, attrs: Handle | None = None) -> Handle:
         descriptor = describe(f"convolution_{kind}", *args, attrs=attrs)
+        while self._passes_over(implementation_of(descriptor)):
+            load().dnnl_primitive_desc_next_impl(descriptor)  # reads `args` again
+        return descriptor
+
+    def _passes_over(self, implementation: str) -> bool:
+        if self.reference_filter:
+            return not implementation.startswith("ref")
         # With a stride, and fewer channels than a vector holds, the `jit_1x1` kernels write past
         # their scratch: https://github.com/uxlfoundation/oneDNN/issues/6035
-        if max(self.stride) > 1 and self.filter_shape[1] < 16:
-            while "jit_1x1" in implementation_of(descriptor):
-                load().dnnl_primitive_desc_next_impl(descriptor)  # reads `args` again
-        return descriptor
+        return "jit_1x1" in implementation and max(self.stride) > 1 and self.filter_shape[1] < 16

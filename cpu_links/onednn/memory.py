@@ -8,7 +8,13 @@ from cpu_links.onednn.library import Handle, load
 MAX_RANK = 12
 DATA_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3}
 _ANY_FORMAT = 1
+_AVX512_BF16 = 0xE7  # of dnnl_cpu_isa_t, where a later set has the bits of those that it includes
 _CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def has_bfloat16() -> bool:
+    """Whether this CPU multiplies bfloat16. On older AVX-512, oneDNN only emulates that, slowly."""
+    return bool(load().dnnl_get_effective_cpu_isa() & _AVX512_BF16 == _AVX512_BF16)
 
 
 def dims(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
@@ -51,6 +57,6 @@ def dense(shape: Sequence[int], order: Sequence[int] | None = None, dtype: str =
     return Desc("create_with_strides", len(shape), dims(shape), DATA_TYPES[dtype], dims(strides))
 
 
-def any_format(shape: Sequence[int]) -> Desc:
+def any_format(shape: Sequence[int], dtype: str = "float32") -> Desc:
     """Leaves the format to the primitive."""
-    return Desc("create_with_tag", len(shape), dims(shape), DATA_TYPES["float32"], _ANY_FORMAT)
+    return Desc("create_with_tag", len(shape), dims(shape), DATA_TYPES[dtype], _ANY_FORMAT)

@@ -2,13 +2,19 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar, Self, TypeVar
 
 from hetu_bn.graph.node import Op
+from hetu_bn.graph.origin import is_deriving
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.placement import Ctx
 
 _T = TypeVar("_T")
+# Replaces the inputs of each op that the user defines. `autocast` sets it.
+input_filter: "ContextVar[Callable[[Builtin, Sequence[Op], Ctx], Sequence[Op]] | None]" = (
+    ContextVar("input_filter", default=None)
+)
 
 
 class Builtin(Op):
@@ -31,6 +37,8 @@ class Builtin(Op):
     ) -> None:
         self.attributes = attributes
         self.__dict__.update(attributes)
+        if (replace := input_filter.get()) and not is_deriving():
+            inputs = tuple(replace(self, inputs, ctx))
         super().__init__(type(self), inputs, ctx, name=name)
         shapes = self.static_input_shapes()
         self.static_shapes = None if shapes is None else self.checked_shapes(shapes)

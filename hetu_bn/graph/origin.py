@@ -44,6 +44,11 @@ _NOWHERE = Origin()
 _current: ContextVar[Origin] = ContextVar("origin", default=_NOWHERE)
 
 
+def is_deriving() -> bool:
+    """Whether nodes are now made on behalf of others, as gradients are, and not by the user."""
+    return bool(_current.get().file)
+
+
 def current_origin(node: object = None) -> Origin:
     """The origin of a node that is being defined now."""
     origin = _current.get()

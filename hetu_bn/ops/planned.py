@@ -8,6 +8,8 @@ import numpy as np
 from hetu_bn.dtypes import Array, DType
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.shapes import Shape
+from hetu_bn.kernels.ir import Expr
+from hetu_bn.ops.described import DescribedOp
 
 
 class PlannedOp(Builtin):
@@ -29,6 +31,15 @@ class ReorderOp(PlannedOp):
 
 class TransferOp(PlannedOp):
     """A copy of a plain array to another device."""
+
+
+class RoundOp(PlannedOp, DescribedOp):
+    """Rounds to the nearest value of the type `to`, but stores it in the input's own type."""
+
+    to: DType
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return [inputs[0].astype(self.to.name)]
 
 
 class FoldBatchNormOp(PlannedOp):

@@ -10,7 +10,7 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import Leaf, VariableOp
 from hetu_bn.ir import Options, Step, Value, plain
-from hetu_bn.ops.basic import ConstantOp, SelectOp
+from hetu_bn.ops.basic import CastOp, ConstantOp, SelectOp
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
 from hetu_bn.ops.optimizer import OptimizerOp
 from hetu_bn.ops.reshaping import ReshapeOp
@@ -153,7 +153,7 @@ class _Lowering:
         require_fits(step.outputs[0])
         models = (op.inputs[i] for i in op.shape_inputs if i < len(op.inputs))
         step.like = next((self.values[node][0] for node in models), None)
-        step.derived = isinstance(op, ConstantOp)
+        step.derived = isinstance(op, CastOp | ConstantOp)
         self.plan.steps.append(step)
         return step.outputs
 

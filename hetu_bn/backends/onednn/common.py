@@ -6,12 +6,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from cpu_links.onednn import memory
 from cpu_links.onednn.library import OneDNNError
 from cpu_links.onednn.memory import MAX_RANK, Desc, dense
 from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends.base import Backend, Declined, Rule, require
 from hetu_bn.devices import Call
-from hetu_bn.dtypes import FLOAT32, HALVES, Array
+from hetu_bn.dtypes import FLOAT32, HALVES, Array, is_bfloat16
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.ir import Kernel, Options, Order, Step, Value
 
@@ -34,6 +35,15 @@ def require_usable(value: Value, halves: bool = False) -> None:
     require(value.size < 2**31 and 0 < len(value.shape) <= MAX_RANK, f"shape {value.shape}")
 
 
+def require_multipliable(step: Step) -> None:
+    """For a convolution or a matmul: all float32, or all bfloat16 on a CPU that has it."""
+    call = step.unfused[0]
+    values = (*call.inputs, *call.outputs)
+    narrow = all(is_bfloat16(value.dtype) for value in values) and memory.has_bfloat16()
+    for value in (*step.inputs, *step.outputs):
+        require_usable(value, halves=narrow)
+
+
 def rule(*op_classes: type, checks_types: bool = False) -> Callable[[Rule], Rule]:
     """Registers a rule that declines whatever oneDNN cannot describe."""
 
@@ -54,7 +64,7 @@ def rule(*op_classes: type, checks_types: bool = False) -> Callable[[Rule], Rule
 
 
 def described(value: Value, order: Order | None = None) -> Desc:
-    return dense(value.shape, order or value.order)
+    return dense(value.shape, order or value.order, value.dtype.name)
 
 
 def kernel(primitive: Bindable, **details: Any) -> Kernel:

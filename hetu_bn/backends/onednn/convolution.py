@@ -1,8 +1,10 @@
 """Convolution, and the copies to and from the filter formats that it chooses."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from cpu_links.calls import address, chain
 from cpu_links.onednn.convolution import Convolution
@@ -12,7 +14,15 @@ from cpu_links.onednn.memory import Desc, dense
 from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import NO_KERNEL, Declined, require
-from hetu_bn.backends.onednn.common import BACKEND, described, kernel, rule
+from hetu_bn.backends.onednn.common import (
+    BACKEND,
+    described,
+    kernel,
+    require_fast,
+    require_multipliable,
+    require_usable,
+    rule,
+)
 from hetu_bn.devices import Call, Host
 from hetu_bn.dtypes import FLOAT32
 from hetu_bn.ir import Kernel, Layout, Opaque, Options, Order, Step, Value
@@ -38,16 +48,43 @@ def _problem(op: ConvolutionPass, x: Value, weight: Value, y: Value) -> Convolut
     source, result = (described(value, _images(x)) for value in (x, y))
     window = zip(*((a.stride, a.dilation, a.low, a.high) for a in axes), strict=True)
     stride, dilation, low, high = window
-    return Convolution(source, result, weight.shape, stride, dilation, low, high, op.groups)
+    return Convolution(
+        source, result, weight.shape, stride, dilation, low, high, op.groups, x.dtype.name
+    )
 
 
 def _images(x: Value) -> Order:
     return channels_last(len(x.shape))
 
 
-def _filter_layout(problem: Convolution, primitive: Primitive, arg: Arg) -> Layout:
-    desc = primitive.desc(arg)
-    return Opaque("blocked", desc.nbytes, (desc, problem.grouped_filter_shape))
+def _kernel(
+    problem: Convolution, make: Callable[[Convolution], Primitive], filter_arg: Arg
+) -> tuple[Kernel, Layout]:
+    """The kernel of the primitive that `make` gives, and the layout of its filter."""
+    primitive = make(problem)
+    result, desc = kernel(primitive), primitive.desc(filter_arg)
+    layout = Opaque("blocked", desc.nbytes, (desc, problem.grouped_filter_shape))
+    padded = any((*problem.low, *problem.high))
+    multiplies_padding = padded and primitive.implementation.startswith(("gemm", "x64:gemm"))
+    if problem.dtype != "float32":  # which has faster kernels than these
+        require_fast(primitive)
+        require(not multiplies_padding, "only its gemm kernel applies")
+    if not multiplies_padding:
+        return result, layout
+    # Zeros of padding times inf or NaN would give NaN, where every other kernel skips the padding.
+    careful = kernel(make(dataclasses.replace(problem, reference_filter=desc)))
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        fast, factor = result.bind(inputs, outputs, scratch), inputs[1].view(FLOAT32)
+
+        def run() -> None:
+            finite = np.isfinite(factor.min()) and np.isfinite(factor.max())
+            (fast if finite else careful.bind(inputs, outputs, scratch))()
+
+        return run
+
+    scratch_bytes = max(result.scratch_bytes, careful.scratch_bytes)
+    return Kernel(bind, result.implementation, scratch_bytes=scratch_bytes), layout
 
 
 def _post_ops(step: Step) -> tuple[Value | None, float | None]:
@@ -85,20 +122,22 @@ def fused(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
 BACKEND.fused = fused
 
 
-@rule(Conv2dOp)
+@rule(Conv2dOp, checks_types=True)
 def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
+    require_multipliable(step)
     problem = _problem(op, step.inputs[0], step.inputs[1], step.outputs[0])
     (residual, slope), images = _post_ops(step), _images(step.outputs[0])
-    primitive = problem.forward("bias" in op.roles, residual is not None, slope)
-    layouts = {0: images, 1: _filter_layout(problem, primitive, Arg.WEIGHTS)}
-    result = kernel(primitive, input_layouts=layouts, output_layouts={0: images})
+    settings = "bias" in op.roles, residual is not None, slope
+    result, blocked = _kernel(problem, lambda each: each.forward(*settings), Arg.WEIGHTS)
+    layouts = {0: images, 1: blocked}
+    result.input_layouts, result.output_layouts = layouts, {0: images}
     if residual is None:
         return result
     position = step.inputs.index(residual)
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         # The primitive adds to what its output holds, which at best is the residual's own memory.
-        convolve = primitive.bind([*inputs[: len(op.roles)], *outputs], scratch)
+        convolve = result.bind(inputs[: len(op.roles)], outputs, scratch)
         if address(inputs[position]) == address(outputs[0]):
             return convolve
         return chain([Host().copier(outputs[0], inputs[position]), convolve])
@@ -108,37 +147,35 @@ def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
     return dataclasses.replace(result, bind=bind, overwrites={0: donors}, movers={})
 
 
-@rule(Conv2dGradientOfDataOp, ConvTransposeOp)
+@rule(Conv2dGradientOfDataOp, ConvTransposeOp, checks_types=True)
 def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+    require_multipliable(step)
     (grad, weight, *bias), out = step.inputs, step.outputs[0]
     problem = _problem(op, out, weight, grad)
-    primitive, images = problem.backward_data(), _images(out)
-    layouts = {0: images, 1: _filter_layout(problem, primitive, Arg.WEIGHTS)}
-    result = kernel(primitive, input_layouts=layouts, output_layouts={0: images})
+    result, blocked = _kernel(problem, Convolution.backward_data, Arg.WEIGHTS)
+    result.input_layouts, result.output_layouts = {0: _images(out), 1: blocked}, {0: _images(out)}
     if not bias:
         return result
-    channels = out.shape[1]
-    rows = dense((out.size // channels, channels))
-    add = binary(Algorithm.BINARY_ADD, rows, dense((1, channels)))
+    channels, dtype = out.shape[1], out.dtype.name
+    rows = dense((out.size // channels, channels), None, dtype)
+    add = binary(Algorithm.BINARY_ADD, rows, dense((1, channels), None, dtype))
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        convolve = primitive.bind([*inputs[:2], *outputs], scratch)
+        convolve = result.bind(inputs[:2], outputs, scratch)
         return chain([convolve, add.bind([outputs[0], inputs[2], outputs[0]], scratch)])
 
-    scratch_bytes = max(primitive.scratch_bytes, add.scratch_bytes)
+    scratch_bytes = max(result.scratch_bytes, add.scratch_bytes)
     return dataclasses.replace(result, bind=bind, scratch_bytes=scratch_bytes, movers={})
 
 
-@rule(Conv2dGradientOfFilterOp)
+@rule(Conv2dGradientOfFilterOp, checks_types=True)
 def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) -> Kernel:
+    require_multipliable(step)
     x, grad = step.inputs
     problem = _problem(op, x, step.outputs[0], grad)
-    primitive, images = problem.backward_filter(), _images(x)
-    return kernel(
-        primitive,
-        input_layouts={0: images, 1: images},
-        output_layouts={0: _filter_layout(problem, primitive, Arg.DIFF_WEIGHTS)},
-    )
+    result, blocked = _kernel(problem, Convolution.backward_filter, Arg.DIFF_WEIGHTS)
+    result.input_layouts, result.output_layouts = {0: _images(x), 1: _images(x)}, {0: blocked}
+    return result
 
 
 def _described_like(value: Value, other: Value) -> Desc:
@@ -149,10 +186,13 @@ def _described_like(value: Value, other: Value) -> Desc:
     if shape == value.shape:
         return described(value)
     # A grouped filter: axis 0 is two axes to oneDNN.
-    return dense(shape, [new for axis in value.order for new in ((axis + 1,) if axis else (0, 1))])
+    order = [new for axis in value.order for new in ((axis + 1,) if axis else (0, 1))]
+    return dense(shape, order, value.dtype.name)
 
 
-@rule(ReorderOp)
+@rule(ReorderOp, checks_types=True)
 def copy(op: ReorderOp, step: Step, options: Options) -> Kernel:
     source, result = step.inputs[0], step.outputs[0]
+    is_filter = any(isinstance(value.layout, Opaque) for value in (source, result))
+    require_usable(source, halves=is_filter)
     return kernel(reorder(_described_like(source, result), _described_like(result, source)))

@@ -2,7 +2,13 @@
 
 from cpu_links.onednn.matmul import matmul
 from cpu_links.onednn.memory import Desc, dense
-from hetu_bn.backends.onednn.common import described, kernel, require_fast, rule
+from hetu_bn.backends.onednn.common import (
+    described,
+    kernel,
+    require_fast,
+    require_multipliable,
+    rule,
+)
 from hetu_bn.ir import Kernel, Layout, Options, Order, Step, Value, plain
 from hetu_bn.ops.matmul import BatchMatMulOp
 
@@ -17,17 +23,20 @@ def _operand(value: Value, transposed: bool, rank: int) -> Desc:
     *batch, rows, columns = (1,) * (rank - len(value.shape)) + value.shape
     by_column = (_usable_order(value) != plain(value.shape)) != transposed
     order = [*range(rank - 2), *((rank - 1, rank - 2) if by_column else (rank - 2, rank - 1))]
-    return dense([*batch, *((columns, rows) if transposed else (rows, columns))], order)
+    return dense(
+        [*batch, *((columns, rows) if transposed else (rows, columns))], order, value.dtype.name
+    )
 
 
-@rule(BatchMatMulOp)
+@rule(BatchMatMulOp, checks_types=True)
 def product(op: BatchMatMulOp, step: Step, options: Options) -> Kernel:
+    require_multipliable(step)
     (a, b, *bias), out = step.inputs, step.outputs[0]
     rank = len(out.shape)
     layouts: dict[int, Layout] = {0: _usable_order(a), 1: _usable_order(b)}
     bias_desc = None
     if bias:
-        bias_desc = dense((1,) * (rank - len(bias[0].shape)) + bias[0].shape)
+        bias_desc = dense((1,) * (rank - len(bias[0].shape)) + bias[0].shape, None, out.dtype.name)
         layouts[2] = plain(bias[0].shape)
     left, right = _operand(a, op.trans_A, rank), _operand(b, op.trans_B, rank)
     primitive = matmul(left, right, bias_desc, described(out))

@@ -1,0 +1,132 @@
+"""`autocast`: types, values against PyTorch's, and the kernels that run."""
+
+import numpy as np
+import pytest
+from support import error, run, slots
+
+import hetu_bn as ht
+from hetu_bn.dtypes import bfloat16
+from hetu_bn.ops.autocast import autocast
+
+RNG = np.random.default_rng(0)
+ULP = 2.0**-7  # of bfloat16, relative to the start of a binade
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def products(executor):
+    return [s for s in executor.plan().steps if s.op_type.startswith(("Conv", "MatMul"))]
+
+
+@pytest.fixture(params=[False, True], ids=["float32 kernels", "bfloat16 kernels"])
+def native(request, monkeypatch):
+    """Whether oneDNN is to multiply in bfloat16, which it can emulate on any AVX-512."""
+    from cpu_links.onednn import library, memory
+
+    if request.param and library.load().dnnl_get_effective_cpu_isa() & 0x27 != 0x27:
+        pytest.skip("needs AVX-512")
+    monkeypatch.setattr(memory, "has_bfloat16", lambda: request.param)
+    return request.param
+
+
+def test_types_inside_and_outside():
+    x, labels = ht.placeholder_op("x"), ht.placeholder_op("labels", dtype=np.int64)
+    w, wide = ht.init.ones((3, 3)), ht.init.ones((3, 3), dtype=np.float64)
+    with autocast("bfloat16"):
+        y = x @ w
+        assert y.dtype == ht.relu_op(y).dtype == bfloat16()
+        assert ht.softmaxcrossentropy_sparse_op(y, labels).dtype == np.float32
+        assert ht.softmax_op(y).dtype == ht.reduce_sum_op(y, None).dtype == np.float32
+        assert (x @ wide).dtype == np.float64
+        assert (labels @ labels).dtype == np.int64
+        with autocast("float32"):
+            assert (y @ w).dtype == np.float32
+        assert ht.gradients(y, [w])[0].dtype == np.float32
+    assert (x @ w).dtype == np.float32
+    with pytest.raises(ht.GraphError, match="bfloat16"), autocast("int8"):
+        pass
+
+
+def test_it_leaves_gradients_and_plans_of_other_nodes_alone():
+    (x, w), feeds = slots(normal(4, 5), normal(5, 3))
+    y = x @ w
+    expected, _ = run([y, *ht.gradients(y, [w])], feeds)
+    with autocast():
+        got, _ = run([y, *ht.gradients(y, [w])], feeds)
+    assert all(map(np.array_equal, got, expected))
+
+
+LAYERS = {
+    "conv": ((2, 16, 9, 9), (32, 16, 3, 3), 32, {"padding": 1}),
+    "depthwise": ((2, 16, 9, 9), (16, 1, 3, 3), 16, {"padding": 1, "groups": 16, "stride": 2}),
+    "conv_transpose": ((2, 16, 5, 5), (16, 32, 2, 2), 32, {"stride": 2}),
+    "linear": ((5, 24), (24, 7), 7, {}),
+}
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_layer_rounds_as_pytorchs_does(kind, native):
+    torch = pytest.importorskip("torch")
+    *shapes, channels, options = LAYERS[kind]
+    arrays = [*map(normal, *zip(*shapes, strict=True)), normal(channels)]
+    ours, theirs = {
+        "conv_transpose": (ht.conv_transpose_op, torch.conv_transpose2d),
+        "linear": (ht.linear_op, lambda x, w, b: torch.addmm(b, x, w)),
+    }.get(kind, (ht.conv_op, torch.conv2d))
+    tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
+    with torch.autocast("cpu", torch.bfloat16):
+        result = theirs(*tensors, **options)
+    dy = normal(*result.shape)
+    expected = [result, *torch.autograd.grad(result, tensors, torch.tensor(dy).bfloat16())]
+
+    (*nodes, grad), feeds = slots(*arrays, dy)
+    with autocast():
+        y = ours(*nodes, **options)
+    got, executor = run([y, *ht.gradients(y, nodes, grad)], feeds)
+    for value, exact in zip(got, expected, strict=True):
+        assert error(value, exact.detach().float()) <= ULP
+    # Unrounded operands would change about half of the results. A transposed convolution in
+    # bfloat16 rounds once more, before its bias.
+    rounded = [array.astype(bfloat16()).astype(np.float32) for array in arrays]
+    exact = theirs(*map(torch.tensor, rounded), **options).numpy().astype(bfloat16())
+    assert (got[0] == exact).mean() > (0.6 if native and kind == "conv_transpose" else 0.99)
+    steps = products(executor)
+    assert len(steps) == 3 and all(step.backend != "numpy" for step in steps)
+    assert {step.inputs[0].dtype for step in steps} == {bfloat16() if native else np.dtype("f4")}
+
+
+def network(x):
+    y = ht.conv_op(x, ht.init.he_normal((16, 16, 3, 3), "w1"), padding=1)
+    y = ht.relu_op(ht.layers.BatchNorm(16)(y))
+    y = ht.relu_op(ht.conv_op(y, ht.init.he_normal((16, 16, 1, 1), "w2")))
+    y = ht.reduce_mean_op(ht.max_pool_op(y, 2), [2, 3])
+    return ht.matmul_op(y, ht.init.he_normal((16, 4), "w3"))
+
+
+def test_training_keeps_float32_state_and_follows_float32(native):
+    (x, labels), feeds = slots(normal(8, 16, 6, 6), np.arange(8) % 4)
+    losses = {}
+    for dtype in ("float32", "bfloat16"):
+        with autocast(dtype):
+            loss = ht.reduce_mean_op(ht.softmaxcrossentropy_sparse_op(network(x), labels), None)
+        executor = ht.Executor([loss, ht.optim.SGDOptimizer(0.02).minimize(loss)], seed=0)
+        losses[dtype] = [float(executor.run(feed_dict=feeds)[0]) for _ in range(5)]
+    assert 0 < error(*losses.values()) < 2 * ULP and losses[dtype][-1] < losses[dtype][0]
+    assert {array.dtype.name for array in executor.state_dict().values()} == {"float32"}
+    heavy = [s for s in executor.plan().steps if s.op_type.startswith(("Conv", "Mat", "MaxPool"))]
+    assert heavy and all(step.backend != "numpy" for step in heavy)
+    (norm,) = [step for step in executor.plan().steps if step.op_type == "BatchNormOp"]
+    assert ("CastOp" in [part.op_type for part in norm.parts]) != native
+
+
+def test_inference_casts_each_weight_once(native):
+    (x,), feeds = slots(normal(2, 16, 6, 6))
+    with autocast():
+        y = network(x)
+    (first,), executor = run([y], feeds, seed=0)
+    names = {v.node.name for s in executor.plan().steps for v in s.inputs if v.home == "variable"}
+    assert names.isdisjoint(["w1", "w2", "w3"])
+    executor.load_dict({"w3": 2 * executor.state_dict()["w3"]}, strict=False)
+    assert np.array_equal(executor.run(feed_dict=feeds)[0].asnumpy(), 2 * first)
