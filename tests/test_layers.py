@@ -17,7 +17,8 @@ def test_conv2d(bias):
     layer = layers.Conv2d(3, 5, (3, 2), (2, 1), (0, 1), bias=bias, activation="relu", name="c")
     executor = ht.Executor([layer(x)])
     assert list(executor.state_dict()) == ["c_weight", "c_bias"][: 1 + bias]
-    executor.load_dict({"c_bias": np.arange(5)}, strict=False)
+    if bias:
+        executor.load_dict({"c_bias": np.arange(5)}, strict=False)
     padded = np.pad(X, [(0, 0), (0, 0), (0, 0), (1, 1)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 2), (2, 3))[:, :, ::2]
     exact = np.einsum("nchwij,ocij->nohw", windows, executor.state_dict()["c_weight"])
@@ -31,7 +32,8 @@ def test_linear_shares_its_variables_between_calls(bias):
     layer = layers.Linear(8, 8, init.GenHeNormal(), bias, ht.tanh_op)
     executor = ht.Executor([layer(layer(x))])
     assert list(executor.state_dict()) == ["linear_weight", "linear_bias"][: 1 + bias]
-    executor.load_dict({"linear_bias": np.ones(8)}, strict=False)
+    if bias:
+        executor.load_dict({"linear_bias": np.ones(8)}, strict=False)
     w = executor.state_dict()["linear_weight"]
     exact = np.tanh(np.tanh(X[0, 0] @ w + bias) @ w + bias)
     assert error(executor.run(feed_dict=feeds)[0], exact) < 1e-5

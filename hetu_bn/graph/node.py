@@ -9,7 +9,7 @@ import itertools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 from hetu_bn.dtypes import DType, promote
 from hetu_bn.errors import GraphError, GraphTypeError, ShapeError
@@ -19,14 +19,31 @@ from hetu_bn.graph.shapes import FREE, Shape
 from hetu_bn.placement import Context, Ctx, as_context, context, get_current_context
 
 _Error = TypeVar("_Error", bound=Exception)
+_T = TypeVar("_T")
 _ids = itertools.count()
 
 # The few ops that operators and autodiff build. `hetu_bn.ops` fills this in, being a layer above.
 builders: dict[str, Callable[..., Op]] = {}
 
 
+class _replaceable(Generic[_T]):
+    """Like `property`, but a user's op may store an attribute of its own under the same name."""
+
+    def __init__(self, getter: Callable[[Any], _T]) -> None:
+        self.getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, node: Op | None, owner: type | None = None) -> _T:
+        return cast(_T, self) if node is None else self.getter(node)
+
+
 class Op:
     """A node: inputs, attributes and a name. It never changes and holds no run-time state.
+
+    Operators, indexing and the methods below build new nodes, with NumPy's meaning:
+
+    >>> x = ht.placeholder_op("x", shape=(None, 3, 4))
+    >>> (x.sum(1) > 0).T.shape
+    (4, None)
 
     Subclass it with `infer_shape`, `gradient` and `compute` to add an op of your own.
     """
@@ -131,6 +148,16 @@ class Op:
             return None
         return tuple(None if size is FREE else size for size in self.static_shapes[0])
 
+    @_replaceable
+    def shape(self) -> tuple[int | None, ...] | None:
+        """The size of each axis, or None where only a feed can tell. None if no rank is known."""
+        return self.static_shape
+
+    @_replaceable
+    def ndim(self) -> int | None:
+        """The number of axes, or None if only a feed can tell."""
+        return len(self.static_shapes[0]) if self.static_shapes else None
+
     def checked_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
         try:
             return self.output_shapes(input_shapes)
@@ -171,6 +198,53 @@ class Op:
         if (truth := self.__dict__.get("truth")) is not None:  # of `==` or `!=`
             return bool(truth)
         raise self.error(GraphTypeError, "a node has no truth value; run it, or use where_op")
+
+    # NumPy's methods.
+
+    def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Op:
+        """The sum over one axis, several, or all. With `keepdims` they stay, with size 1."""
+        return builders["sum"](self, axis, keepdims)
+
+    def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Op:
+        """The mean, with the arguments of `sum`."""
+        return builders["mean"](self, axis, keepdims)
+
+    def max(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Op:
+        """The largest value, with the arguments of `sum`. Ties share the gradient equally."""
+        return builders["max"](self, axis, keepdims)
+
+    def min(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Op:
+        """The smallest value, with the arguments of `sum`. Ties share the gradient equally."""
+        return builders["min"](self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None) -> Op:
+        """The int64 position of the first largest value along an axis, or in the flat array."""
+        return builders["argmax"](self, axis)
+
+    def reshape(self, *shape: int | Sequence[int]) -> Op:
+        """The same values in another shape, given as sizes or as one tuple. One size may be -1."""
+        return builders["reshape"](self, *shape)
+
+    def transpose(self, *axes: int | Sequence[int] | None) -> Op:
+        """The axes in this order, given one by one or as one tuple; by default, reversed."""
+        return builders["transpose"](self, *axes)
+
+    @_replaceable
+    def T(self) -> Op:
+        """The axes reversed."""
+        return builders["transpose"](self)
+
+    def astype(self, dtype: Any) -> Op:
+        """The values converted to a NumPy type, or to "bfloat16"."""
+        return builders["cast"](self, dtype)
+
+    def __getitem__(self, key: Any) -> Op:
+        return builders["[]"](self, key)
+
+    # Python would otherwise iterate by indexing, which never ends on an axis of unknown size.
+    __iter__ = None
+
+    # Operators.
 
     def __add__(self, other: object) -> Op:
         return builders["+"](self, other)

@@ -12,7 +12,17 @@ from hetu_bn.graph.node import Op
 from hetu_bn.onnx import export_windows
 from hetu_bn.onnx.export_elementwise import elementwise
 from hetu_bn.onnx.writer import Writer
-from hetu_bn.ops import arithmetic, basic, losses, matmul, reduction, reshaping, slicing, unary
+from hetu_bn.ops import (
+    activations,
+    arithmetic,
+    basic,
+    losses,
+    matmul,
+    reduction,
+    reshaping,
+    slicing,
+    unary,
+)
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.normalization import NormalizeOp
@@ -43,9 +53,13 @@ def _power(w: Writer, node: Any) -> str:
     return w.emit("Pow", _operand(w, node), w.constant(node.p, node.dtype))
 
 
-def _clamp(w: Writer, node: Any) -> str:
-    limits = (w.constant(limit, node.dtype) for limit in (node.low, node.high))
-    return w.emit("Clip", _operand(w, node), *limits)
+def _clip(w: Writer, node: Op, *limits: float) -> str:
+    return w.emit("Clip", _operand(w, node), *(w.constant(limit, node.dtype) for limit in limits))
+
+
+def _silu(w: Writer, node: Op) -> str:
+    x = _operand(w, node)
+    return w.emit("Mul", x, w.emit("Sigmoid", x))
 
 
 def _fill(w: Writer, node: basic.FillOp) -> str:
@@ -99,27 +113,22 @@ def _batch_norm(w: Writer, node: BatchNormOp) -> str:
     return w.cast(y, wide, node.dtype)
 
 
-def _never_scalar(w: Writer, name: str, rank: int) -> str:
-    """What ONNX reduces to a scalar has shape (1,) here."""
-    return name if rank else w.reshape(name, (1,))
-
-
-def _reduce(w: Writer, node: reduction.ReduceSumOp) -> str:
+def _reduce(w: Writer, node: reduction.Reduction) -> str:
     x, rank = _operand(w, node), w.rank(node.inputs[0])
     axes = node.reduced_axes(rank)
     keep = [node.keepdims] * len(axes) if isinstance(node.keepdims, bool) else node.keepdims
     dropped = [axis for axis, kept in zip(axes, keep, strict=True) if not kept]
     if axes:
-        op_type = "ReduceMean" if node.mean else "ReduceSum"
+        op_type = node.op_type.removesuffix("Op")
         x = w.emit(op_type, x, w.constant(axes), keepdims=int(any(keep)))
     if dropped and any(keep):
         x = w.emit("Squeeze", x, w.constant(dropped))
-    return _never_scalar(w, x, rank - len(dropped))
+    return w.reshape(x, (1,)) if rank - len(dropped) < w.rank(node) else x
 
 
 def _argmax(w: Writer, node: reduction.ArgmaxOp) -> str:
     (x,) = node.inputs
-    index = w.emit("ArgMax", w.names[x], axis=node.dim, keepdims=int(w.rank(x) == 1))
+    index = w.emit("ArgMax", w.names[x], axis=node.dim, keepdims=int(w.rank(x) == w.rank(node)))
     return w.cast(index, _INT64, node.dtype)
 
 
@@ -138,6 +147,11 @@ def _along_axis(w: Writer, node: reshaping.AlongAxisOp) -> str:
     rank = w.rank(node)
     shape = tuple(-1 if axis == node.axis % rank else 1 for axis in range(rank))
     return w.reshape(_operand(w, node), shape)
+
+
+def _slopes(w: Writer, node: activations.SlopesOp) -> str:
+    rank = w.rank(node)
+    return w.reshape(_operand(w, node), (-1, *[1] * rank)[:rank])
 
 
 def _transpose(w: Writer, node: reshaping.TransposeOp) -> str:
@@ -180,8 +194,13 @@ RULES: dict[type[Op], Rule] = {
     basic.FillOp: _fill,
     basic.ConstantOp: lambda w, node: w.constant(node.value, node.dtype),
     unary.LeakyReluOp: lambda w, node: w.emit("LeakyRelu", _operand(w, node), alpha=node.slope),
+    activations.Relu6Op: lambda w, node: _clip(w, node, 0, 6),
+    activations.HardsigmoidOp: lambda w, node: w.emit(
+        "HardSigmoid", _operand(w, node), alpha=1 / 6
+    ),
+    activations.SiluOp: _silu,
     unary.PowerOp: _power,
-    unary.ClampOp: _clamp,
+    unary.ClampOp: lambda w, node: _clip(w, node, node.low, node.high),
     losses.SoftmaxOp: _same_as("Softmax"),
     losses.LogSoftmaxOp: _same_as("LogSoftmax"),
     losses.OneHotOp: _one_hot,
@@ -192,12 +211,16 @@ RULES: dict[type[Op], Rule] = {
     NormalizeOp: _normalize,
     reduction.ReduceSumOp: _reduce,
     reduction.ReduceMeanOp: _reduce,
+    reduction.ReduceMaxOp: _reduce,
+    reduction.ReduceMinOp: _reduce,
     reduction.BroadcastToOp: _broadcast,
     reduction.ArgmaxOp: _argmax,
     reshaping.ReshapeOp: lambda w, node: w.reshape(_operand(w, node), node.to),
     ReshapeBySizesOp: _reshape_by_sizes,
     reshaping.AlongAxisOp: _along_axis,
+    activations.SlopesOp: _slopes,
     reshaping.TransposeOp: _transpose,
+    reshaping.MoveAxisOp: _transpose,
     slicing.SliceOp: _slice,
     slicing.PadOp: _pad,
     slicing.ConcatenateOp: lambda w, node: w.emit("Concat", *w.operands(node), axis=node.axis),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hetu_bn.dtypes import as_dtype, promote
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import as_nodes
-from hetu_bn.kernels.ir import Expr, arithmetic_type, select
+from hetu_bn.kernels.ir import Expr, arithmetic_type, maximum, minimum, select
 from hetu_bn.ops.arguments import bad_argument, number
 from hetu_bn.ops.basic import zeroslike_op
 from hetu_bn.ops.elementwise import row
@@ -32,12 +32,32 @@ def _divide_derivative(g: Op, y: Op, a: Op, b: Op) -> list[Op]:
     return [scaled, -(scaled * y)]
 
 
+def _choice_derivative(g: Op, a_loses: Op, b_loses: Op, tie: Op) -> list[Op]:
+    """Each side of a tie gets half, as in PyTorch."""
+    share, zeros = where_op(tie, g * 0.5, g), zeroslike_op(g)
+    return [where_op(a_loses, zeros, share), where_op(b_loses, zeros, share)]
+
+
 AddOp = row("AddOp", lambda a, b: a + b, lambda g, y, a, b: [g, g], "Add", result_type=promote)
 MinusOp = row("MinusOp", lambda a, b: a - b, lambda g, y, a, b: [g, -g], "Sub", result_type=promote)
 MulOp = row(
     "MulOp", lambda a, b: a * b, lambda g, y, a, b: [g * b, g * a], "Mul", result_type=promote
 )
 DivOp = row("DivOp", lambda a, b: a / b, _divide_derivative, "Div")
+MaximumOp = row(
+    "MaximumOp",
+    maximum,
+    lambda g, y, a, b: _choice_derivative(g, a < b, b < a, a == b),
+    "Max",
+    result_type=promote,
+)
+MinimumOp = row(
+    "MinimumOp",
+    minimum,
+    lambda g, y, a, b: _choice_derivative(g, a > b, b > a, a == b),
+    "Min",
+    result_type=promote,
+)
 WhereOp = row(
     "WhereOp", _where, _where_derivative, result_type=lambda t: promote(t[1:]), converts=False
 )
@@ -50,22 +70,27 @@ DivConstOp = row(
 
 
 def add_op(node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
+    """A + B, under NumPy's broadcasting."""
     return AddOp(node_A, node_B, ctx=ctx)
 
 
 def minus_op(node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
+    """A - B, under NumPy's broadcasting."""
     return MinusOp(node_A, node_B, ctx=ctx)
 
 
 def mul_op(node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
+    """A * B for each element, under NumPy's broadcasting."""
     return MulOp(node_A, node_B, ctx=ctx)
 
 
 def div_op(node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
+    """A / B, under NumPy's broadcasting. Integers give float32."""
     return DivOp(node_A, node_B, ctx=ctx)
 
 
 def sum_op(node_list: Sequence[Op], ctx: Ctx = None) -> Op:
+    """The sum of several nodes, element by element, under NumPy's broadcasting."""
     nodes = as_nodes(node_list, "node_list")
     if not nodes:
         raise bad_argument("node_list", "a list of one node or more", node_list)
@@ -76,26 +101,30 @@ def sum_op(node_list: Sequence[Op], ctx: Ctx = None) -> Op:
 
 
 def where_op(cond: Op, node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
+    """A where `cond` is true or not 0, and B elsewhere. The three nodes broadcast together."""
     return WhereOp(cond, node_A, node_B, ctx=ctx)
 
 
 def addbyconst_op(node: Op, const_val: float, ctx: Ctx = None) -> Op:
+    """`node + const_val`, for a number."""
     return ScaleShiftOp(node, scale=1.0, shift=number("const_val", const_val), ctx=ctx)
 
 
 def mul_byconst_op(node_A: Op, const_val: float, ctx: Ctx = None) -> Op:
+    """`node_A * const_val`, for a number."""
     return ScaleShiftOp(node_A, scale=number("const_val", const_val), shift=0.0, ctx=ctx)
 
 
 def minus_byconst_op(node: Op, const_val: float, ctx: Ctx = None) -> Op:
-    """const_val - node."""
+    """`const_val - node`, for a number. Note which side the node is on."""
     return ScaleShiftOp(node, scale=-1.0, shift=number("const_val", const_val), ctx=ctx)
 
 
 def div_const_op(const_val: float, node_A: Op, ctx: Ctx = None) -> Op:
-    """const_val / node_A."""
+    """`const_val / node_A`, for a number."""
     return DivConstOp(node_A, numerator=number("const_val", const_val), ctx=ctx)
 
 
 def opposite_op(node: Op, ctx: Ctx = None) -> Op:
+    """`-node`."""
     return ScaleShiftOp(node, scale=-1.0, shift=0.0, ctx=ctx)

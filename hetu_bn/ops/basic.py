@@ -125,16 +125,20 @@ class ModeSwitchOp(SameShapeOp):
 
 
 def stop_gradient_op(node: Op, ctx: Ctx = None) -> Op:
+    """The same value, through which no gradient flows: PyTorch's `detach`."""
     return StopGradientOp(node, ctx=ctx)
 
 
 def cast_op(node: Op, dtype: Any, ctx: Ctx = None) -> Op:
+    """The values converted to a NumPy type, or to "bfloat16". Floats become integers towards 0."""
     return CastOp(node, to=as_dtype(dtype), ctx=ctx)
 
 
 def oneslike_op(node: Op, ctx: Ctx = None) -> Op:
+    """Ones in the shape and type of the node, whose values are not used."""
     return FillOp(node, value=1.0, ctx=ctx)
 
 
 def zeroslike_op(node: Op, ctx: Ctx = None) -> Op:
+    """Zeros in the shape and type of the node, whose values are not used."""
     return FillOp(node, value=0.0, ctx=ctx)

@@ -42,14 +42,14 @@ class CollectiveOp(Builtin):
 
 
 class AllReduceOp(CollectiveOp, SameShapeOp):
-    mean: bool
+    averages: bool
 
     def output_dtypes(self) -> tuple[DType, ...]:
         dtype = self.inputs[0].dtype
-        return (floating(dtype) if self.mean else dtype,)
+        return (floating(dtype) if self.averages else dtype,)
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [AllReduceOp(output_grad, mean=self.mean)]
+        return [AllReduceOp(output_grad, averages=self.averages)]
 
     def evaluate(self, out: Array, x: Array) -> None:
         out[...] = x  # one rank
@@ -61,7 +61,7 @@ class AllReduceOp(CollectiveOp, SameShapeOp):
             total = out.astype(np.float32 if out.dtype in HALVES else np.int32)
         total[...] = x
         peers.sum(total)
-        if self.mean:
+        if self.averages:
             total /= peers.size
         if total is not out:
             out[...] = total
@@ -71,7 +71,7 @@ def all_reduce_op(node: Op, mean: bool = False, ctx: Ctx = None) -> Op:
     """The node's sum, or mean, over all ranks. Outside a data-parallel run, the node's value."""
     if isinstance(node, Op) and node.dtypes and node.dtype.kind == "b":
         raise bad_argument("node", "of a float or integer type", node.dtype, wrong_type=True)
-    return AllReduceOp(node, mean=bool(mean), ctx=ctx)
+    return AllReduceOp(node, averages=bool(mean), ctx=ctx)
 
 
 def _parts(bucket: Any, tensors: Sequence[Any]) -> Iterator[tuple[Any, Any]]:

@@ -1,6 +1,7 @@
 """Softmax and the cross-entropies."""
 
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -14,12 +15,12 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.kernels import losses
 from hetu_bn.kernels.ir import Expr, arithmetic_type
-from hetu_bn.ops.arguments import integer
+from hetu_bn.ops.arguments import bad_argument, integer
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import zeroslike_op
 from hetu_bn.ops.described import DescribedOp, Domain
 from hetu_bn.ops.reduction import reduce_sum_op
-from hetu_bn.ops.reshaping import AppendAxisOp
+from hetu_bn.ops.reshaping import AppendAxisOp, move_axis
 from hetu_bn.ops.unary import exp_op, sigmoid_op
 from hetu_bn.placement import Ctx
 
@@ -171,30 +172,57 @@ class BinaryCrossEntropyWithLogitsOp(DescribedOp):
         return [losses.binary_cross_entropy(logits, targets)]
 
 
-def softmax_op(node: Op, ctx: Ctx = None) -> Op:
-    return SoftmaxOp(node, ctx=ctx)
+def _along(kind: type[_OverClasses], node: Op, axis: int, ctx: Ctx) -> Op:
+    """The kernels work on the last axis. Moving another one there is a view, and costs nothing."""
+    if isinstance(ctx, numbers.Integral):
+        raise bad_argument("ctx", f"a device (for the axis, write axis={ctx})", ctx, True)
+    axis = integer("axis", axis)
+    return move_axis(kind(move_axis(node, axis, -1, ctx), ctx=ctx), -1, axis, ctx)
 
 
-def log_softmax_op(node: Op, ctx: Ctx = None) -> Op:
-    return LogSoftmaxOp(node, ctx=ctx)
+def softmax_op(node: Op, ctx: Ctx = None, *, axis: int = -1) -> Op:
+    """exp(x), scaled to sum to 1 along `axis`. Large inputs do not overflow.
+
+    >>> ht.Executor([ht.softmax_op(ht.Variable("x", [[0, 1000]]), axis=1)]).run()[0].asnumpy()
+    array([[0., 1.]], dtype=float32)
+    """
+    return _along(SoftmaxOp, node, axis, ctx)
+
+
+def log_softmax_op(node: Op, ctx: Ctx = None, *, axis: int = -1) -> Op:
+    """The logarithm of `softmax_op`, which stays accurate where that rounds to 0 or 1."""
+    return _along(LogSoftmaxOp, node, axis, ctx)
 
 
 def one_hot_op(node: Op, num_classes: int, ctx: Ctx = None) -> Op:
+    """Class indices as float32 rows of `num_classes` zeros with a single 1, on a new last axis.
+
+    The indices may be floats. One that is no class raises `LabelError` when it is run.
+    """
     return OneHotOp(node, num_classes=integer("num_classes", num_classes, 1), ctx=ctx)
 
 
 def softmaxcrossentropy_op(node_A: Op, node_B: Op, use_cudnn: bool = True, ctx: Ctx = None) -> Op:
-    """One loss per sample. `use_cudnn` is there for Hetu scripts: the planner picks the kernel."""
+    """The cross-entropy of logits A and probabilities B, both (..., classes): one loss per sample.
+
+    `use_cudnn` is there for Hetu's scripts, and changes nothing.
+    """
     return SoftmaxCrossEntropyOp(node_A, node_B, ctx=ctx)
 
 
 def softmaxcrossentropy_sparse_op(
     node_A: Op, node_B: Op, ignored_index: int = -1, ctx: Ctx = None
 ) -> Op:
+    """The cross-entropy of logits A (..., classes) and class indices B (...): one loss per sample.
+
+    The indices may be floats. A sample whose index is `ignored_index` has the loss 0, and any
+    other index that is no class raises `LabelError` when it is run.
+    """
     ignored = integer("ignored_index", ignored_index)
     labels = SparseLabelsOp(node_B, node_A, ignored_index=ignored, ctx=ctx)
     return SoftmaxCrossEntropyOp(node_A, labels, ctx=ctx)
 
 
 def binarycrossentropywithlogits_op(inputs: Op, targets: Op, ctx: Ctx = None) -> Op:
+    """The cross-entropy of `sigmoid(inputs)` and `targets` of the same shape, for each element."""
     return BinaryCrossEntropyWithLogitsOp(inputs, targets, ctx=ctx)

@@ -1,16 +1,17 @@
-"""Sums and means, and the broadcasts that are their gradients."""
+"""Sums, means and extremes, and the broadcasts that are their gradients."""
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
-from hetu_bn.dtypes import FLOAT32, FLOATS, Array, DType, floating
+from hetu_bn.dtypes import FLOAT32, FLOATS, Array, DType, floating, widened
 from hetu_bn.errors import ShapeError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, axis_index, axis_indices, require_broadcasts_to
-from hetu_bn.kernels.ir import Expr, parameter, reduce, total
+from hetu_bn.kernels.ir import Expr, arithmetic_type, parameter, reduce, total
 from hetu_bn.ops.arguments import bad_argument, integer, integers
 from hetu_bn.ops.described import DescribedOp, Domain, per_channel
 from hetu_bn.ops.reshaping import AlongAxisOp, ReshapeOp
@@ -20,7 +21,6 @@ from hetu_bn.placement import Ctx
 class _OverAxes(DescribedOp):
     axes: tuple[int, ...] | None
     keepdims: bool | tuple[bool, ...]
-    mean: bool
     scalar_shape: Shape = ()  # of a result that has no axis left
 
     def reduced_axes(self, rank: int) -> tuple[int, ...]:
@@ -33,13 +33,8 @@ class _OverAxes(DescribedOp):
         return math.prod(shape[axis] for axis in self.reduced_axes(len(shape)))
 
 
-class ReduceSumOp(_OverAxes):
+class Reduction(_OverAxes):
     reduces = True
-    mean = False
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        dtype = self.inputs[0].dtype
-        return (floating(dtype) if self.mean or dtype in FLOATS else np.dtype(np.int64),)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         (shape,) = input_shapes
@@ -51,35 +46,76 @@ class ReduceSumOp(_OverAxes):
         sizes = enumerate(self.kept_shape(shape))
         return tuple(size for axis, size in sizes if axis not in dropped) or self.scalar_shape
 
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [SpreadOp(output_grad, self.inputs[0], mean=self.mean, **self.attributes)]
+    def spread(self, value: Op, averages: bool = False) -> Op:
+        """A value of the result's shape, repeated to the input's."""
+        return SpreadOp(value, self.inputs[0], averages=averages, mean=averages, **self.attributes)
 
     def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
         (shape,) = inputs
         return Domain(shape, self.reduced_axes(len(shape)), inputs, [self.kept_shape(shape)])
 
+
+class ReduceSumOp(Reduction):
+    averages = mean = False
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        dtype = self.inputs[0].dtype
+        return (floating(dtype) if self.averages or dtype in FLOATS else np.dtype(np.int64),)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [self.spread(output_grad, self.averages)]
+
     def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
         (x,) = inputs
         if "float" not in dtype:
             return [reduce("add", x.astype(dtype))]
-        return [total(x) / parameter(size) if self.mean else total(x)]
+        return [total(x) / parameter(size) if self.averages else total(x)]
 
 
 class ReduceMeanOp(ReduceSumOp):
-    mean = True
+    averages = mean = True
+
+
+class _Extreme(Reduction):
+    kind: ClassVar[str]
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        if self.count(input_shapes[0]) < 1:
+            raise ShapeError(f"an empty axis has no {self.kind}imum, got shape {input_shapes[0]}")
+        return super().infer_shape(input_shapes)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        hits = (self.inputs[0] == self.spread(self)).astype(widened(self.dtype))
+        return [hits * self.spread(output_grad / ReduceSumOp(hits, **self.attributes))]
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return [reduce(self.kind, inputs[0].astype(arithmetic_type(dtype)))]
+
+
+class ReduceMaxOp(_Extreme):
+    kind = "max"
+
+
+class ReduceMinOp(_Extreme):
+    kind = "min"
 
 
 class SpreadOp(_OverAxes):
     """A reduction's gradient: the first input, repeated to the shape of the second."""
 
     shape_inputs = (1,)
+    averages: bool
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         return input_shapes[1]
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        kind = ReduceMeanOp if self.mean else ReduceSumOp
-        settings = {name: value for name, value in self.attributes.items() if name != "mean"}
+        kind = ReduceMeanOp if self.averages else ReduceSumOp
+        settings = {
+            name: value
+            for name, value in self.attributes.items()
+            if name not in ("averages", "mean")
+        }
         return [kind(output_grad, **settings), None]
 
     def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
@@ -88,7 +124,7 @@ class SpreadOp(_OverAxes):
 
     def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
         (x,) = inputs
-        return [x.real / x.real.number(size) if self.mean else x]
+        return [x.real / x.real.number(size) if self.averages else x]
 
 
 class BroadcastToOp(DescribedOp):
@@ -155,7 +191,8 @@ KeepDims = bool | Sequence[bool]
 _HETU_SCALAR = (1,)  # Hetu has no arrays of rank 0
 
 
-def _reduce(kind: type[ReduceSumOp], node: Op, axes: Axes, keepdims: KeepDims, ctx: Ctx) -> Op:
+def hetu_reduction(kind: type[Reduction], node: Op, axes: Axes, keepdims: KeepDims, ctx: Ctx) -> Op:
+    """With Hetu's arguments, and its shape (1,) for a result that has no axis left."""
     flags = tuple(map(bool, keepdims)) if isinstance(keepdims, Sequence) else bool(keepdims)
     indices = None if axes is None else integers("axes", axes)
     if indices is not None and isinstance(flags, tuple) and len(flags) != len(indices):
@@ -164,21 +201,34 @@ def _reduce(kind: type[ReduceSumOp], node: Op, axes: Axes, keepdims: KeepDims, c
 
 
 def reduce_sum_op(node: Op, axes: Axes, keepdims: KeepDims = False, ctx: Ctx = None) -> Op:
-    return _reduce(ReduceSumOp, node, axes, keepdims, ctx)
+    """The sum over some axes. A result with no axis left has shape (1,), unlike `node.sum()`.
+
+    Args:
+        axes: One axis, a list of them, or None for all.
+        keepdims: Whether the summed axes stay, with size 1: one bool, or one for each axis.
+
+    >>> ht.reduce_sum_op(ht.placeholder_op("x", shape=(2, 3, 4)), [0, 2], [True, False]).shape
+    (1, 3)
+    """
+    return hetu_reduction(ReduceSumOp, node, axes, keepdims, ctx)
 
 
 def reduce_mean_op(node: Op, axes: Axes, keepdims: KeepDims = False, ctx: Ctx = None) -> Op:
-    return _reduce(ReduceMeanOp, node, axes, keepdims, ctx)
+    """The mean over some axes, with the arguments of `reduce_sum_op`."""
+    return hetu_reduction(ReduceMeanOp, node, axes, keepdims, ctx)
 
 
 def broadcastto_op(node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
+    """A repeated to the shape of B, by NumPy's broadcasting. B's values are not used."""
     return BroadcastToOp(node_A, node_B, ctx=ctx)
 
 
 def conv2d_broadcastto_op(node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
+    """A, which has one value per channel, repeated to the shape (N, C, H, W) of B."""
     return BroadcastToOp(AlongAxisOp(node_A, node_B, axis=1, ctx=ctx), node_B, ctx=ctx)
 
 
 def argmax_op(node: Op, dim: int = 0, ctx: Ctx = None) -> Op:
+    """The position of the first largest value along `dim`, as float32. See also `node.argmax`."""
     axis = integer("dim", dim)
     return ArgmaxOp(node, dim=axis, index_type=FLOAT32, scalar_shape=_HETU_SCALAR, ctx=ctx)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hetu_bn.errors import ShapeError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape, axis_indices
+from hetu_bn.graph.shapes import Shape, axis_index, axis_indices
 from hetu_bn.ops.arguments import bad_argument, integers
 from hetu_bn.placement import Ctx
 
@@ -83,7 +83,34 @@ class TransposeOp(Builtin):
         return [transpose_op(output_grad, [perm.index(axis) for axis in range(len(perm))])]
 
 
+class MoveAxisOp(TransposeOp):
+    """NumPy's `moveaxis`: a transpose that can be defined before the rank is known."""
+
+    source: int
+    destination: int
+
+    def permutation(self, rank: int) -> tuple[int, ...]:
+        order = list(range(rank))
+        moved = order.pop(axis_index(self.source, rank))
+        order.insert(axis_index(self.destination, rank), moved)
+        return tuple(order)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [move_axis(output_grad, self.destination, self.source)]
+
+
+def move_axis(node: Op, source: int, destination: int, ctx: Ctx = None) -> Op:
+    if source == destination == -1:
+        return node
+    return MoveAxisOp(node, source=source, destination=destination, ctx=ctx)
+
+
 def array_reshape_op(node: Op, output_shape: Sequence[int], ctx: Ctx = None) -> Op:
+    """The same values in another shape, in which one size may be -1 for "the rest".
+
+    >>> ht.array_reshape_op(ht.placeholder_op("x", shape=(2, 3, 4)), (-1, 4)).shape
+    (6, 4)
+    """
     shape = integers("output_shape", output_shape, low=-1)
     if shape.count(-1) > 1:
         raise bad_argument("output_shape", "a shape with at most one -1", output_shape)
@@ -91,4 +118,5 @@ def array_reshape_op(node: Op, output_shape: Sequence[int], ctx: Ctx = None) -> 
 
 
 def transpose_op(node_A: Op, perm: Sequence[int] | None = None, ctx: Ctx = None) -> Op:
+    """The axes in the order `perm`; by default, reversed."""
     return TransposeOp(node_A, perm=None if perm is None else integers("perm", perm), ctx=ctx)

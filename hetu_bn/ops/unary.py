@@ -77,6 +77,10 @@ SqrtOp = row("SqrtOp", ir.sqrt, lambda g, y, x: g * (0.5 / y), "Sqrt")
 PowerOp = row("PowerOp", _power, lambda g, y, x, p: g * (power_op(x, p - 1) * p) if p else None)
 PowOp = row("PowOp", ir.power, _pow_derivative, "Pow")
 SignOp = row("SignOp", lambda x: select(x > 0, 1, select(x < 0, -1, abs(x))), None, "Sign")
+FloorOp = row("FloorOp", ir.floor, None, "Floor")
+ErfOp = row("ErfOp", ir.erf, lambda g, y, x: g * (exp_op(-x * x) * (2 / math.sqrt(math.pi))), "Erf")
+SinOp: type[ElementwiseOp] = row("SinOp", ir.sin, lambda g, y, x: g * CosOp(x), "Sin")
+CosOp: type[ElementwiseOp] = row("CosOp", ir.cos, lambda g, y, x: -g * SinOp(x), "Cos")
 AbsOp = row("AbsOp", abs, lambda g, y, x: g * SignOp(x), "Abs")
 WithinOp = row("WithinOp", lambda x, low, high: (x >= x.number(low)) & (x <= x.number(high)))
 ClampOp = row(
@@ -85,53 +89,64 @@ ClampOp = row(
 
 
 def relu_op(node: Op, ctx: Ctx = None) -> Op:
+    """max(x, 0). The slope at 0 is 0, and NaN stays NaN."""
     return ReluOp(node, slope=0.0, ctx=ctx)
 
 
 def leaky_relu_op(node: Op, alpha: float, ctx: Ctx = None) -> Op:
+    """x where it is positive, and `alpha * x` elsewhere."""
     return LeakyReluOp(node, slope=number("alpha", alpha), ctx=ctx)
 
 
 def sigmoid_op(node: Op, ctx: Ctx = None) -> Op:
+    """1 / (1 + exp(-x)), which lies between 0 and 1."""
     return SigmoidOp(node, ctx=ctx)
 
 
 def tanh_op(node: Op, ctx: Ctx = None) -> Op:
+    """The hyperbolic tangent, which lies between -1 and 1."""
     return TanhOp(node, ctx=ctx)
 
 
 def gelu_op(node: Op, ctx: Ctx = None) -> Op:
+    """x times the standard normal distribution function of x: the exact GELU, with erf."""
     return GeluOp(node, ctx=ctx)
 
 
 def exp_op(node: Op, ctx: Ctx = None) -> Op:
+    """e to the power of each element."""
     return ExpOp(node, ctx=ctx)
 
 
 def log_op(input: Op, eps: float = 1e-7, ctx: Ctx = None) -> Op:
-    """log(max(input, eps))."""
+    """The natural logarithm of max(input, eps). `eps=0` gives the plain logarithm."""
     return LogOp(clamp_op(input, min=number("eps", eps, low=0), ctx=ctx), ctx=ctx)
 
 
 def sqrt_op(node: Op, ctx: Ctx = None) -> Op:
+    """The square root of each element."""
     return SqrtOp(node, ctx=ctx)
 
 
 def rsqrt_op(node: Op, ctx: Ctx = None) -> Op:
+    """1 / sqrt(x)."""
     return PowerOp(node, p=-0.5, ctx=ctx)
 
 
 def power_op(node: Op, p: float, ctx: Ctx = None) -> Op:
+    """Each element to the power of the number `p`, as `node ** p` gives."""
     return PowerOp(node, p=number("p", p), ctx=ctx)
 
 
 def abs_op(node: Op, ctx: Ctx = None) -> Op:
+    """The absolute value. The slope at 0 is 0."""
     return AbsOp(node, ctx=ctx)
 
 
 def clamp_op(
     node_A: Op, *, min: float | None = None, max: float | None = None, ctx: Ctx = None
 ) -> Op:
+    """Limits each element to the numbers `min` and `max`. The slope at a limit itself is 1."""
     low = -math.inf if min is None else number("min", min)
     high = math.inf if max is None else number("max", max, low=low)
     return ClampOp(node_A, low=low, high=high, ctx=ctx)

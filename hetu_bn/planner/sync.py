@@ -68,7 +68,7 @@ def _forward(op: BatchNormOp, step: Step) -> list[Step]:
 def _backward(op: BatchNormPass, step: Step) -> list[Step]:
     given, (dx, *rest) = op.by_role(step.inputs), step.outputs
     unused_dx, joint = _fresh([dx, rest[-1]])
-    reduce = AllReduceOp(op, name=op.name, mean=False, subject="batch norm gradient sums")
+    reduce = AllReduceOp(op, name=op.name, averages=False, subject="batch norm gradient sums")
     return [
         _part(step, op, given, [unused_dx, *rest]),
         _part(step, reduce, {"sums": rest[-1]}, [joint]),

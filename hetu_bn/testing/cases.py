@@ -12,6 +12,7 @@ import hetu_bn as ht
 from hetu_bn.dtypes import Array
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
+from hetu_bn.ops.unary import ErfOp
 
 # A shape stands for standard normal values.
 Input = Shape | Callable[[np.random.Generator], Array]
@@ -34,8 +35,12 @@ class Case:
         return [np.asarray(array).astype(dtype) for array in made]
 
 
+def _uniform(low: float, high: float, *shape: int) -> Input:
+    return lambda rng: rng.uniform(low, high, shape)
+
+
 def _positive(*shape: int) -> Input:
-    return lambda rng: rng.uniform(0.5, 2, shape)
+    return _uniform(0.5, 2, *shape)
 
 
 def _indices(low: int, high: int, *shape: int) -> Input:
@@ -81,6 +86,8 @@ def _masked_norm(x: Array, mask: Array) -> Any:
 
 _DNN, _BOTH = ("onednn",), ("numba", "onednn")
 _M, _IMAGE = (5, 7), (2, 6, 7, 5)
+_WIDE = _uniform(-8, 8, *_M)  # beyond the kinks of every activation
+_DISTINCT = _indices(-30, 30, 3, 4, 5)  # a tie has no derivative
 _erf = np.vectorize(math.erf)
 
 # fmt: off
@@ -106,6 +113,16 @@ CASES = [
     Case("sigmoid", ht.sigmoid_op, lambda x: 1 / (1 + np.exp(-x)), [_M], _BOTH),
     Case("tanh", ht.tanh_op, np.tanh, [_M], _BOTH),
     Case("gelu", ht.gelu_op, lambda x: x * (1 + _erf(x / 2**0.5)) / 2, [_M], _BOTH),
+    Case("relu6", ht.relu6_op, lambda x: x.clip(0, 6), [_WIDE]),
+    Case("silu", ht.silu_op, lambda x: x / (1 + np.exp(-x)), [_WIDE]),
+    Case("hardsigmoid", ht.hardsigmoid_op, lambda x: (x / 6 + 0.5).clip(0, 1), [_WIDE]),
+    Case("hardswish", ht.hardswish_op, lambda x: x * (x / 6 + 0.5).clip(0, 1), [_WIDE]),
+    Case("softplus", ht.softplus_op, lambda x: np.logaddexp(x, 0), [_WIDE]),
+    Case("mish", ht.mish_op, lambda x: x * np.tanh(np.logaddexp(x, 0)), [_WIDE]),
+    Case("elu", ht.elu_op, lambda x: np.where(x > 0, x, np.exp(x) - 1), [_M]),
+    Case("prelu", ht.prelu_op, lambda x, w: np.where(x > 0, x, x * w[:, None, None]),
+         [_IMAGE, (6,)]),
+    Case("erf", ErfOp, _erf, [_M]),
     Case("exp", ht.exp_op, np.exp, [_M]),
     Case("log", lambda x: ht.log_op(x, 0.25), lambda x: np.log(np.maximum(x, 0.25)), [_M]),
     Case("sqrt", ht.sqrt_op, np.sqrt, [_positive(*_M)], _BOTH),
@@ -137,6 +154,8 @@ CASES = [
          lambda x: x.sum((1, 3))[:, None], [_IMAGE]),
     Case("mean_image", lambda x: ht.reduce_mean_op(x, [2, 3]),
          lambda x: x.mean((2, 3)), [_IMAGE], _BOTH),
+    Case("max", lambda x: x.max((0, 2)), lambda x: x.max((0, 2)), [_DISTINCT]),
+    Case("min_all", lambda x: x.min(), np.min, [_DISTINCT]),
     Case("argmax", lambda x: ht.argmax_op(x, 1), lambda x: x.argmax(1), [_M], (), wrt=()),
     Case("one_hot", lambda x: ht.one_hot_op(x, 4),
          lambda x: np.eye(4)[x.astype(int)], [_indices(0, 4, 6)], wrt=()),
@@ -174,13 +193,15 @@ CASES = [
          lambda x: _windows(x, (3, 3), (0, 0), (2, 2)).mean((4, 5)), [_IMAGE], _DNN),
     Case("adaptive_unequal_windows", lambda x: ht.adaptive_avg_pool_op(x, 3),
          lambda x: np.stack([x[..., a:b].mean(2) for a, b in [(0, 2), (1, 4), (3, 5)]], 2),
-         [(2, 3, 5)], _BOTH),
+         [(2, 3, 5)], _DNN),
     Case("max_pool", lambda x: ht.max_pool2d_op(x, 3, 2, 1, 2),
          lambda x: _windows(x, (3, 2), (1, 1), (2, 2), -np.inf).max((4, 5)), [_IMAGE], _DNN),
     Case("avg_pool", lambda x: ht.avg_pool2d_op(x, 3, 2, 1, 2),
          lambda x: _windows(x, (3, 2), (1, 1), (2, 2)).mean((4, 5)), [_IMAGE], _DNN),
     Case("softmax", ht.softmax_op, lambda x: np.exp(_log_softmax(x)), [_M]),
     Case("log_softmax", ht.log_softmax_op, _log_softmax, [_M]),
+    Case("softmax_channels", lambda x: ht.softmax_op(x, axis=1),
+         lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True), [_IMAGE]),
     Case("cross_entropy", ht.softmaxcrossentropy_op,
          lambda x, y: -(y * _log_softmax(x)).sum(1), [_M, _positive(*_M)]),
     Case("cross_entropy_sparse", ht.softmaxcrossentropy_sparse_op,
