@@ -71,6 +71,7 @@ from hetu_bn.ops.batch_norm.nodes import (
 )
 from hetu_bn.ops.convolution import conv2d_add_bias_op, conv2d_op, conv_op, conv_transpose_op
 from hetu_bn.ops.dropout import dropout_op
+from hetu_bn.ops.indexing import embedding_lookup_op, gather_op
 from hetu_bn.ops.losses import (
     binarycrossentropywithlogits_op,
     log_softmax_op,
@@ -100,6 +101,7 @@ from hetu_bn.ops.reduction import (
     reduce_sum_op,
 )
 from hetu_bn.ops.reshaping import array_reshape_op, transpose_op
+from hetu_bn.ops.resize import interpolate_op
 from hetu_bn.ops.slicing import concat_op, concatenate_op, pad_op, slice_op
 from hetu_bn.ops.unary import (
     abs_op,
@@ -198,8 +200,10 @@ __all__ = [
     "div_op",
     "dropout_op",
     "elu_op",
+    "embedding_lookup_op",
     "empty",
     "exp_op",
+    "gather_op",
     "gelu_op",
     "get_current_context",
     "gpu",
@@ -207,6 +211,7 @@ __all__ = [
     "hardsigmoid_op",
     "hardswish_op",
     "instance_normalization2d_op",
+    "interpolate_op",
     "is_gpu_ctx",
     "layer_normalization_op",
     "leaky_relu_op",

@@ -239,7 +239,7 @@ class Op:
         return builders["cast"](self, dtype)
 
     def __getitem__(self, key: Any) -> Op:
-        return builders["[]"](self, key)
+        return builders["index"](self, key)
 
     # Python would otherwise iterate by indexing, which never ends on an axis of unknown size.
     __iter__ = None

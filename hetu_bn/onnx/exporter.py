@@ -155,7 +155,8 @@ def _write(w: Writer, node: Op, op: Op) -> None:
     # and runtimes have few kernels for bfloat16.
     has_numbers = any(isinstance(value, float) for value in op.attributes.values())
     if is_bfloat16(op.dtype) or (op.dtype in HALVES and has_numbers):
-        op = op.variant(dtypes=(FLOAT32, *op.dtypes[1:]))
+        op = op.variant()
+        vars(op)["dtypes"] = (FLOAT32, *op.dtypes[1:])
     w.stem, w.shapes[op] = node.name, w.shapes[node]
     try:
         name = w.cast(rule_for(op)(w, op), op.dtype, node.dtype)

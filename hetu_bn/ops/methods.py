@@ -6,6 +6,7 @@ from typing import Any
 from hetu_bn.graph.node import Op, builders
 from hetu_bn.ops import reduction
 from hetu_bn.ops.arguments import bad_argument, flag, integer, integers
+from hetu_bn.ops.indexing import index
 from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
 
 
@@ -36,6 +37,7 @@ def _transpose(node: Op, *axes: Any) -> Op:
 
 
 builders.update(
+    index=index,
     sum=functools.partial(_reduce, reduction.ReduceSumOp),
     mean=functools.partial(_reduce, reduction.ReduceMeanOp),
     max=functools.partial(_reduce, reduction.ReduceMaxOp),
