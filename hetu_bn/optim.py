@@ -17,6 +17,7 @@ from hetu_bn.ops.optimizer import LearningRateOp, OptimizerOp, UpdateOp
 from hetu_bn.placement import Context, context
 
 __all__ = [
+    "AMSGradOptimizer",
     "AdaGradOptimizer",
     "AdamOptimizer",
     "AdamWOptimizer",
@@ -169,6 +170,20 @@ class AdamOptimizer(Optimizer):
         betas = _decay("beta1", beta1), _decay("beta2", beta2)
         rule = UpdateRule(kind, _amount("l2reg", l2reg), *betas, _amount("epsilon", epsilon))
         super().__init__(learning_rate, rule)
+
+
+class AMSGradOptimizer(AdamOptimizer):
+    """`AdamOptimizer` with `amsgrad=True`, under Hetu's name and with its defaults."""
+
+    def __init__(
+        self,
+        learning_rate: float | Scheduler = 0.01,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-7,
+        l2reg: float = 0,
+    ) -> None:
+        super().__init__(learning_rate, beta1, beta2, epsilon, l2reg, amsgrad=True)
 
 
 class AdamWOptimizer(Optimizer):

@@ -56,7 +56,7 @@ RULES = {
     nesterov: lambda rate: optim.MomentumOptimizer(rate, 0.8, True, 0.05),
     adagrad: lambda rate: optim.AdaGradOptimizer(rate, 0.3, 0.01, 0.05),
     adam: lambda rate: optim.AdamOptimizer(rate, 0.7, 0.6, 0.01, 0.05),
-    amsgrad: lambda rate: optim.AdamOptimizer(rate, 0.7, 0.6, 0.01, 0.05, True),
+    amsgrad: lambda rate: optim.AMSGradOptimizer(rate, 0.7, 0.6, 0.01, 0.05),
     adamw: lambda rate: optim.AdamWOptimizer(rate, 0.7, 0.6, 0.01, 0.2),
 }
 
