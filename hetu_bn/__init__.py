@@ -53,6 +53,7 @@ from hetu_bn.ops.arithmetic import (
     sum_op,
     where_op,
 )
+from hetu_bn.ops.autocast import autocast
 from hetu_bn.ops.basic import cast_op, oneslike_op, stop_gradient_op, zeroslike_op
 from hetu_bn.ops.batch_norm.functions import (
     batch_normalization_gradient_of_bias_op,
@@ -173,6 +174,7 @@ __all__ = [
     "argmax_op",
     "array",
     "array_reshape_op",
+    "autocast",
     "avg_pool2d_op",
     "avg_pool_op",
     "batch_matmul_op",

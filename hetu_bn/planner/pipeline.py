@@ -16,6 +16,7 @@ from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.select import select
 from hetu_bn.planner.simplify import simplify
 from hetu_bn.planner.sync import split_batch_norms
+from hetu_bn.planner.widen import widen
 
 
 def make_plan(
@@ -31,6 +32,8 @@ def make_plan(
     if options.optimize:
         simplify(plan)
         fold_batch_norms(plan)
+    widen(plan)
+    if options.optimize:
         fuse(plan)
     if options.ranks > 1:
         announce(plan)

@@ -19,6 +19,7 @@ from hetu_bn.planner.rewrite import Rewriter, writes_of
 
 
 def widen(plan: Plan) -> None:
+    """Rewrites each step that would fall to NumPy in half precision, and not in float32."""
     steps = [step for step in plan.steps if _gains(step, plan.options)]
     if not steps:
         return

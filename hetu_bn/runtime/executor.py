@@ -248,7 +248,7 @@ class Executor:
         return next(iter(counts.values()), None)
 
     def state_dict(self) -> dict[str, Array]:
-        """Returns NumPy copies of the parameters, running statistics and optimizer slots, by name."""
+        """Returns NumPy copies of the weights, running statistics and optimizer slots, by name."""
         with self._store.lock:
             return self._store.read(self._visible_variables())
 

@@ -5,8 +5,8 @@ import pytest
 from support import error, run, slots
 
 import hetu_bn as ht
+from hetu_bn import autocast
 from hetu_bn.dtypes import bfloat16
-from hetu_bn.ops.autocast import autocast
 
 RNG = np.random.default_rng(0)
 ULP = 2.0**-7  # of bfloat16, relative to the start of a binade
