@@ -71,7 +71,9 @@ from hetu_bn.ops.batch_norm.nodes import (
     BatchNormOp,
 )
 from hetu_bn.ops.convolution import conv2d_add_bias_op, conv2d_op, conv_op, conv_transpose_op
+from hetu_bn.ops.cross_entropy import cross_entropy_op
 from hetu_bn.ops.dropout import dropout_op
+from hetu_bn.ops.group_norm import group_normalization_op
 from hetu_bn.ops.indexing import embedding_lookup_op, gather_op
 from hetu_bn.ops.losses import (
     binarycrossentropywithlogits_op,
@@ -197,6 +199,7 @@ __all__ = [
     "conv_op",
     "conv_transpose_op",
     "cpu",
+    "cross_entropy_op",
     "dataloader_op",
     "div_const_op",
     "div_op",
@@ -210,6 +213,7 @@ __all__ = [
     "get_current_context",
     "gpu",
     "gradients",
+    "group_normalization_op",
     "hardsigmoid_op",
     "hardswish_op",
     "instance_normalization2d_op",

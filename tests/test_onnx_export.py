@@ -44,7 +44,7 @@ def test_every_op_is_exported_or_refused(case, path):
     inputs, feeds = slots(*case.arrays(np.float32))
     node = case.build(*inputs)
     _, executor = run([node], feeds)
-    if "crossentropy" in node.op_type.lower() or "_saved_" in case.name:
+    if node.op_type.startswith(("SoftmaxCross", "BinaryCross")) or "_saved_" in case.name:
         with pytest.raises(ht.OnnxError, match=f"{node.op_type}|save_var"):
             ht.onnx.export(executor, inputs, [node], path)
     else:

@@ -1,7 +1,7 @@
 """Each of our ops in ONNX's. A rule emits nodes and returns the name of its result."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,9 @@ from hetu_bn.ops import (
     unary,
 )
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.composed import ComposedGradientOp, ComposedOp
 from hetu_bn.ops.elementwise import ElementwiseOp
+from hetu_bn.ops.group_norm import GroupNormOp
 from hetu_bn.ops.normalization import NormalizeOp
 from hetu_bn.ops.sized import ReshapeBySizesOp
 
@@ -176,13 +178,46 @@ def _one_hot(w: Writer, node: losses.OneHotOp) -> str:
     return w.emit("OneHot", indices, w.constant(node.num_classes), w.constant([0, 1], FLOAT32))
 
 
-def _normalize(w: Writer, node: NormalizeOp) -> str:
-    """In float64, where the squares of any float32 fit."""
-    x, axes = w.value(node.inputs[0], FLOAT64), w.constant(node.axes)
+def _sparse_labels(w: Writer, node: losses.SparseLabelsOp) -> str:
+    labels = w.emit("Unsqueeze", w.value(node.inputs[0], _INT64), w.constant([-1]))
+    count = w.emit("Squeeze", w.shape_of(node.inputs[1], start=-1), w.constant([0]))
+    hits = w.emit("Equal", labels, w.emit("Range", w.constant(0), count, w.constant(1)))
+    counted = w.emit("Not", w.emit("Equal", labels, w.constant(node.ignored_index)))
+    return w.cast(w.emit("And", hits, counted), np.dtype(bool), node.dtype)
+
+
+def _cross_entropy(w: Writer, node: losses.SoftmaxCrossEntropyOp) -> str:
+    """A class whose label is 0 adds nothing, whatever its logit."""
+    (logits, labels), zero = w.operands(node), w.constant(0, node.dtype)
+    terms = w.emit("Mul", labels, w.emit("Neg", w.emit("LogSoftmax", logits)))
+    terms = w.emit("Where", w.emit("Equal", labels, zero), zero, terms)
+    return w.emit("ReduceSum", terms, w.constant([-1]), keepdims=int(w.rank(node.inputs[0]) == 1))
+
+
+def _standardized(w: Writer, x: str, over: Sequence[int], eps: float) -> str:
+    """Of float64 values, since the squares of any float32 fit in those."""
+    axes = w.constant(over)
     centered = w.emit("Sub", x, w.emit("ReduceMean", x, axes))
     variance = w.emit("ReduceMean", w.emit("Mul", centered, centered), axes)
-    deviation = w.emit("Sqrt", w.emit("Add", variance, w.constant(node.eps, FLOAT64)))
-    return w.cast(w.emit("Div", centered, deviation), FLOAT64, node.dtype)
+    deviation = w.emit("Sqrt", w.emit("Add", variance, w.constant(eps, FLOAT64)))
+    return w.emit("Div", centered, deviation)
+
+
+def _normalize(w: Writer, node: NormalizeOp) -> str:
+    y = _standardized(w, w.value(node.inputs[0], FLOAT64), node.axes, node.eps)
+    return w.cast(y, FLOAT64, node.dtype)
+
+
+def _group_norm(w: Writer, node: GroupNormOp) -> str:
+    x, given = node.inputs[0], node.by_role(node.inputs)
+    grouped = w.emit("Reshape", w.value(x, FLOAT64), w.constant([0, node.groups, -1]))
+    y = w.emit("Reshape", _standardized(w, grouped, [2], node.eps), w.shape_of(x))
+    y = w.cast(y, FLOAT64, node.dtype)
+    for role, op_type in ("scale", "Mul"), ("bias", "Add"):
+        if role in given:
+            vector = w.value(given[role], node.dtype)
+            y = w.emit(op_type, y, w.reshape(vector, (-1, *[1] * (w.rank(x) - 2))))
+    return y
 
 
 # By exact class: a subclass may mean something else.
@@ -209,6 +244,7 @@ RULES: dict[type[Op], Rule] = {
     **export_windows.RULES,
     BatchNormOp: _batch_norm,
     NormalizeOp: _normalize,
+    GroupNormOp: _group_norm,
     reduction.ReduceSumOp: _reduce,
     reduction.ReduceMeanOp: _reduce,
     reduction.ReduceMaxOp: _reduce,
@@ -225,16 +261,25 @@ RULES: dict[type[Op], Rule] = {
     slicing.PadOp: _pad,
     slicing.ConcatenateOp: lambda w, node: w.emit("Concat", *w.operands(node), axis=node.axis),
 }
+# For these only as `cross_entropy_op` uses them.
+_PARTS: dict[type[Op], Rule] = {
+    losses.SparseLabelsOp: _sparse_labels,
+    losses.SoftmaxCrossEntropyOp: _cross_entropy,
+}
 
 
 def rule_for(node: Op) -> Rule:
-    return RULES.get(type(node), elementwise)
+    return RULES.get(type(node)) or _PARTS.get(type(node), elementwise)
 
 
 def unsupported(node: Op) -> str | None:
     """What to call the node in an error, if ONNX cannot express it."""
+    if isinstance(node, BatchNormOp) and node.trains_in_runs(False):
+        return "BatchNormOp with virtual_batch_size and training=True"
     if isinstance(node, BatchNormOp) and "mask" in node.roles:
         return "BatchNormOp with a mask and training=True"
+    if isinstance(node, ComposedOp) and not isinstance(node, ComposedGradientOp):
+        return None
     if isinstance(node, basic.SelectOp) and isinstance(node.inputs[0], BatchNormOp):
         return "a batch norm's save_mean or save_var"
     return None if type(node) in RULES or isinstance(node, ElementwiseOp) else node.op_type

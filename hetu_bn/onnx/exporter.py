@@ -24,6 +24,7 @@ from hetu_bn.onnx.writer import UnsupportedType, Writer, element_type
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.ops.basic import IdentityOp, ModeSwitchOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.composed import ComposedOp
 from hetu_bn.ops.dropout import DropoutOp
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.store import Store
@@ -64,7 +65,7 @@ def _inference_graph(inputs: Sequence[Op], outputs: Sequence[Op]) -> dict[Op, Op
         if node in given or node not in needed:
             continue
         graph[node] = node
-        if isinstance(node, BatchNormOp):
+        if isinstance(node, BatchNormOp) and not node.trains_in_runs(False):
             graph[node] = node.resolve((), (), training=False)
             needed.update([node.running_mean, node.running_var])
         elif isinstance(node, DropoutOp | ModeSwitchOp):
@@ -151,6 +152,9 @@ def _weights(
 def _write(w: Writer, node: Op, op: Op) -> None:
     """Emits `op`, which stands for `node`."""
     assert isinstance(op, Builtin)
+    if isinstance(op, ComposedOp):
+        _write_parts(w, node, op)
+        return
     # We compute halves in float32. float16 would round an op's own numbers, or overflow on them,
     # and runtimes have few kernels for bfloat16.
     has_numbers = any(isinstance(value, float) for value in op.attributes.values())
@@ -163,6 +167,16 @@ def _write(w: Writer, node: Op, op: Op) -> None:
     except UnsupportedType as error:
         raise node.error(OnnxError, str(error)) from None
     w.names[node], w.types[name] = name, element_type(node.dtype)
+
+
+def _write_parts(w: Writer, node: Op, op: ComposedOp) -> None:
+    with op.deriving():
+        result = op.resolve([w.shapes[source] for source in op.inputs], w.shapes[node], False)
+    for part in topo_sort([result], w.names.__contains__):
+        if part not in w.names:
+            w.shapes[part] = part.checked_shapes([w.shapes[source] for source in part.inputs])[0]
+            _write(w, part, part)
+    w.names[node] = w.names[result]
 
 
 def _model(

@@ -108,6 +108,16 @@ class ThirdOutputOp(SelectOp):
     output_index = 2
 
 
+class BundleOp(Builtin):
+    """Its inputs as its outputs, with no kernel: what an op with several outputs can resolve to."""
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return tuple(node.dtype for node in self.inputs)
+
+    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        return tuple(input_shapes)
+
+
 class ModeSwitchOp(SameShapeOp):
     """The first input in training and the second in inference; `training` overrides the run."""
 

@@ -16,7 +16,7 @@ from hetu_bn.ops.reduction import broadcastto_op
 from hetu_bn.ops.unary import PowOp, power_op
 
 
-def _as_node(value: Any, beside: Op, exact: bool = False) -> Op:
+def as_node(value: Any, beside: Op, exact: bool = False) -> Op:
     """A constant takes the node's float type. If `exact`, it keeps its own beside integers."""
     if isinstance(value, Op):
         return value
@@ -41,25 +41,25 @@ def _operator(
             return number_on_right(left, float(right))
         if number_on_left and isinstance(left, numbers.Real):
             return number_on_left(right, float(left))
-        return on_nodes(_as_node(left, right), _as_node(right, left))
+        return on_nodes(as_node(left, right), as_node(right, left))
 
     return build
 
 
 def _relation(kind: Callable[[Op, Op], Op]) -> Callable[[Any, Any], Op]:
-    return lambda a, b: kind(_as_node(a, b, exact=True), _as_node(b, a, exact=True))
+    return lambda a, b: kind(as_node(a, b, exact=True), as_node(b, a, exact=True))
 
 
 def _divide_by_number(node: Op, number: float) -> Op:
     if number and not 2.0**-126 < abs(number) < 2.0**126:  # no float32 is its inverse
-        return arithmetic.div_op(node, _as_node(number, node))
+        return arithmetic.div_op(node, as_node(number, node))
     return node * (1 / number if number else math.copysign(math.inf, number))
 
 
 def _seed(output: Op, given: Any) -> Op:
     if given is None:
         return basic.oneslike_op(output)
-    return broadcastto_op(_as_node(given, output), output)
+    return broadcastto_op(as_node(given, output), output)
 
 
 builders.update(

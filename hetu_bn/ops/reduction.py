@@ -48,7 +48,7 @@ class Reduction(_OverAxes):
 
     def spread(self, value: Op, averages: bool = False) -> Op:
         """A value of the result's shape, repeated to the input's."""
-        return SpreadOp(value, self.inputs[0], averages=averages, mean=averages, **self.attributes)
+        return SpreadOp(value, self.inputs[0], averages=averages, **self.attributes)
 
     def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
         (shape,) = inputs
@@ -56,7 +56,7 @@ class Reduction(_OverAxes):
 
 
 class ReduceSumOp(Reduction):
-    averages = mean = False
+    averages = False
 
     def output_dtypes(self) -> tuple[DType, ...]:
         dtype = self.inputs[0].dtype
@@ -73,7 +73,7 @@ class ReduceSumOp(Reduction):
 
 
 class ReduceMeanOp(ReduceSumOp):
-    averages = mean = True
+    averages = True
 
 
 class _Extreme(Reduction):
@@ -111,12 +111,12 @@ class SpreadOp(_OverAxes):
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         kind = ReduceMeanOp if self.averages else ReduceSumOp
-        settings = {
-            name: value
-            for name, value in self.attributes.items()
-            if name not in ("averages", "mean")
-        }
+        settings = {name: value for name, value in self.attributes.items() if name != "averages"}
         return [kind(output_grad, **settings), None]
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        # Other packages' back ends know the setting as `mean`, which on a user's node is a method.
+        return self if "mean" in self.attributes else self.variant(mean=self.averages)
 
     def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
         (shape,) = outputs

@@ -10,7 +10,7 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import Leaf, VariableOp
 from hetu_bn.ir import Options, Step, Value, plain
-from hetu_bn.ops.basic import CastOp, ConstantOp, SelectOp
+from hetu_bn.ops.basic import BundleOp, CastOp, ConstantOp, SelectOp
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
 from hetu_bn.ops.optimizer import OptimizerOp
 from hetu_bn.ops.reshaping import ReshapeOp
@@ -53,6 +53,8 @@ class _Lowering:
         shapes = self._output_shapes(node, input_shapes)
         if isinstance(node, SelectOp):
             self._select(node, shapes[0], owner)
+        elif isinstance(node, BundleOp):
+            self.values[node] = [self.values[source][0] for source in node.inputs]
         elif isinstance(node, OptimizerOp):
             for update in node.inputs[1:]:
                 self._credit(self.values[update][0], owner)

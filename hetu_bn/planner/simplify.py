@@ -67,7 +67,7 @@ def _spread_constant(step: Step) -> None:
     constant = _constant(step.inputs[0])
     if constant is None:
         return
-    if isinstance(step.op, SpreadOp) and step.op.mean:
+    if isinstance(step.op, SpreadOp) and step.op.averages:
         constant /= max(step.op.count(step.outputs[0].shape), 1)
     with step.op.deriving():
         step.op, step.inputs = FillOp(step.op, value=constant), []

@@ -84,6 +84,17 @@ def _masked_norm(x: Array, mask: Array) -> Any:
     return (x - kept.mean(0)) / np.sqrt(kept.var(0) + 1e-5)
 
 
+def _group_norm(x: Array, groups: int) -> Any:
+    return _standardized(x.reshape(len(x), groups, -1), (2,), 1e-5).reshape(x.shape)
+
+
+def _smoothed_cross_entropy(x: Array, labels: Array) -> Any:
+    """With label smoothing of 0.25, and the index -1 ignored."""
+    logs = _log_softmax(np.moveaxis(x, 1, -1))[labels >= 0]
+    picked = logs[range(len(logs)), labels[labels >= 0].astype(int)]
+    return -(0.75 * picked + 0.25 * logs.mean(1)).mean()
+
+
 _DNN, _BOTH = ("onednn",), ("numba", "onednn")
 _M, _IMAGE = (5, 7), (2, 6, 7, 5)
 _WIDE = _uniform(-8, 8, *_M)  # beyond the kinks of every activation
@@ -207,6 +218,9 @@ CASES = [
     Case("cross_entropy_sparse", ht.softmaxcrossentropy_sparse_op,
          lambda x, y: -_log_softmax(x)[range(5), y.astype(int)] * (y >= 0),
          [_M, _indices(-1, 7, 5)], wrt=(0,)),
+    Case("cross_entropy_of_pixels",
+         lambda x, y: ht.cross_entropy_op(x, y, label_smoothing=0.25, ignore_index=-1),
+         _smoothed_cross_entropy, [_IMAGE, _indices(-1, 6, 2, 7, 5)], wrt=(0,)),
     Case("binary_cross_entropy", ht.binarycrossentropywithlogits_op,
          lambda x, y: np.log1p(np.exp(x)) - x * y, [_M, _positive(*_M)]),
     Case("dropout_keeping_all", lambda x: ht.dropout_op(x, 1), lambda x: x, [_M], _BOTH),
@@ -214,6 +228,9 @@ CASES = [
          lambda x, a, b: _standardized(x, (1,), 0.01) * a + b, [_M, (7,), (7,)], _BOTH),
     Case("instance_norm", ht.instance_normalization2d_op,
          lambda x: _standardized(x, (2, 3), 0.01), [_IMAGE]),
+    Case("group_norm", lambda x, a, b: ht.group_normalization_op(x, 2, a, b),
+         lambda x, a, b: _group_norm(x, 2) * a[:, None, None] + b[:, None, None],
+         [_IMAGE, (6,), (6,)]),
     Case("batch_norm", ht.batch_normalization_op,
          lambda x, a, b: _standardized(x, (0, 2, 3), 1e-5) * a + b,
          [_IMAGE, (1, 6, 1, 1), (6, 1, 1)], _BOTH),

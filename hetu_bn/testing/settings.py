@@ -61,6 +61,9 @@ SETTINGS = [
     Case("batch_norm_folded", _folded,
          lambda x: _leaky((_conv(x, _FILTER, (1, 1), (1, 1)) - _MEAN) / np.sqrt(_VAR + 0.5) * _VAR
                           + _MEAN), [_IMAGE]),
+    Case("batch_norm_ghost", lambda x, a, b: _bn(x, a, b, training=True, virtual_batch_size=2),
+         lambda x, a, b: _normed(x.reshape(3, 2, 4, 5), (1, 3)).reshape(x.shape) * a + b,
+         [(6, 4, 5), (4, 1), (4, 1)]),
     Case("layer_norm_eps", lambda x, a, b: ht.layer_normalization_op(x, a, b, 0.5),
          lambda x, a, b: _normed(x, (2,), 0.5) * a + b, [(3, 5, 7), (7,), (7,)]),
     Case("instance_norm_eps", lambda x: ht.instance_normalization2d_op(x, 0.5),

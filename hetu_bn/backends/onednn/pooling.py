@@ -130,7 +130,7 @@ def adaptive(op: AdaptivePoolingPass, step: Step, options: Options) -> Kernel:
 def _whole_image(op: ReduceMeanOp | SpreadOp, image: Value) -> Pooling:
     rank, spatial = len(image.shape), image.shape[2:]
     over_image = 3 <= rank <= 5 and set(op.reduced_axes(rank)) == set(range(2, rank))
-    require(op.mean and over_image, "it is not a mean over the spatial axes")
+    require(op.averages and over_image, "it is not a mean over the spatial axes")
     require(math.prod(spatial) <= 4096, "a float32 sum this long would drift")
     return _problem(Mode.AVERAGE_WITH_PADDING, image, [Axis(n, n, 1, 1, 0, 0) for n in spatial])
 

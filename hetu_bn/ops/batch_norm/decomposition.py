@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from hetu_bn.dtypes import FLOAT64
 from hetu_bn.graph.autodiff import pull_back_through
 from hetu_bn.graph.node import Op
+from hetu_bn.ops import blocks
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import ModeSwitchOp, cast_op, oneslike_op, zeroslike_op
 from hetu_bn.ops.batch_norm.settings import Settings
 from hetu_bn.ops.collective import all_reduce_op
-from hetu_bn.ops.reduction import SumToOp
+from hetu_bn.ops.reduction import SumToOp, broadcastto_op
 from hetu_bn.ops.reshaping import AlongAxisOp, array_reshape_op
 from hetu_bn.ops.slicing import concatenate_op
 from hetu_bn.ops.unary import clamp_op, rsqrt_op
@@ -38,13 +39,20 @@ def forward(settings: Settings, given: Mapping[str, Op]) -> list[Op | None]:
     batch_mean = total(masked(x)) * share
     deviation = masked(x - batch_mean)
     batch_var = total(deviation * deviation) * share
-    mean = ModeSwitchOp(batch_mean, running_mean, training=settings.training)
-    var = ModeSwitchOp(batch_var, running_var, training=settings.training)
+    if settings.virtual_batch_size:
+        batch_mean, batch_var = blocks.differentiable_statistics(x, settings.blocks)
+        running_mean, running_var = (
+            broadcastto_op(v, batch_mean) for v in (running_mean, running_var)
+        )
+    mean: Op = ModeSwitchOp(batch_mean, running_mean, training=settings.training)
+    var: Op = ModeSwitchOp(batch_var, running_var, training=settings.training)
     y = (x - mean) * rsqrt_op(var + settings.eps)
     if "scale" in given:
         y = y * per_channel("scale")
     if "bias" in given:
         y = y + per_channel("bias")
+    if settings.virtual_batch_size:
+        mean, var = mean.mean(0), var.mean(0)
     return [y, concatenate_op([array_reshape_op(row, (1, -1)) for row in (mean, var, count)])]
 
 

@@ -9,7 +9,7 @@ from hetu_bn.graph.builtin import present
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import is_known
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ops.arguments import bad_argument, number
+from hetu_bn.ops.arguments import bad_argument, integer, number
 from hetu_bn.ops.basic import cast_op
 from hetu_bn.ops.batch_norm import nodes, running
 from hetu_bn.ops.batch_norm.settings import FORMATS, Settings
@@ -66,9 +66,35 @@ def batch_normalization_op(
     inplace: bool = False,
     mask: Op | None = None,
     sync: bool = False,
+    virtual_batch_size: int | None = None,
     name: str | None = None,
 ) -> nodes.BatchNormOp:
-    """Batch norm over every axis but the channels. docs/batch-norm.md explains each argument."""
+    """Normalizes each channel to mean 0 and variance 1, then scales and shifts it.
+
+    A training run uses the batch's statistics, and moves the running ones towards them. An
+    inference run uses the running ones. docs/batch-norm.md has the formulas and the details.
+
+    Args:
+        node_in: Floats of rank 2 to 5.
+        bn_scale, bn_bias: One value for each channel, or None for 1 and 0.
+        momentum: The batch's weight in the running statistics. None averages all batches equally.
+        eps: Added to the variance.
+        data_format: "NCHW" has the channels on axis 1 and "NHWC" on the last, in any rank.
+        training: True or False fixes the mode; None follows the run.
+        running_mean, running_var: Variables to use in place of new ones.
+        unbiased_running_var: Whether the running variance divides by n - 1, or by n.
+        inplace: Saves memory: the backward pass recovers the input from the output.
+        mask: Broadcasts to the input. Elements where it is 0 are left out of the statistics.
+        sync: Takes the statistics over all ranks of a data-parallel job.
+        virtual_batch_size: Ghost batch norm. In training, each run of this many samples has its
+            own statistics, and the running ones move once, by their average. It must divide the
+            batch, and does not go with `mask` or `sync`.
+        name: The node's. The running statistics are `<name>_running_mean` and `_running_var`.
+
+    >>> y = ht.batch_normalization_op(ht.Variable("x", [[1], [3]]), None, None, eps=0)
+    >>> ht.Executor([y]).run(inference=False)[0].asnumpy().ravel()
+    array([-1.,  1.], dtype=float32)
+    """
     x = _node("node_in", node_in)
     if x.dtype not in FLOATS:
         raise bad_argument("node_in", "of a floating-point type", x.dtype, wrong_type=True)
@@ -77,7 +103,11 @@ def batch_normalization_op(
     if training not in (None, True, False):
         raise bad_argument("training", "None, True or False", training)
     mode = None if training is None else bool(training)
-    settings = Settings(data_format.upper(), _eps(eps), mode, bool(sync))
+    if virtual_batch_size is not None:
+        virtual_batch_size = integer("virtual_batch_size", virtual_batch_size, 1)
+        if sync or mask is not None:
+            raise bad_argument("virtual_batch_size", "None with a mask or sync", virtual_batch_size)
+    settings = Settings(data_format.upper(), _eps(eps), mode, bool(sync), virtual_batch_size)
     weight = None if momentum is None else number("momentum", momentum, 0, 1)
     mean, var = _running("running_mean", running_mean), _running("running_var", running_var)
     if mean is not None and mean is var:
@@ -120,7 +150,16 @@ def batch_normalization_gradient_op(
     eps: float,
     ctx: Ctx = None,
 ) -> nodes.BatchNormGradientOp:
-    """One kernel for all three gradients; the three functions below pick one each."""
+    """Batch norm's three gradients in one node. `ht.gradients` builds it for you.
+
+    Pick each one with `batch_normalization_gradient_of_data_op`, `..._of_scale_op` or
+    `..._of_bias_op`.
+
+    Args:
+        out_gradient: The gradient of the output.
+        in_node, bn_scale, eps: As given to `batch_normalization_op`.
+        forward_node: Its result, whose statistics are used.
+    """
     if not isinstance(forward_node, nodes.BatchNormOp):
         raise bad_argument("forward_node", "a BatchNormOp", forward_node, wrong_type=True)
     settings = dataclasses.replace(forward_node.settings, eps=_eps(eps))
@@ -137,12 +176,15 @@ def _fused(bn_gradient: Op) -> Op:
 
 
 def batch_normalization_gradient_of_data_op(bn_gradient: Op, in_arr: Op, ctx: Ctx = None) -> Op:
+    """From a fused gradient node, the gradient of the input `in_arr`."""
     return nodes.BatchNormGradientOfDataOp(_fused(bn_gradient), in_arr, ctx=ctx)
 
 
 def batch_normalization_gradient_of_scale_op(bn_gradient: Op, in_scale: Op, ctx: Ctx = None) -> Op:
+    """From a fused gradient node, the gradient of the scale, in the shape of `in_scale`."""
     return nodes.BatchNormGradientOfScaleOp(_fused(bn_gradient), in_scale, ctx=ctx)
 
 
 def batch_normalization_gradient_of_bias_op(bn_gradient: Op, in_bias: Op, ctx: Ctx = None) -> Op:
+    """From a fused gradient node, the gradient of the bias, in the shape of `in_bias`."""
     return nodes.BatchNormGradientOfBiasOp(_fused(bn_gradient), in_bias, ctx=ctx)

@@ -19,8 +19,9 @@ from hetu_bn.graph.shapes import Shape, require_broadcasts_to
 from hetu_bn.kernels import normalization
 from hetu_bn.kernels.ir import Expr, constant, parameter
 from hetu_bn.kernels.normalization import Statistics
-from hetu_bn.ops.basic import SecondOutputOp, SelectOp, ThirdOutputOp, cast_op
-from hetu_bn.ops.batch_norm import decomposition, reference
+from hetu_bn.ops import blocks
+from hetu_bn.ops.basic import BundleOp, SecondOutputOp, SelectOp, ThirdOutputOp, cast_op
+from hetu_bn.ops.batch_norm import decomposition, ghost, reference
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
 from hetu_bn.ops.batch_norm.settings import ARGUMENT_NAMES, FULL_SIZE_ROLES, Settings
 from hetu_bn.ops.described import DescribedOp, Domain, per_channel
@@ -91,6 +92,10 @@ class BatchNormPass(DescribedOp):
 
     def _trains(self, training: bool) -> bool:
         return training if self.settings.training is None else self.settings.training
+
+    def trains_in_runs(self, training: bool) -> bool:
+        """Whether it is ghost batch norm on the batch's statistics, in a run of this mode."""
+        return bool(self.settings.virtual_batch_size) and self._trains(training)
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         if "mean" not in self.roles:
@@ -163,7 +168,15 @@ class BatchNormOp(BatchNormPass):
 
     def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
         x, channels = self._checked(input_shapes)
+        if self.trains_in_runs(False) and x[0] % (size := self.settings.blocks.samples) != 0:
+            raise ShapeError(f"virtual_batch_size={size} must divide the batch, got shape {x}")
         return x, (3, channels)
+
+    @functools.cached_property
+    def _ghost_moments(self) -> ghost.GhostMomentsOp:
+        """One node for both passes, so that the running statistics move once."""
+        with self.deriving():
+            return ghost.GhostMomentsOp(self.inputs[0], blocks=self.settings.blocks, layer=self)
 
     def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
         dy, dstats = grads
@@ -184,6 +197,11 @@ class BatchNormOp(BatchNormPass):
         if self.layer is not None:
             return self
         trains = self._trains(training)
+        if self.trains_in_runs(training):
+            self._without((), training=True).checked_shapes(input_shapes)
+            moments, given = self._ghost_moments, self.given
+            y = blocks.forward(moments, given["x"], given.get("scale"), given.get("bias"), self.eps)
+            return BundleOp(y, moments.averaged())
         unused = _RUNNING_ROLES if trains else ("mask", *_RUNNING_ROLES[2:])
         return self._without(unused, trains, layer=self)
 
@@ -191,14 +209,18 @@ class BatchNormOp(BatchNormPass):
         layer = self.layer
         if layer is None or not self.settings.training:
             return None
-        variables = [node for role, node in layer.given.items() if role in _RUNNING_ROLES]
+        return layer.running_update(layer.stats)
+
+    def running_update(self, stats: Op) -> Builtin:
+        """The op that blends these statistics into the running ones."""
+        variables = [node for role, node in self.given.items() if role in _RUNNING_ROLES]
         return RunningStatisticsOp(
             *variables,
-            layer.stats,
+            stats,
             writes=tuple(range(len(variables))),
             momentum=self.momentum,
             unbiased=self.unbiased_running_var,
-            layer=layer,
+            layer=self,
         )
 
     def replay(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Op, list[Any]]:
@@ -242,8 +264,18 @@ class BatchNormGradientOp(BatchNormPass):
         x, channels = self._checked(input_shapes)
         return x, (channels,), (channels,), x, (2, channels)
 
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        if not self.trains_in_runs(training):
+            return super().resolve(input_shapes, shape, training)
+        given = self.given
+        forward = given["stats"].inputs[0]
+        assert isinstance(forward, BatchNormOp)
+        moments, eps = forward._ghost_moments, self.settings.eps
+        grads = blocks.backward(moments, given["x"], given["dy"], given.get("scale"), eps)
+        return BundleOp(*map(cast_op, grads, self.dtypes))
+
     def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
-        if self._wants_running(wanted):
+        if self._wants_running(wanted) or self.settings.virtual_batch_size:
             return self._decomposed_pullback(grads, wanted)
         incoming = present(ddx=grads[0], ddscale=grads[1], ddbias=grads[2])
         fused = BatchNormDoubleGradientOp({**self.given, **incoming}, settings=self.settings)

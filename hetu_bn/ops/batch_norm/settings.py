@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hetu_bn.errors import ShapeError
 from hetu_bn.graph.shapes import Shape, is_one
+from hetu_bn.ops.blocks import Blocks
 
 # Channel axis and the rank that the name fixes.
 FORMATS = {
@@ -32,10 +33,17 @@ class Settings:
     eps: float
     training: bool | None  # None follows the run, until the planner resolves it
     sync: bool = False
+    virtual_batch_size: int | None = None
 
     @property
     def axis(self) -> int:
         return FORMATS[self.data_format][0]
+
+    @property
+    def blocks(self) -> Blocks:
+        """Which samples share their statistics in ghost batch norm."""
+        assert self.virtual_batch_size
+        return Blocks(self.axis, self.virtual_batch_size)
 
     def channels(self, x: Shape) -> int:
         if not 2 <= len(x) <= 5:
