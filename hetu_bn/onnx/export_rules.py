@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from hetu_bn.dtypes import FLOAT32, FLOAT64, DType, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.onnx import export_windows
+from hetu_bn.onnx import export_indexing, export_windows
 from hetu_bn.onnx.export_elementwise import elementwise
 from hetu_bn.onnx.writer import Writer
 from hetu_bn.ops import (
@@ -242,6 +242,7 @@ RULES: dict[type[Op], Rule] = {
     matmul.MatMulOp: _matmul,
     matmul.BatchMatMulOp: _matmul,
     **export_windows.RULES,
+    **export_indexing.RULES,
     BatchNormOp: _batch_norm,
     NormalizeOp: _normalize,
     GroupNormOp: _group_norm,

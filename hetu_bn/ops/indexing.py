@@ -30,6 +30,13 @@ class Selection(NamedTuple):
     array_axis: int | None
     shape: Shape  # of the result, with the array's axes where the array stands in the key
     permutation: Shape  # from that shape to the result's
+    dropped: list[int]  # the input's axes that have an integer
+    added: list[int]  # the axes of `shape` that `None` makes
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether the permutation leaves every axis in its place."""
+        return list(self.permutation) == sorted(self.permutation)
 
 
 def _length(part: slice, size: int) -> int:
@@ -58,9 +65,11 @@ class IndexOp(LinearMapOp):
         if used > len(x):
             raise ShapeError(f"too many indices for shape {x}: got {used}")
         slices, shape, array_axis, moved = list[slice](), list[int](), None, range(0)
+        dropped, added = list[int](), list[int]()
         for entry in key:
             axis = len(slices)
             if entry is None:
+                added.append(len(shape))
                 shape.append(1)
             elif entry is ...:
                 slices += [slice(None)] * (len(x) - used)
@@ -72,6 +81,7 @@ class IndexOp(LinearMapOp):
                 if x[axis] < max(entry + 1, -entry):
                     raise ShapeError(f"index {entry} is out of range for axis {axis} of shape {x}")
                 slices.append(slice(entry, entry + 1 or None))
+                dropped.append(axis)
             else:
                 _require_choices(x[axis], input_shapes[1], axis)
                 array_axis, moved = axis, range(len(shape), len(shape) + len(input_shapes[1]))
@@ -81,7 +91,7 @@ class IndexOp(LinearMapOp):
         picks = [i for i, entry in enumerate(key) if isinstance(entry, int | str)]
         first = moved if picks and picks[-1] - picks[0] >= len(picks) else range(0)
         permutation = (*first, *(axis for axis in range(len(shape)) if axis not in first))
-        return Selection(slices, array_axis, tuple(shape), permutation)
+        return Selection(slices, array_axis, tuple(shape), permutation, dropped, added)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         found = self.selection(input_shapes)
@@ -102,8 +112,7 @@ class IndexOp(LinearMapOp):
             x = TakeOp(x, ReshapeOp(positions, to=(-1,)), axis=found.array_axis)
         if not all(isinstance(entry, slice | EllipsisType) for entry in self.key):
             x = ReshapeOp(x, to=found.shape)
-        is_in_order = list(found.permutation) == sorted(found.permutation)
-        return x if is_in_order else TransposeOp(x, perm=found.permutation)
+        return x if found.is_in_order else TransposeOp(x, perm=found.permutation)
 
 
 class EmbeddingLookUpOp(IndexOp):

@@ -111,7 +111,7 @@ class MaxPool2dGatherOp(MaxPoolingPass):
     def evaluate(self, out: Array, x: Array, values: Array) -> None:
         out[...] = 0
         for outputs, pixels, wins in self._winners(x):
-            out[outputs] += np.where(wins, values[pixels], 0)
+            out[outputs] = np.where(wins, values[pixels], out[outputs])
 
 
 def counts(axes: Sequence[Axis], with_padding: bool, like: Any = None) -> Array:

@@ -22,7 +22,7 @@ _RANKS = {"nearest": None, "linear": 3, "bilinear": 4, "trilinear": 5, "bicubic"
 CUBIC_A = -0.75  # the slope of the cubic kernel at distance 1
 
 
-def _cubic(distance: Array) -> Array:
+def _cubic(distance: Array) -> Any:
     near = ((CUBIC_A + 2) * distance - (CUBIC_A + 3)) * distance**2 + 1
     far = CUBIC_A * (distance - 1) * (distance - 2) ** 2
     return np.where(distance <= 1, near, far)

@@ -58,7 +58,7 @@ class PositionsOp(SameShapeOp):
         (low, high), values = self.bounds, index.astype(np.float64)
         valid = (values >= low) & (values <= high) & (values == np.floor(values))
         if not valid.all():
-            raise self.bad_index(float(values[~valid][0]))
+            raise self.bad_index(float(values[~valid].max()))
         out[...] = np.where(values < 0, values + self.size, values)
 
 

@@ -71,6 +71,12 @@ def _conv_transpose(x: Array, w: Array, stride: int) -> Array:
     return _conv(spread, w.swapaxes(0, 1)[..., ::-1, ::-1], padding, (1, 1))
 
 
+def _stretched(old: int, new: int) -> Array:
+    """The matrix (new, old) of linear interpolation that keeps both ends in place."""
+    places = np.linspace(0, old - 1, new)
+    return np.stack([np.interp(places, range(old), unit) for unit in np.eye(old)], 1)
+
+
 def _log_softmax(x: Array) -> Any:
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
@@ -158,6 +164,25 @@ CASES = [
          lambda *xs: np.concatenate(xs, -1), [_M, (5, 2), (5, 3)]),
     Case("pad", lambda x: ht.pad_op(x, [(1, 2), (0, 3)], constant_values=4),
          lambda x: np.pad(x, [(0, 0), (0, 0), (1, 2), (0, 3)], constant_values=4), [_IMAGE]),
+    Case("pad_reflect", lambda x: ht.pad_op(x, [(1, 2), (0, 3)], "REFLECT"),
+         lambda x: np.pad(x, [(0, 0), (0, 0), (1, 2), (0, 3)], "reflect"), [_IMAGE]),
+    Case("pad_edge", lambda x: ht.pad_op(x, [(2, 9)], "EDGE"),
+         lambda x: np.pad(x, [(0, 0), (2, 9)], "edge"), [_M]),
+    Case("index", lambda x: x[:, -2, None, ::-2], lambda x: x[:, -2, None, ::-2], [_IMAGE]),
+    Case("index_by_node", lambda x, i: x[:, i], lambda x, i: x[:, i.astype(int)],
+         [_M, _indices(-7, 7, 4, 5)], wrt=(0,)),
+    Case("embedding", ht.embedding_lookup_op, lambda x, i: x[i.astype(int)],
+         [_M, _indices(0, 4, 2, 3)], wrt=(0,)),
+    Case("gather", lambda x, i: ht.gather_op(x, 1, i),
+         lambda x, i: np.take_along_axis(x, i.astype(int), 1), [_M, _indices(0, 7, 5, 9)],
+         wrt=(0,)),
+    Case("resize_nearest", lambda x: ht.interpolate_op(x, None, (2, 3), "nearest"),
+         lambda x: x.repeat(2, 2).repeat(3, 3), [_IMAGE]),
+    Case("resize_bilinear", lambda x: ht.interpolate_op(x, (9, 3), None, "bilinear", True),
+         lambda x: _stretched(7, 9) @ x @ _stretched(5, 3).T, [_IMAGE]),
+    Case("resize_bicubic", lambda x: ht.interpolate_op(x, scale_factor=(0.5, 1)),
+         lambda x: np.einsum("t,nchtw->nchw", np.array([-3, 19, 19, -3]) / 32,
+                             x[:, :, [[0, 0, 1, 2], [1, 2, 3, 4], [3, 4, 5, 6]]]), [_IMAGE]),
     Case("sum_all", lambda x: ht.reduce_sum_op(x, None), lambda x: x.sum()[None], [_M]),
     Case("sum_channels", lambda x: ht.reduce_sum_op(x, [0, 2, 3]),
          lambda x: x.sum((0, 2, 3)), [_IMAGE]),

@@ -1,0 +1,107 @@
+"""The rules for reading and writing at positions. They are the same for the CPU and a GPU."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hetu_bn.backends.base import Backend
+from hetu_bn.backends.generated import Generator
+from hetu_bn.backends.pooling import gather_at_maxima
+from hetu_bn.devices import Call, open_device
+from hetu_bn.dtypes import FLOAT64, Array
+from hetu_bn.ir import Kernel, Options, Order, Step, Value, plain
+from hetu_bn.kernels import ir
+from hetu_bn.kernels.loops import Operand, Task
+from hetu_bn.kernels.program import Program, Store
+from hetu_bn.kernels.take import Extents, Move
+from hetu_bn.ops.pooling import MaxPool2dGatherOp
+from hetu_bn.ops.take import AtPositionsOp, PositionsOp, PutRowsOp, ScatterAddOp, TakeOp
+
+
+def _extents(table: Value, rows: Value, axis: int, order: Order) -> Extents:
+    at = order.index(axis)
+    outer, inner = (
+        math.prod(rows.shape[a] for a in axes) for axes in (order[:at], order[at + 1 :])
+    )
+    return Extents(outer, table.shape[axis], rows.shape[axis], inner)
+
+
+def _positions_program(op: PositionsOp, dtype: str) -> Program:
+    """Stores the positions, with 0 for a bad index; whether there is one; and the largest."""
+    index, (low, high) = ir.load(0, dtype).wide, map(ir.parameter, op.bounds)
+    valid = (index >= low) & (index <= high) & ir.floor(index).eq(index)
+    position = ir.select(valid, ir.select(index < 0, index + ir.parameter(op.size), index), 0)
+    faults = (~valid).wide, ir.select(valid, -math.inf, index)
+    report = [Store(i, ir.reduce("max", x), ir.Level.CHANNEL) for i, x in enumerate(faults, 2)]
+    return Program([Store(1, position.astype("int64")), *report])
+
+
+@dataclasses.dataclass(frozen=True)
+class TakeRules:
+    """`launch` binds a device's kernel to the table, the rows, the positions and any weights."""
+
+    generator: Generator
+    launch: Callable[[Move, Extents, Sequence[Any], Options], Call]
+
+    def add_to(self, backend: Backend) -> None:
+        """Registers the rules."""
+        backend.rule(PositionsOp)(self._positions)
+        backend.rule(TakeOp, ScatterAddOp)(self._take_or_add)
+        backend.rule(PutRowsOp)(self._put)
+        backend.rule(MaxPool2dGatherOp)(functools.partial(gather_at_maxima, self.generator))
+
+    def _positions(self, op: PositionsOp, step: Step, options: Options) -> Kernel:
+        """A GPU tells of a bad index later, but before the run writes any variable."""
+        (index,), device = step.inputs, open_device(step.device)
+        arrays = Operand(0, (index.dtype.itemsize,)), Operand(1, (8,))
+        task = Task((index.size,), (0,), (0,), [*arrays, Operand(2, (0,)), Operand(2, (0,), 8)])
+        work, layouts = [(_positions_program(op, index.dtype.name), [task])], {0: index.order}
+        kernel = self.generator.kernel(
+            step, work, options, input_layouts=layouts, output_layouts=layouts
+        )
+
+        def judge(reports: Sequence[Array]) -> None:
+            any_bad, worst = reports[0].tolist()
+            if any_bad > 0:
+                raise op.bad_index(worst)
+
+        def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+            report = device.empty((2,), FLOAT64)
+            check = functools.partial(device.check, [report], judge)
+            return self.generator.chain([kernel.bind(inputs, [*outputs, report], scratch), check])
+
+        return dataclasses.replace(kernel, bind=bind, implementation="checked")
+
+    def _take_or_add(self, op: AtPositionsOp, step: Step, options: Options) -> Kernel:
+        """The output lies in memory like the input, whichever way that is."""
+        (x, positions, *weights), (out,), takes = step.inputs, step.outputs, isinstance(op, TakeOp)
+        taps = positions.shape[1] if weights else 0
+        per_element = len(positions.shape) > 1 and not weights
+        move = Move("take" if takes else "add", out.dtype.name, taps, per_element)
+        extents = _extents(*((x, out) if takes else (out, x)), op.axis, x.order)
+
+        def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+            pair = (inputs[0], outputs[0]) if takes else (outputs[0], inputs[0])
+            return self.launch(move, extents, [*pair, *inputs[1:]], options) if out.size else tuple
+
+        layouts = {i: plain(value.shape) for i, value in enumerate(step.inputs)}
+        layouts.update(dict.fromkeys(range(1 + per_element), x.order))
+        return Kernel(bind, "elements" if per_element else "rows", layouts, {0: x.order})
+
+    def _put(self, op: PutRowsOp, step: Step, options: Options) -> Kernel:
+        (rows, _, *targets), (out,) = step.inputs, step.outputs
+        move, extents = Move("put", out.dtype.name), _extents(out, rows, 0, plain(out.shape))
+
+        def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+            calls = []
+            if targets and targets[0].root is not out.root:  # not written in place
+                copy = self.generator.copy(op, Step(op, targets, [out], step.device, []), options)
+                calls.append(copy.bind(inputs[2:], outputs, None))
+            if rows.size:
+                calls.append(self.launch(move, extents, [*outputs, *inputs[:2]], options))
+            return self.generator.chain(calls)
+
+        layouts = {i: plain(value.shape) for i, value in enumerate(step.inputs)}
+        return Kernel(bind, "rows", layouts, atomic=True)
