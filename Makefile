@@ -16,7 +16,9 @@ lint: $(VENV)/test.installed $(VENV)/lint.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Without its dependencies, OpenVINO has no package for reporting usage.
 bench: $(VENV)/bench.installed
+	$(BIN)/python -m pip install --quiet --no-deps openvino
 	$(BIN)/python -m benchmarks.run
 
 # These two install nothing, so that they run with no network: $(PYTHON) must have CuPy and cuDNN.

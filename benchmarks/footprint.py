@@ -1,6 +1,5 @@
-"""Start-up time and memory of the ResNet-20 step, each in a new process. Memory needs Linux."""
+"""Start-up time and memory of a training step, each in a new process. Memory needs Linux."""
 
-import dataclasses
 import importlib
 import json
 import os
@@ -10,7 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.works import RESNET20
+from benchmarks import report
+from benchmarks.turns import KEEP_MEMORY
+from benchmarks.works import GROUPS
+
+WORKS = {work.name: work for work in GROUPS["training"]}
 
 
 def _megabytes(key):
@@ -18,34 +21,34 @@ def _megabytes(key):
     return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024
 
 
-def _child(module, variant, threads, batch, steps):
+def _child(module, variant, threads, name, steps):
     make = importlib.import_module(f"benchmarks.contestants.{module}").make
     if not steps:
-        make(RESNET20, variant, threads)()
+        make(WORKS[name], variant, threads)()
         return time.time()
     # A tiny step first, so that loading libraries does not count.
-    make(dataclasses.replace(RESNET20, shape=(4, 3, 32, 32)), variant, threads)()
+    make(WORKS["ResNet-20"].at_batch(2), variant, threads)()
+    if module == "pytorch":
+        WORKS[name].weights()  # nor making the weights that it copies
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _megabytes("VmRSS")
-    step = make(dataclasses.replace(RESNET20, shape=(batch, 3, 32, 32)), variant, threads)
-    peaks, times = [], []
+    step = make(WORKS[name], variant, threads)
     for _ in range(steps):
-        start = time.perf_counter()
         step()
-        times.append(time.perf_counter() - start)
-        peaks.append(_megabytes("VmHWM") - before)
-    return peaks[min(9, steps - 1)], peaks[-1], sorted(times)[steps // 2] * 1e3
+    return _megabytes("VmHWM") - before
 
 
 def _in_new_process(*arguments, **environment):
     command = [sys.executable, "-m", "benchmarks.footprint", json.dumps(arguments)]
+    # Freed memory goes back to the system, as it does by default.
+    environment |= {key: value for key, value in os.environ.items() if key not in KEEP_MEMORY}
     start = time.time()
-    return json.loads(subprocess.check_output(command, env={**os.environ, **environment})), start
+    return json.loads(subprocess.check_output(command, env=environment)), start
 
 
 def startup(threads):
     with tempfile.TemporaryDirectory() as cache:
-        arguments = "ours", "default", threads, 128, 0
+        arguments = "ours", "default", threads, "ResNet-20", 0
         runs = [_in_new_process(*arguments, NUMBA_CACHE_DIR=cache) for _ in range(4)]
     cold, *warm = (end - start for end, start in runs)
     return [
@@ -54,19 +57,18 @@ def startup(threads):
 
 
 def memory(threads):
-    lines = [
-        "| ResNet-20 step | Batch | MiB added | MiB at the end | Steps | ms |",
-        "|---" * 6 + "|",
-    ]
-    for name, module, variant, batch, steps in [
-        ("hetu_bn", "ours", "default", 128, 1000),
-        ("PyTorch", "pytorch", "eager", 128, 10),
-        ("PyTorch last", "pytorch", "last", 128, 10),
-        ("hetu_bn", "ours", "default", 1280, 5),
-    ]:
-        (early, late, ms), _ = _in_new_process(module, variant, threads, batch, steps)
-        lines.append(f"| {name} | {batch} | {early:.0f} | {late:.0f} | {steps} | {ms:.0f} |")
-    return lines
+    lines = ["| Work | hetu_bn | PyTorch | PyTorch last | Ratio |", "|---" * 5 + "|"]
+    ratios = []
+    for name, work in WORKS.items():
+        contestants = [("ours", "default"), ("pytorch", "eager"), ("pytorch", "last")]
+        ours, *theirs = (
+            _in_new_process(*each, threads, name, 3)[0]
+            for each in contestants[: len(work.shape) - 1]
+        )
+        ratios.append(ours / min(theirs))
+        cells = [f"{size:.0f}" for size in (ours, *theirs)] + [""] * (2 - len(theirs))
+        lines.append(f"| {work} | {' | '.join(cells)} | {ratios[-1]:.2f} |")
+    return lines + report.summary(ratios, max)
 
 
 if __name__ == "__main__":

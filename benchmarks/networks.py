@@ -4,6 +4,7 @@ A network is a function of `(layers, x)`, where `layers` is a `HetuLayers` here 
 from `torch_models`. Both number the weights in the order of their use.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +15,8 @@ import hetu_bn as ht
 class HetuLayers:
     relu, sigmoid = staticmethod(ht.relu_op), staticmethod(ht.sigmoid_op)
 
-    def __init__(self):
+    def __init__(self, momentum=0.1):
+        self._momentum = momentum
         self._names = (f"layer{number}" for number in itertools.count())
 
     def conv(self, x, inputs, outputs, kernel, stride=1, groups=1, bias=False, axes=2):
@@ -31,7 +33,7 @@ class HetuLayers:
         name = f"{next(self._names)}_bn"
         scale = ht.init.ones((channels,), f"{name}_scale")
         bias = ht.init.zeros((channels,), f"{name}_bias")
-        return ht.batch_normalization_op(x, scale, bias, name=name)
+        return ht.batch_normalization_op(x, scale, bias, self._momentum, name=name)
 
     def linear(self, x, inputs, outputs):
         name = next(self._names)
@@ -61,16 +63,16 @@ def _conv_bn(layers, x, inputs, outputs, *args, **options):
     return layers.norm(layers.conv(x, inputs, outputs, *args, **options), outputs)
 
 
-def cifar_resnet(layers, x):
+def cifar_resnet(layers, x, widths=(16, 32, 64)):
     """ResNet-20 (He et al., 2015), with projection shortcuts."""
-    x, inputs = layers.relu(_conv_bn(layers, x, 3, 16, 3)), 16
-    for width in [16] * 3 + [32] * 3 + [64] * 3:
-        stride = width // inputs
+    x, inputs = layers.relu(_conv_bn(layers, x, 3, widths[0], 3)), widths[0]
+    for width in sorted(widths * 3):
+        stride = 1 if width == inputs else 2
         y = layers.relu(_conv_bn(layers, x, inputs, width, 3, stride))
         y = _conv_bn(layers, y, width, width, 3)
         x = layers.relu(y + (x if stride == 1 else _conv_bn(layers, x, inputs, width, 1, stride)))
         inputs = width
-    return layers.linear(layers.mean(x), 64, 10)
+    return layers.linear(layers.mean(x), inputs, 10)
 
 
 def resnet50(layers, x):
@@ -161,6 +163,12 @@ def convnet_1d(layers, x):
     return layers.linear(layers.mean(x, (2,)), 128, 10)
 
 
+def mlp(layers, x):
+    for inputs, outputs in [(784, 256), (256, 128)]:
+        x = layers.relu(layers.norm(layers.linear(x, inputs, outputs), outputs))
+    return layers.linear(x, 128, 10)
+
+
 class Network(NamedTuple):
     define: Callable
     shape: tuple[int, ...]  # of a training batch
@@ -175,6 +183,14 @@ NETWORKS = {
     "DenseNet-40": Network(densenet, (64, 3, 32, 32)),
     "U-Net": Network(unet, (8, 3, 128, 128), per_pixel=True),
     "1-D ConvNet": Network(convnet_1d, (32, 12, 4096)),
+}
+# Channel counts that fill no whole vectors, odd planes, and steps so small that overhead counts.
+OTHER_NETWORKS = {
+    "ResNet-20, 12-24-72 wide": Network(
+        functools.partial(cifar_resnet, widths=(12, 24, 72)), (50, 3, 37, 37)
+    ),
+    "MobileNetV2, odd planes": Network(mobilenet_v2, (10, 3, 101, 75)),
+    "MLP": Network(mlp, (64, 784)),
 }
 
 

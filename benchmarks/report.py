@@ -7,12 +7,14 @@ OURS = ("hetu_bn", "onednn only", "floor")
 
 
 def speedup(times):
-    """Over the fastest peer: the median of the rounds' ratios, since the machine's speed drifts."""
-    peers = [name for name in times if name not in OURS]
-    if not peers:
-        return None
-    best = min(peers, key=lambda name: median(times[name]))
-    return median(theirs / ours for theirs, ours in zip(times[best], times["hetu_bn"], strict=True))
+    """The fastest peer's median time over ours."""
+    peers = [median(rounds) for name, rounds in times.items() if name not in OURS]
+    return min(peers) / median(times["hetu_bn"]) if peers else None
+
+
+def summary(ratios, worst=min):
+    mean = statistics.geometric_mean(ratios)
+    return ["", f"Geometric mean {mean:.2f}; the worst is {worst(ratios):.2f}."]
 
 
 def _cell(rounds):
@@ -28,21 +30,23 @@ def table(results):
         cells = [_cell(times[name]) if name in times else "" for name in names]
         ratio = speedup(times)
         lines.append(f"| {work} | {' | '.join(cells)} | {f'{ratio:.2f}' if ratio else ''} |")
-    if ratios := [ratio for ratio in map(speedup, results.values()) if ratio]:
-        lines += ["", f"Geometric mean of the speed-ups: {statistics.geometric_mean(ratios):.2f}."]
-    return lines
+    ratios = [ratio for ratio in map(speedup, results.values()) if ratio]
+    return lines + (summary(ratios) if ratios else [])
 
 
-def chart(results, path):
+def chart(groups, path):
+    """A panel for each group of results, which all have the same networks."""
     from matplotlib.figure import Figure
 
-    ratios = {str(work): speedup(times) for work, times in results.items() if speedup(times)}
-    figure = Figure(figsize=(7.5, 0.8 + 0.24 * len(ratios)), layout="constrained")
-    axes = figure.subplots()
-    colors = ["#2b6cb0" if ratio >= 1 else "#c05621" for ratio in ratios.values()]
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colors), fmt=" %.1f")
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_ylim(len(ratios) - 0.4, -0.6)
-    axes.set_xlabel("speed-up of hetu_bn over the fastest peer")
-    axes.spines[["top", "right"]].set_visible(False)
+    figure = Figure(figsize=(1.6 + 2.1 * len(groups), 2.9), layout="constrained")
+    panels = figure.subplots(1, len(groups), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (title, results) in zip(panels, groups.items(), strict=True):
+        ratios = {work.name: speedup(times) for work, times in results.items()}
+        colors = ["#2b6cb0" if ratio >= 1 else "#c05621" for ratio in ratios.values()]
+        axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colors), fmt=" %.2f")
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set(title=title.replace("-", ", batch "), ylim=(len(ratios) - 0.4, -0.6))
+        axes.margins(x=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("speed-up of hetu_bn over the fastest peer", fontsize="medium")
     figure.savefig(path, dpi=90)

@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--chart", help="where to write a PNG or SVG")
     args = parser.parse_args()
-    turns.limit_threads(args.threads)
+    turns.set_up(args.threads)
     charted = {}
     for part in args.only:
         if part in GROUPS:
@@ -28,7 +28,8 @@ def main():
                 results = {work: field.race(work, args.rounds) for work in GROUPS[part]}
             finally:
                 field.close()
-            charted.update(results if part != "other" else {})
+            if part.startswith(("training", "inference")):
+                charted[part] = results
             lines = report.table(results)
         else:
             lines = TABLES[part](args.threads)

@@ -1,4 +1,4 @@
-"""The examples' networks in PyTorch, over tensors named as their variables are."""
+"""The benchmarks' networks in PyTorch, over tensors named as their variables are."""
 
 import torch
 from torch.nn import functional as F
@@ -83,29 +83,3 @@ def resnet(x, weights, training=True):
         y = conv_bn(F.relu(conv_bn(x, f"{block}_a", stride)), f"{block}_b", 1)
         x = F.relu(y + (conv_bn(x, f"{block}_skip", 2) if stride == 2 else x))
     return x.mean((2, 3)) @ weights["head_weight"] + weights["head_bias"]
-
-
-def mlp(x, weights):
-    for name in ("first", "second"):
-        x = F.relu(_batch_norm(x @ weights[f"{name}_weight"], weights, name, True))
-    return torch.addmm(weights["head_bias"], x, weights["head_weight"])
-
-
-def resnet18(x, weights):
-    """examples/resnet18.py, in inference."""
-
-    def conv_bn(x, conv, bn, stride):
-        weight = weights[f"{conv}.weight"]
-        x = F.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
-        keys = ("running_mean", "running_var", "weight", "bias")
-        return F.batch_norm(x, *(weights[f"{bn}.{key}"] for key in keys))
-
-    x = F.max_pool2d(F.relu(conv_bn(x, "conv1", "bn1", 2)), 3, 2, 1)
-    for name in [f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)]:
-        stride = 2 if f"{name}.downsample.0.weight" in weights else 1
-        y = F.relu(conv_bn(x, f"{name}.conv1", f"{name}.bn1", stride))
-        y = conv_bn(y, f"{name}.conv2", f"{name}.bn2", 1)
-        if stride == 2:
-            x = conv_bn(x, f"{name}.downsample.0", f"{name}.downsample.1", 2)
-        x = F.relu(y + x)
-    return F.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])

@@ -17,13 +17,16 @@ CONTESTANTS = {
     "torch.compile": ("pytorch", "compile"),
     "JAX": ("jitted", ""),
     "ONNX Runtime": ("ort", ""),
+    "OpenVINO": ("ov", ""),
 }
+# glibc then keeps what is freed. Otherwise PyTorch loses 10 to 40% of a step to page faults.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 TURN_SECONDS = 0.15
 
 
-def limit_threads(threads):
+def set_up(threads):
     """For the processes started from here on."""
-    os.environ["OMP_NUM_THREADS"] = str(threads)
+    os.environ.update(KEEP_MEMORY, OMP_NUM_THREADS=str(threads))
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
 
@@ -39,6 +42,7 @@ def _serve(pipe, module, variant, threads):
         if request == "time":
             pipe.send(_time(step))
         else:
+            step = None  # frees the last one's memory first
             step = make(request, variant, threads)
             pipe.send(step and [np.array(value) for value in step() or () if value is not None])
 

@@ -1,25 +1,35 @@
 """The work that is timed, and its inputs, which are the same in every process."""
 
+import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from resnet import resnet
-from resnet18 import random_weights, resnet18
 
 import hetu_bn as ht
+from benchmarks.networks import NETWORKS, OTHER_NETWORKS, HetuLayers
 
 RATE, MOMENTUM = 0.01, 0.9
 
 
 @dataclass(frozen=True)
 class Work:
-    kind: str  # "bn", "bn2" (with double backward), "resnet20", "mlp" or "resnet18"
+    kind: str  # "bn", "bn2" (with double backward), "training" or "inference"
     shape: tuple[int, ...]  # channels first
     channels_last: bool = False
+    name: str = ""  # of the network
 
     def __str__(self):
-        return f"{self.kind} {'x'.join(map(str, self.shape))}" + " last" * self.channels_last
+        shape = "x".join(map(str, self.shape))
+        return f"{self.name or self.kind} {shape}" + " last" * self.channels_last
+
+    @property
+    def network(self):
+        return (NETWORKS | OTHER_NETWORKS)[self.name]
+
+    def at_batch(self, batch):
+        return dataclasses.replace(self, shape=(batch, *self.shape[1:]))
 
     def inputs(self, count):
         batch, channels, *rest = self.shape
@@ -27,20 +37,29 @@ class Work:
         return [_aligned_normal(shape, seed) for seed in range(count)]
 
     def labels(self):
+        if self.network.per_pixel:
+            return (self.inputs(1)[0][:, 0] > 0).astype(np.int64)
         return np.arange(self.shape[0]) % 10
 
     def scale_and_bias(self):
         scale = np.linspace(0.5, 2, self.shape[1], dtype=np.float32)
         return scale, 1 - scale
 
-    def network(self, x):
-        if self.kind == "resnet18":
-            return resnet18(x, random_weights())
-        return resnet(x) if self.kind == "resnet20" else _mlp(x)
+    def logits(self, x):
+        return self.network.define(HetuLayers(), x)
 
     def weights(self):
-        logits = self.network(ht.placeholder_op("x"))
-        return ht.Executor([logits], seed=0, backends=["numpy"]).state_dict()
+        return _weights(self.at_batch(4))
+
+
+@functools.lru_cache(1)
+def _weights(work):
+    """With real running statistics: without them, a deep network's values overflow or vanish."""
+    x = ht.placeholder_op("x")
+    executor = ht.Executor([work.network.define(HetuLayers(momentum=1), x)], seed=0)
+    if work.kind == "inference":
+        executor.run(feed_dict={x: work.inputs(1)[0]}, inference=False)
+    return executor.state_dict()
 
 
 def _aligned_normal(shape, seed):
@@ -50,35 +69,26 @@ def _aligned_normal(shape, seed):
     return np.random.default_rng(seed).standard_normal(dtype=np.float32, out=array)
 
 
-def _mlp(x):
-    for name, shape in [("first", (784, 256)), ("second", (256, 128))]:
-        x = ht.matmul_op(x, ht.init.he_normal(shape, f"{name}_weight"))
-        scale = ht.init.ones(shape[1:], f"{name}_bn_scale")
-        bias = ht.init.zeros(shape[1:], f"{name}_bn_bias")
-        x = ht.relu_op(ht.batch_normalization_op(x, scale, bias, name=f"{name}_bn"))
-    weight = ht.init.random_normal((128, 10), stddev=0.05, name="head_weight")
-    return ht.linear_op(x, weight, ht.init.zeros((10,), "head_bias"))
-
-
 def _batch_norms(kind, images, matrices):
     works = [Work(kind, shape, last) for last in (False, True) for shape in images]
     return works + [Work(kind, shape) for shape in matrices]
 
 
+def _networks(kind, networks):
+    return [Work(kind, network.shape, name=name) for name, network in networks.items()]
+
+
 _IMAGES = [(128, 16, 32, 32), (32, 64, 56, 56), (32, 256, 14, 14), (32, 512, 7, 7)]
-RESNET20 = Work("resnet20", (128, 3, 32, 32))
+_ODD_IMAGES = [(64, 3, 61, 61), (2, 37, 28, 28), (32, 100, 5, 5)]
 GROUPS = {
+    "training": _networks("training", NETWORKS),
+    **{
+        f"inference-{batch}": [work.at_batch(batch) for work in _networks("inference", NETWORKS)]
+        for batch in (1, 2, 32)
+    },
+    "other-training": _networks("training", OTHER_NETWORKS),
+    "other-inference": [work.at_batch(2) for work in _networks("inference", OTHER_NETWORKS)],
     "bn": _batch_norms("bn", _IMAGES, [(4096, 1024)]),
     "bn2": _batch_norms("bn2", _IMAGES, [(4096, 1024)]),
-    "networks": [
-        RESNET20,
-        Work("resnet18", (1, 3, 224, 224)),
-        Work("resnet18", (32, 3, 224, 224)),
-        Work("mlp", (64, 784)),
-    ],
-    "other": [
-        *_batch_norms("bn", [(64, 3, 61, 61), (2, 37, 28, 28), (32, 100, 5, 5)], [(1000, 75)]),
-        Work("resnet20", (8, 3, 32, 32)),
-        Work("resnet20", (80, 3, 32, 32)),
-    ],
+    "other-bn": _batch_norms("bn", _ODD_IMAGES, [(1000, 75)]),
 }

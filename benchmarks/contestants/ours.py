@@ -1,8 +1,13 @@
-"""hetu_bn: its default back ends, ("onednn", "numpy"), and the floor beneath both."""
+"""hetu_bn: its default back ends, ("onednn", "numpy"), and the floor beneath batch norm."""
+
+import contextlib
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
 import hetu_bn as ht
+from benchmarks import networks
 from benchmarks.works import MOMENTUM, RATE
 from cpu_links.onednn.elementwise import unary
 from cpu_links.onednn.library import Algorithm
@@ -21,23 +26,38 @@ def graph(work):
         second = ht.gradients(grads[0], [x, scale, dy], u[0]) if u else []
         return [y, *grads, *second], dict(zip(slots, arrays, strict=True))
     x, labels = ht.placeholder_op("x"), ht.placeholder_op("labels")
-    logits, feeds = work.network(x), {x: work.inputs(1)[0]}
-    if work.kind == "resnet18":
+    logits, feeds = work.logits(x), {x: work.inputs(1)[0]}
+    if work.kind == "inference":
         return [logits], feeds
-    loss = ht.reduce_mean_op(ht.softmaxcrossentropy_sparse_op(logits, labels), [0])
+    loss = networks.loss(logits, labels, work.network.per_pixel)
     update = ht.optim.MomentumOptimizer(RATE, MOMENTUM).minimize(loss)
     return [loss, update], {**feeds, labels: work.labels()}
 
 
 def make(work, variant, threads):
-    if variant == "floor" and work.kind in ("bn", "bn2"):
+    if work.name and variant != "default":
+        return None
+    if variant == "floor":
         return _stream(work)
     nodes, feeds = graph(work)
     backends = None if variant == "default" else ("onednn", "numpy")
     executor = ht.Executor(nodes, seed=0, backends=backends, num_threads=threads)
-    if variant == "floor":
-        return _bare_primitives(executor, feeds)
+    if work.kind == "inference":
+        executor.load_dict(work.weights())
     return lambda: executor.run(feed_dict=feeds, convert_to_numpy_ret_vals=True)
+
+
+@contextlib.contextmanager
+def exported(work):
+    """The path of an ONNX file with the network, for this one shape."""
+    x = ht.placeholder_op("x", shape=work.shape)
+    logits = work.logits(x)
+    executor = ht.Executor([logits], backends=["numpy"])
+    executor.load_dict(work.weights())
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        ht.onnx.export(executor, [x], [logits], path)
+        yield path
 
 
 def _stream(work):
@@ -50,21 +70,3 @@ def copier(source, target):
     """A copy on all threads."""
     primitive = unary(Algorithm.ELTWISE_LINEAR, dense([source.size]), 1.0)
     return lambda: primitive.bind([source, target])() and None
-
-
-def _bare_primitives(executor, feeds):
-    """oneDNN's direct convolutions and matmuls from the step, and nothing else."""
-    calls = []
-
-    def collect(step, inputs, outputs, call):
-        call()
-        if step.op_type.startswith(("Conv2d", "MatMul")):
-            calls.append(call)
-
-    executor._run("default", None, feeds, None, collect, commit=False)
-
-    def step(keep_alive=(executor, feeds)):
-        for call in calls:
-            call()
-
-    return step

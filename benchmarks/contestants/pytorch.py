@@ -11,25 +11,23 @@ def make(work, variant, threads):
     torch.set_num_threads(threads)
     torch.compiler.reset()
     wrap = torch.compile if variant == "compile" else lambda function: function
-    if variant == "last" and not work.kind.startswith("resnet"):
-        return None  # the layout is not free
+    if work.kind == "inference" or (variant == "last" and not (work.name and len(work.shape) == 4)):
+        return None
     if work.kind in ("bn", "bn2"):
         # torch.compile has no double backward.
         return None if (work.kind, variant) == ("bn2", "compile") else _batch_norm(work, wrap)
-    last = variant != "eager" and work.kind != "mlp"
+    last = variant != "eager" and len(work.shape) == 4
     weights, (images,) = torch_models.tensors(work.weights(), last), work.inputs(1)
-    model = {"resnet20": torch_models.resnet, "resnet18": torch_models.resnet18}.get(
-        work.kind, torch_models.mlp
-    )
+    define, labels = work.network.define, work.labels()
 
     def feed():
         x = torch.from_numpy(images)
         return x.contiguous(memory_format=torch.channels_last) if last else x
 
-    if work.kind == "resnet18":
-        infer = torch.no_grad()(wrap(lambda x: model(x, weights)))
-        return lambda: [infer(feed()).numpy()]
-    labels, compute_loss = work.labels(), wrap(lambda x, y: F.cross_entropy(model(x, weights), y))
+    @wrap
+    def compute_loss(x, y):
+        return F.cross_entropy(define(torch_models.TorchLayers(weights), x), y)
+
     optimizer = torch.optim.SGD(torch_models.parameters(weights), RATE, MOMENTUM)
 
     def step():
