@@ -53,6 +53,7 @@ from hetu_bn.ops.arithmetic import (
     sum_op,
     where_op,
 )
+from hetu_bn.ops.assign import assign_op
 from hetu_bn.ops.autocast import autocast
 from hetu_bn.ops.basic import cast_op, oneslike_op, stop_gradient_op, zeroslike_op
 from hetu_bn.ops.batch_norm.functions import (
@@ -176,6 +177,7 @@ __all__ = [
     "argmax_op",
     "array",
     "array_reshape_op",
+    "assign_op",
     "autocast",
     "avg_pool2d_op",
     "avg_pool_op",

@@ -191,6 +191,8 @@ class Options:
     staged: bool = False
     # Batch norms whose `inplace=True` proved unsafe.
     keep_input: frozenset[Op] = frozenset()
+    # The optimizers' nodes that only add to their sums of gradients in this run.
+    accumulating: frozenset[Op] = frozenset()
     # This process's place in a data-parallel job.
     rank: int = 0
     ranks: int = 1

@@ -1,34 +1,47 @@
-"""Optimizers. `minimize` gives one node; fetching it makes one update."""
+"""Optimizers, and moving averages of weights. docs/training.md has the update rules.
+
+An optimizer's `minimize` gives one node. Each run that fetches it makes one update:
+
+>>> w = ht.Variable("w", [3.0])
+>>> executor = ht.Executor([w, ht.optim.SGDOptimizer(0.25).minimize(w * w)])
+>>> [float(executor.run()[0]) for _ in range(3)]
+[3.0, 1.5, 0.75]
+"""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from hetu_bn.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, DType, widened
+from hetu_bn.averaging import MovingAverage
+from hetu_bn.dtypes import FLOATS
 from hetu_bn.errors import GraphError
-from hetu_bn.graph.autodiff import gradients
+from hetu_bn.graph.backward import shared_backward
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.origin import current_origin, with_origin
 from hetu_bn.graph.traversal import as_nodes, topo_sort
-from hetu_bn.graph.variables import ConstantSampler, VariableOp, known_shape, parameters
-from hetu_bn.kernels.optimizers import SLOTS, UpdateRule
-from hetu_bn.ops.arguments import bad_argument, number
-from hetu_bn.ops.optimizer import LearningRateOp, OptimizerOp, UpdateOp
-from hetu_bn.placement import Context, context
+from hetu_bn.graph.variables import VariableOp, known_shape, parameters
+from hetu_bn.kernels.optimizers import UpdateRule
+from hetu_bn.ops.arguments import bad_argument, integer, number
+from hetu_bn.ops.updates import optimizer_node
 
 __all__ = [
     "AMSGradOptimizer",
     "AdaGradOptimizer",
     "AdamOptimizer",
     "AdamWOptimizer",
+    "LambOptimizer",
     "MomentumOptimizer",
+    "MovingAverage",
     "Optimizer",
+    "RMSPropOptimizer",
     "SGDOptimizer",
 ]
 
 
 class Scheduler(Protocol):
-    def get(self) -> float: ...
+    """A learning rate that changes, such as those of `ht.lr`."""
+
+    def get(self) -> float:
+        """The current rate."""
 
 
 def _amount(name: str, value: Any) -> float:
@@ -41,8 +54,21 @@ def _decay(name: str, value: float) -> float:
     return float(value)
 
 
+def _as_variable(node: Op, argument: str) -> VariableOp:
+    if not isinstance(node, VariableOp) or node.dtype not in FLOATS or known_shape(node) is None:
+        raise node.error(GraphError, f"{argument} must hold float variables that have values")
+    return node
+
+
 class Optimizer:
-    """`learning_rate` is read at each update, so it may be set between runs."""
+    """The base of the optimizers, whose methods build the node that updates the weights.
+
+    In the subclasses, `l2reg` adds `l2reg * p` to the gradient `g` of each parameter `p`, like
+    PyTorch's `weight_decay`. That comes after clipping.
+
+    Attributes:
+        learning_rate: A number or a scheduler. Each update reads it, so it may be set between runs.
+    """
 
     def __init__(
         self, learning_rate: float | Scheduler, rule: UpdateRule, slot_start: float = 0
@@ -53,84 +79,118 @@ class Optimizer:
         self._first_rate = self.get_learning_rate()
 
     def get_learning_rate(self) -> float:
+        """The rate that the next update will use."""
         rate: Any = self.learning_rate
         return _amount("learning_rate", rate.get() if hasattr(rate, "get") else rate)
 
-    def minimize(self, loss: Op, var_list: Sequence[Op] | None = None) -> Op:
-        (loss,) = as_nodes([loss], "loss")
-        variables = self._variables(loss, var_list)
-        groups: dict[tuple[Context | None, DType], list[tuple[VariableOp, Op]]] = {}
-        for variable, grad in zip(variables, gradients(loss, variables), strict=True):
-            groups.setdefault((variable.ctx, variable.dtype), []).append((variable, grad))
-        updates = []
-        with with_origin(current_origin()._replace(part="update")):
-            for (ctx, _), pairs in groups.items():
-                with context(ctx):
-                    updates.append(self._update(pairs))
-            # The loss comes first so that variables are met, and so named, as in inference.
-            inputs = (loss, *updates)
-            return OptimizerOp(*inputs, optimizer=self, shape_inputs=tuple(range(len(inputs))))
+    def minimize(
+        self,
+        loss: Op,
+        var_list: Sequence[Op] | None = None,
+        *,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> Op:
+        """Returns a node that moves variables down the gradient of `loss` when it is fetched.
 
-    def _variables(self, loss: Op, var_list: Sequence[Op] | None) -> list[VariableOp]:
+        Several calls on one loss, as for groups of parameters, share one backward pass.
+
+        Args:
+            loss: A node. If it has several elements, their sum is minimized.
+            var_list: The variables to update; by default the trainable ones that `loss` depends on.
+            clip_norm: As in `apply_gradients`.
+            accumulate: As in `apply_gradients`.
+        """
+        (loss,) = as_nodes([loss], "loss")
         if var_list is None:
             chosen: list[Op] = [v for v in parameters(topo_sort([loss])) if v.dtype in FLOATS]
         else:
             chosen = list(dict.fromkeys(as_nodes(var_list, "var_list")))
         if not chosen:
             raise loss.error(GraphError, "there is no trainable variable to minimize it over")
-        variables = []
-        for node in chosen:
-            if (
-                not isinstance(node, VariableOp)
-                or node.dtype not in FLOATS
-                or known_shape(node) is None
-            ):
-                raise node.error(GraphError, "var_list must hold float variables that have values")
-            variables.append(node)
-        return variables
+        variables = [_as_variable(node, "var_list") for node in chosen]
+        backward = shared_backward(loss, variables)
+        grads = {variable: backward.gradients[variable] for variable in variables}
+        # The loss comes first so that variables are met, and so named, as in inference.
+        return self._node(grads, clip_norm, accumulate, loss, backward=backward)
 
-    def _update(self, pairs: Sequence[tuple[VariableOp, Op]]) -> Op:
-        state: list[Op] = []
-        start = self._slot_start
-        for variable, _ in pairs:
-            state.append(variable)
-            for name in SLOTS[self._rule.kind]:
-                state.append(
-                    _slot(variable, name, variable.declared_shape, widened(variable.dtype), start)
-                )
-            if variable.dtype in HALVES:  # in which small updates would round away
-                shape = variable.declared_shape
-                state.append(_slot(variable, "float32", shape, FLOAT32, 0, optional=True))
-        if self._rule.counts_steps:
-            state.append(_slot(pairs[0][0], "steps", (1,), FLOAT64, 0))
-        rate = LearningRateOp(
-            name="learning_rate", optimizer=self, element_type=FLOAT64, declared_shape=(1,)
-        )
-        grads = [grad for _, grad in pairs]
-        writes = tuple(range(len(state)))
-        return UpdateOp(*state, *grads, rate, rule=self._rule, count=len(pairs), writes=writes)
+    def apply_gradients(
+        self,
+        pairs: Iterable[tuple[Op, Op]],
+        *,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> Op:
+        """Returns a node that updates variables from the given gradients when it is fetched.
 
+        Args:
+            pairs: `(gradient, variable)` for each variable. A gradient is any node of that shape.
+            clip_norm: Scales all these gradients by one factor, so that their joint L2 norm is at
+                most this. If one holds inf or NaN, the update is skipped with a `RuntimeWarning`.
+            accumulate: With n, each n-th run applies the mean of the last n gradients, clipped
+                after averaging. The runs in between leave the variables as they are.
 
-def _slot(
-    owner: VariableOp, name: str, shape: Any, dtype: DType, start: float, **more: Any
-) -> VariableOp:
-    return VariableOp(
-        **more,
-        name=name,
-        owner=owner,
-        kind="slot",
-        declared_shape=shape,
-        element_type=dtype,
-        sample=ConstantSampler(start),
-    )
+        Example:
+            >>> w = ht.Variable("w", [0.0, 0.0])
+            >>> g = ht.placeholder_op("g")
+            >>> update = ht.optim.SGDOptimizer(1).apply_gradients([(g, w)], clip_norm=1)
+            >>> executor = ht.Executor([update])
+            >>> _ = executor.run(feed_dict={g: [30, -40]})
+            >>> print(executor.state_dict()["w"])
+            [-0.6  0.8]
+        """
+        grads: dict[VariableOp, Op] = {}
+        for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise bad_argument("pairs", "a list of (gradient, variable)", pair, wrong_type=True)
+            grad, node = as_nodes(pair, "pairs")
+            if (variable := _as_variable(node, "the second places of pairs")) in grads:
+                raise variable.error(GraphError, "pairs must hold each variable only once")
+            grads[variable] = grad
+        if not grads:
+            raise bad_argument("pairs", "one (gradient, variable) or more", pairs)
+        return self._node(grads, clip_norm, accumulate)
+
+    def _node(
+        self, grads: dict[VariableOp, Op], clip_norm: Any, accumulate: Any, *loss: Op, **kept: Any
+    ) -> Op:
+        if clip_norm is not None and not number("clip_norm", clip_norm) > 0:
+            raise bad_argument("clip_norm", "above 0, or None", clip_norm)
+        limit = None if clip_norm is None else float(clip_norm)
+        return optimizer_node(self, grads, limit, integer("accumulate", accumulate, 1), loss, kept)
 
 
 class SGDOptimizer(Optimizer):
-    def __init__(self, learning_rate: float | Scheduler = 0.01, l2reg: float = 0) -> None:
-        super().__init__(learning_rate, UpdateRule("sgd", _amount("l2reg", l2reg)))
+    """Stochastic gradient descent, as in PyTorch: `p -= learning_rate * g`.
+
+    Args:
+        momentum: With `b = momentum * b + g`, the step follows `b` in place of `g`.
+        nesterov: The step follows `g + momentum * b`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float | Scheduler = 0.01,
+        l2reg: float = 0,
+        *,
+        momentum: float = 0,
+        nesterov: bool = False,
+    ) -> None:
+        momentum = number("momentum", momentum, 0, 1)
+        if nesterov and not momentum:
+            raise bad_argument("momentum", "above 0 with nesterov=True", momentum)
+        kind = "sgd_nesterov" if nesterov else "sgd_momentum" if momentum else "sgd"
+        super().__init__(learning_rate, UpdateRule(kind, _amount("l2reg", l2reg), momentum))
 
 
 class MomentumOptimizer(Optimizer):
+    """Hetu's momentum: `v = momentum * v - learning_rate * g`, then `p += v`.
+
+    With `nesterov`, `v = momentum * (v - learning_rate * g)`, then `p += v - learning_rate * g`.
+    Past gradients keep the rate of their own time, so under a schedule this differs from
+    `SGDOptimizer(momentum=...)`, which follows PyTorch.
+    """
+
     def __init__(
         self,
         learning_rate: float | Scheduler = 0.01,
@@ -144,6 +204,11 @@ class MomentumOptimizer(Optimizer):
 
 
 class AdaGradOptimizer(Optimizer):
+    """AdaGrad: `s += g * g`, then `p -= learning_rate * g / (sqrt(s) + eps)`.
+
+    `s` starts at `initial_accumulator_value`.
+    """
+
     def __init__(
         self,
         learning_rate: float | Scheduler = 0.01,
@@ -156,7 +221,34 @@ class AdaGradOptimizer(Optimizer):
         super().__init__(learning_rate, rule, start)
 
 
+class RMSPropOptimizer(Optimizer):
+    """RMSProp, as in PyTorch.
+
+    `s = alpha * s + (1 - alpha) * g * g`, then `p -= learning_rate * g / (sqrt(s) + eps)`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float | Scheduler = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        l2reg: float = 0,
+    ) -> None:
+        alpha, eps = _decay("alpha", alpha), _amount("eps", eps)
+        super().__init__(
+            learning_rate, UpdateRule("rmsprop", _amount("l2reg", l2reg), 0, alpha, eps)
+        )
+
+
 class AdamOptimizer(Optimizer):
+    """Adam, as in PyTorch: `p -= learning_rate * m / (sqrt(v) + epsilon)`.
+
+    Args:
+        beta1: The decay of `m`, the bias-corrected moving average of `g`.
+        beta2: The decay of `v`, the same for `g * g`.
+        amsgrad: Use the highest `v` so far.
+    """
+
     def __init__(
         self,
         learning_rate: float | Scheduler = 1e-3,
@@ -187,6 +279,8 @@ class AMSGradOptimizer(AdamOptimizer):
 
 
 class AdamWOptimizer(Optimizer):
+    """Adam with decoupled weight decay: its step, and `p -= learning_rate * weight_decay * p`."""
+
     def __init__(
         self,
         learning_rate: float | Scheduler = 0.01,
@@ -195,8 +289,27 @@ class AdamWOptimizer(Optimizer):
         epsilon: float = 1e-7,
         weight_decay: float = 0,
     ) -> None:
-        betas = _decay("beta1", beta1), _decay("beta2", beta2)
-        decay = _amount("weight_decay", weight_decay)
-        super().__init__(
-            learning_rate, UpdateRule("adam", 0, *betas, _amount("epsilon", epsilon), decay)
-        )
+        super().__init__(learning_rate, _decoupled("adam", beta1, beta2, epsilon, weight_decay))
+
+
+class LambOptimizer(Optimizer):
+    """LAMB (You et al., 2020), for large batches: AdamW's step, rescaled for each variable.
+
+    With `r = m / (sqrt(v) + epsilon) + weight_decay * p`, it sets
+    `p -= learning_rate * norm(p) / norm(r) * r`. The ratio is 1 where either norm is 0.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float | Scheduler = 0.01,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-7,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__(learning_rate, _decoupled("lamb", beta1, beta2, epsilon, weight_decay))
+
+
+def _decoupled(kind: str, beta1: float, beta2: float, epsilon: float, decay: float) -> UpdateRule:
+    betas = _decay("beta1", beta1), _decay("beta2", beta2)
+    return UpdateRule(kind, 0, *betas, _amount("epsilon", epsilon), _amount("weight_decay", decay))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from hetu_bn.backends import foreach
 from hetu_bn.backends.base import NO_KERNEL, Backend, Rule, require
 from hetu_bn.backends.compose import compose, epilogue, memory_order
 from hetu_bn.devices import Call
@@ -17,7 +18,7 @@ from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.program import Program, Store
 from hetu_bn.ops.described import DescribedOp
-from hetu_bn.ops.optimizer import UpdateOp
+from hetu_bn.ops.foreach import ForEachOp
 from hetu_bn.ops.slicing import ConcatenateOp, EmbedOp, box
 
 Work = Sequence[tuple[Program, Sequence[Task]]]
@@ -47,7 +48,7 @@ class Generator:
         backend.rule(DescribedOp)(self.described)
         backend.rule(ConcatenateOp)(self.concatenate)
         backend.rule(EmbedOp)(self.embed)
-        backend.rule(UpdateOp)(self.update)
+        backend.rule(ForEachOp)(self.for_each)
         return backend
 
     def kernel(self, step: Step, work: Work, options: Options, **details: Any) -> Kernel:
@@ -145,34 +146,11 @@ class Generator:
         }
         return self.kernel(step, [*work, *more], options, implementation="copy", **layouts)
 
-    def update(self, op: UpdateOp, step: Step, options: Options) -> Kernel:
-        """Every parameter in one launch."""
-        values, count = step.inputs + step.outputs, len(step.inputs)
-
-        def task(positions: Sequence[int], size: int, shared: int = 0) -> Task:
-            """The last `shared` of the inputs among them are single numbers."""
-            single = [i for i in positions if i < count][::-1][:shared]
-            steps = [0 if i in single else values[i].dtype.itemsize for i in positions]
-            return Task((size,), (0,), (0,), [*map(Operand, positions, zip(steps))])
-
-        sources, targets = op.operands(range(count)), op.per_parameter(range(count, len(values)))
-        shared, tasks = 1 + op.rule.counts_steps, defaultdict(list)
-        for old, out in zip(sources, targets, strict=True):
-            types = tuple(values[i].dtype.name for i in old)
-            tasks[types].append(task([*old, *out], values[old[0]].size, shared))
-        work = [(_update_program(op, types, shared), same) for types, same in tasks.items()]
-        if op.rule.counts_steps:  # afterwards, since it may write over the old count
-            counting = Program([Store(1, ir.load(0, "float64") + 1)])
-            work.append((counting, [task([sources[0][-1], len(values) - 1], 1)]))
+    def for_each(self, op: ForEachOp, step: Step, options: Options) -> Kernel:
+        """All of the op's tensors in one launch for each pass."""
         layouts = {index: plain(value.shape) for index, value in enumerate(step.inputs)}
-        details = {"implementation": op.rule.kind, "input_layouts": layouts, "atomic": True}
-        return self.kernel(step, work, options, **details)
-
-
-def _update_program(op: UpdateOp, types: Sequence[str], shared: int) -> Program:
-    levels = [ir.Level.ELEMENT] * (len(types) - shared) + [ir.Level.CHANNEL] * shared
-    new = op.new_state([*map(ir.load, itertools.count(), types, levels)])
-    return Program([Store(index, value) for index, value in enumerate(new, len(types))])
+        details = {"implementation": op.implementation, "input_layouts": layouts, "atomic": True}
+        return self.kernel(step, list(foreach.programs(op, step)), options, **details)
 
 
 def _operand(position: int, value: Value, order: Order, begin: Sequence[int] = ()) -> Operand:

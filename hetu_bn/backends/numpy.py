@@ -17,8 +17,8 @@ from hetu_bn.ndarray import NDArray
 from hetu_bn.ops.batch_norm.nodes import BatchNormPass
 from hetu_bn.ops.described import DescribedOp
 from hetu_bn.ops.elementwise import ElementwiseOp
+from hetu_bn.ops.foreach import ForEachOp
 from hetu_bn.ops.matmul import BatchMatMulOp
-from hetu_bn.ops.optimizer import UpdateOp
 
 BACKEND = Backend("numpy")
 
@@ -32,7 +32,7 @@ def inherited_layouts(op: Builtin, step: Step) -> dict[int, Layout]:
 
 def evaluate(op: Builtin, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     """Half precision is a storage format: arithmetic happens in float32."""
-    if isinstance(op, DescribedOp | UpdateOp):  # the kernel language sees to that itself
+    if isinstance(op, DescribedOp | ForEachOp):  # the kernel language sees to that itself
         op.evaluate_all(outputs, inputs)
         return
     wide = [

@@ -11,7 +11,7 @@ from hetu_bn.debug.tables import FeedShapes, in_creation_order, infer_shapes
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import Leaf, VariableOp
 from hetu_bn.ir import Step, Value
-from hetu_bn.ops.optimizer import OptimizerOp
+from hetu_bn.ops.foreach import EffectOp
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import writes_of
 from hetu_bn.planner.table import fused_nodes, subject
@@ -59,7 +59,7 @@ def graph_boxes(
             if node in faults:
                 boxes[node].has_error = True
                 boxes[node].lines += textwrap.wrap(faults[node].partition(": ")[2], 40)
-            inputs = node.inputs[1:] if isinstance(node, OptimizerOp) else node.value_inputs
+            inputs = node.writers if isinstance(node, EffectOp) else node.value_inputs
             boxes[node].sources = [boxes[source] for source in inputs if source in boxes]
     return list(boxes.values())
 

@@ -193,6 +193,22 @@ def _copy_of(name: str, value: Any, dtype: DType) -> Initializer:
     return Initializer(array.shape, ConstantSampler(array))
 
 
+def slot(
+    owner: VariableOp,
+    name: str,
+    dtype: DType,
+    start: float = 0,
+    shape: Shape | None = None,
+    optional: bool = False,
+) -> VariableOp:
+    """Training state that is stored as "<owner's name>/<name>", by default in the owner's shape."""
+    details: dict[str, Any] = {"name": name, "owner": owner, "kind": "slot", "element_type": dtype}
+    details |= {"sample": ConstantSampler(start), "optional": optional}
+    if shape is None and isinstance(owner, PerChannelVariableOp) and known_shape(owner) is None:
+        return PerChannelVariableOp(*owner.inputs, axis=owner.axis, **details)
+    return VariableOp(declared_shape=known_shape(owner) if shape is None else shape, **details)
+
+
 def known_shape(variable: VariableOp) -> Shape | None:
     """The variable's shape, or None if a feed has yet to decide it."""
     shapes = variable.static_shapes

@@ -186,6 +186,12 @@ def total(x: Expr) -> Expr:
     return reduce("add", x.wide)
 
 
+def sum_of_squares(x: Expr) -> Expr:
+    """In float64, where the square of no float32 overflows."""
+    wide = x.wide
+    return total(wide * wide)
+
+
 def identity(reduction: Expr) -> Expr:
     """What a reduction of no elements gives."""
     dtype, bits = reduction.dtype, 8 * size_of(reduction.dtype)

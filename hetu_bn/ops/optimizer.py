@@ -1,28 +1,38 @@
 """The nodes that an optimizer builds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import Array, DType
+from hetu_bn.dtypes import FLOAT64, Array, DType
 from hetu_bn.errors import ShapeError
-from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.graph.variables import Draw, DrawnOp
+from hetu_bn.graph.variables import Draw, DrawnOp, VariableOp
 from hetu_bn.kernels import ir
-from hetu_bn.kernels.interpret import evaluate
-from hetu_bn.kernels.optimizers import UpdateRule
+from hetu_bn.kernels.ir import Expr
+from hetu_bn.kernels.optimizers import UpdateRule, clip_factor
+from hetu_bn.ops.described import DescribedOp
+from hetu_bn.ops.foreach import EffectOp, ForEachOp, Job, Pass
 
 
 class LearningRateOp(DrawnOp):
+    """The optimizer's learning rate, read anew for each run."""
+
     optimizer: Any
 
     def draw(self, run: Draw) -> Array:
         return np.array([self.optimizer.get_learning_rate()])
 
 
-class UpdateOp(Builtin):
+def require_gradient_shape(variable: Op, shape: Shape) -> None:
+    """Raises `ShapeError` unless a gradient of this shape suits the variable."""
+    if shape != (expected := variable.static_shape):
+        raise ShapeError(f"the gradient of {variable.name} must have shape {expected}, got {shape}")
+
+
+class UpdateOp(ForEachOp):
     """Updates `count` parameters of one type and device.
 
     Inputs: each parameter followed by its slots, a step counter if the rule has one, the
@@ -34,7 +44,12 @@ class UpdateOp(Builtin):
     implies_training = True
 
     @property
+    def implementation(self) -> str:
+        return self.rule.kind
+
+    @property
     def gradient_inputs(self) -> range:
+        """The positions of the gradients among the inputs."""
         return range(len(self.writes), len(self.writes) + self.count)
 
     def per_parameter(self, values: Sequence[Any]) -> list[Sequence[Any]]:
@@ -42,46 +57,111 @@ class UpdateOp(Builtin):
         width = (len(self.writes) - self.rule.counts_steps) // self.count
         return [values[i * width : (i + 1) * width] for i in range(self.count)]
 
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return tuple(self.inputs[i].dtype for i in self.writes)
-
     def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
         for nodes, i in zip(self.per_parameter(self.inputs), self.gradient_inputs, strict=True):
-            if input_shapes[i] != nodes[0].static_shape:
-                raise ShapeError(
-                    f"the gradient of {nodes[0].name} must have shape {nodes[0].static_shape}, "
-                    f"got {input_shapes[i]}"
-                )
-        return tuple(input_shapes[i] for i in self.writes)
+            require_gradient_shape(nodes[0], input_shapes[i])
+        return super().output_shapes(input_shapes)
 
-    def operands(self, inputs: Sequence[Any]) -> list[list[Any]]:
-        """For each parameter: its state, its gradient, the rate, and the step counter if any."""
-        shared = [inputs[-1], *[inputs[len(self.writes) - 1]] * self.rule.counts_steps]
-        pairs = zip(self.per_parameter(inputs), self.gradient_inputs, strict=True)
-        return [[*state, inputs[index], *shared] for state, index in pairs]
-
-    def new_state(self, operands: Sequence[ir.Expr]) -> list[ir.Expr]:
-        counts = self.rule.counts_steps
-        *state, grad, rate = operands[:-1] if counts else operands
-        return self.rule.update(state, grad, rate, operands[-1] if counts else None)
-
-    def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        for targets, arrays in zip(self.per_parameter(outputs), self.operands(inputs), strict=True):
-            new = self.new_state([ir.load(i, array.dtype.name) for i, array in enumerate(arrays)])
-            for target, value in zip(targets, evaluate(new, arrays), strict=True):
-                target[...] = value
+    def passes(self) -> Sequence[Pass]:
+        scalars = {"rate": len(self.inputs) - 1}
         if self.rule.counts_steps:
-            outputs[-1][...] = inputs[len(outputs) - 1] + 1
+            scalars["steps"] = len(self.writes) - 1
+        factor = [self.gradient_inputs.stop] * isinstance(self, ClippedUpdateOp)
+        scalars.update(zip(["factor"], factor, strict=False))
+
+        def update(operands: Sequence[Expr]) -> list[Expr]:
+            *state, grad = operands[: -len(scalars)]
+            given = dict(zip(scalars, operands[-len(scalars) :], strict=True))
+            return self.rule.update(state, grad, **given)
+
+        def count(operands: Sequence[Expr]) -> list[Expr]:
+            return [operands[0] + (ir.is_finite(operands[1]).wide if factor else 1)]
+
+        pairs = zip(self.per_parameter(self.writes), self.gradient_inputs, strict=True)
+        passes = [Pass(update, [Job([*s, grad], [*scalars.values()], s) for s, grad in pairs])]
+        if self.rule.counts_steps:  # afterwards, since it may write over the old count
+            passes.append(Pass(count, [Job([scalars["steps"]], factor, [scalars["steps"]])]))
+        return passes
 
 
-class OptimizerOp(Builtin):
-    """What `minimize` returns. It has no value; fetching it runs the updates among its inputs."""
+class ClippedUpdateOp(UpdateOp):
+    """An update with one more input before the rate: the value of a `ClipFactorOp`."""
 
-    optimizer: Any
-    implies_training = True
+    norms: Op  # the `SquaredNormsOp` of this update's gradients
+
+
+class SquaredNormsOp(ForEachOp):
+    """A float64 vector with each input's sum of squares."""
 
     def output_dtypes(self) -> tuple[DType, ...]:
-        return ()
+        return (FLOAT64,)
 
     def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
-        return ()
+        return ((len(input_shapes),),)
+
+    def passes(self) -> Sequence[Pass]:
+        jobs = [Job([i], [], [0], element=i) for i in range(len(self.inputs))]
+        return [Pass(lambda operands: [ir.sum_of_squares(operands[0])], jobs)]
+
+
+class ClipFactorOp(DescribedOp):
+    """From the gradients' sum of squares, what to multiply them by; NaN to skip the update.
+
+    The second output says whether the update is skipped.
+    """
+
+    limit: float
+    leads = True
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return FLOAT64, np.dtype(np.uint8)
+
+    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        return input_shapes[0], input_shapes[0]
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return [clip_factor(inputs[0], self.limit), ~ir.is_finite(inputs[0])]
+
+    def warnings(self, skipped: Array) -> Iterator[tuple[Warning, bool]]:
+        """What to tell the user, and whether once is enough."""
+        problem = "a gradient holds inf or NaN, so this update is skipped"
+        yield self.error(RuntimeWarning, problem), False
+
+
+class AccumulateOp(ForEachOp):
+    """Inputs: sums of gradients, then a gradient to add to each. With none, the sums become 0."""
+
+    implies_training = True
+
+    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        for total, shape in zip(self.inputs, input_shapes[len(self.writes) :], strict=False):
+            assert isinstance(total, VariableOp) and total.owner is not None
+            require_gradient_shape(total.owner, shape)
+        return super().output_shapes(input_shapes)
+
+    def passes(self) -> Sequence[Pass]:
+        def formula(operands: Sequence[Expr]) -> list[Expr]:
+            total, *grad = operands
+            return [total + grad[0].astype(total.dtype) if grad else ir.constant(0, total.dtype)]
+
+        positions, count = range(len(self.inputs)), len(self.writes)
+        return [Pass(formula, [Job(positions[i::count], [], [i]) for i in self.writes])]
+
+
+class OptimizerOp(EffectOp):
+    """What `minimize` and `apply_gradients` return.
+
+    With `accumulate`, a run makes either the writes in `accumulating` or all the others. The value
+    of `counter`, the number of gradients in the sums, decides which.
+    """
+
+    optimizer: Any
+    accumulate: int = 1
+    counter: VariableOp | None = None
+    accumulating: tuple[Op, ...] = ()
+    implies_training = True
+
+    def left_out(self, accumulates: bool) -> Sequence[Op]:
+        """The writers that take no part in a run that only accumulates, or in one that updates."""
+        adding = set(self.accumulating)
+        return [node for node in self.writers if (node in adding) != accumulates]

@@ -19,7 +19,7 @@ from hetu_bn.ops.batch_norm.inplace import CheckInvertibleOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.collective import AgreeOp, AllReduceStartOp, AllReduceWaitOp, CollectiveOp
 from hetu_bn.ops.dropout import DropoutMaskOp
-from hetu_bn.ops.optimizer import UpdateOp
+from hetu_bn.ops.optimizer import ClippedUpdateOp, SquaredNormsOp, UpdateOp
 from hetu_bn.placement import HOST
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import Rewriter, writes_of
@@ -50,13 +50,18 @@ def _average_gradients(graph: Rewriter) -> None:
     computing = [step for step in steps if not writes_of(step)]  # they come first
     owners = [step.nodes[0].id for step in computing]  # rising, since lowering goes by id
     buckets = [(update, bucket) for update in graph.each(UpdateOp) for bucket in _buckets(update)]
-    waits = []
+    waits: dict[Step, list[Step]] = {update: [] for update, _ in buckets}
     for update, bucket in sorted(buckets, key=lambda pair: pair[1][-1].node_id):
         start, wait = _average(update, bucket)
         graph.insert_before(steps[bisect.bisect_right(owners, bucket[-1].node_id)], start)
-        waits.append(wait)
-    if waits:
-        graph.insert_before(steps[len(computing)], *waits)
+        waits[update].append(wait)
+    norms = {step.op: step for step in graph.each(SquaredNormsOp)}
+    for update, arrivals in waits.items():
+        reader = steps[len(computing)]
+        if isinstance(op := update.op, ClippedUpdateOp):  # clipping sees the averages
+            reader = norms[op.norms]
+            reader.inputs = [update.inputs[index] for index in op.gradient_inputs]
+        graph.insert_before(reader, *arrivals)
 
 
 def _buckets(update: Step) -> Iterator[list[_Gradient]]:

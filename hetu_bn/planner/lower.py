@@ -10,9 +10,11 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import Leaf, VariableOp
 from hetu_bn.ir import Options, Step, Value, plain
+from hetu_bn.ops.assign import AverageOp, WriteOp
 from hetu_bn.ops.basic import BundleOp, CastOp, ConstantOp, SelectOp
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
-from hetu_bn.ops.optimizer import OptimizerOp
+from hetu_bn.ops.foreach import EffectOp
+from hetu_bn.ops.optimizer import ClipFactorOp, OptimizerOp
 from hetu_bn.ops.reshaping import ReshapeOp
 from hetu_bn.placement import Context, device_of
 from hetu_bn.planner.memory import require_fits
@@ -28,8 +30,13 @@ def lower(
     training = any(node.implies_training for node in order) if inference is None else not inference
     plan = Plan(options, training)
     lowering = _Lowering(plan, shapes)
+    optimizers = (node for node in fetches if isinstance(node, OptimizerOp))
+    left_out = {w for node in optimizers for w in node.left_out(node in options.accumulating)}
     for node in sorted(order, key=lambda node: node.id):
-        lowering.add(node, node)
+        if node in left_out:
+            lowering.check_shapes(node)
+        else:
+            lowering.add(node, node)
     plan.results = [next(iter(lowering.values[node]), None) for node in fetches]
     lowering.add_updates()
     return plan
@@ -55,9 +62,9 @@ class _Lowering:
             self._select(node, shapes[0], owner)
         elif isinstance(node, BundleOp):
             self.values[node] = [self.values[source][0] for source in node.inputs]
-        elif isinstance(node, OptimizerOp):
-            for update in node.inputs[1:]:
-                self._credit(self.values[update][0], owner)
+        elif isinstance(node, EffectOp):
+            for writer in filter(self.values.__contains__, node.writers):
+                self._credit(self.values[writer][0], owner)
             self.values[node] = []
         elif (stand_in := self._resolve(node, input_shapes, shapes)) is not node:
             self.values[node] = self._add_subgraph(stand_in, owner)
@@ -66,23 +73,33 @@ class _Lowering:
             inputs = [self.values[source][0] for source in node.value_inputs]
             self.values[node] = self._emit(node, inputs, shapes, owner)
 
+    def check_shapes(self, node: Op) -> None:
+        self._output_shapes(node, self._input_shapes(node))
+
     def add_updates(self) -> None:
         """Adds the writes that go with the live steps, and chains writes to the same variable."""
         plan = self.plan
         writers = {step: step.op.id for step in plan.steps if writes_of(step)}
         plan.steps = prune(plan.steps, plan.kept_values())
         for step in list(plan.steps):
+            if isinstance(step.op, ClipFactorOp):
+                plan.reports.append(step.outputs[1])
             if isinstance(step.op, Builtin):
                 with step.op.deriving("update"):
                     update = step.op.updates()
                 if update is not None:
                     self._add_subgraph(update, update)
                     writers[plan.steps[-1]] = step.op.id
-        last = sorted(writers, key=writers.__getitem__)
+        # What reads other variables goes first, so that it can write in place before they change.
+        last = sorted(
+            writers, key=lambda s: (not isinstance(s.op, AverageOp | WriteOp), writers[s])
+        )
         plan.steps = [*(step for step in plan.steps if step not in writers), *last]
         for step in last:
             for index, output in zip(writes_of(step), step.outputs, strict=False):
                 variable = step.inputs[index]
+                if variable in plan.writes:
+                    _refuse_after_assignment(variable, plan.writes[variable], step)
                 step.inputs[index] = plan.writes.get(variable, variable)
                 plan.writes[variable] = output
             plan.reports += step.outputs[len(writes_of(step)) :]
@@ -158,6 +175,15 @@ class _Lowering:
         step.derived = isinstance(op, CastOp | ConstantOp)
         self.plan.steps.append(step)
         return step.outputs
+
+
+def _refuse_after_assignment(variable: Value, earlier: Value, step: Step) -> None:
+    """Updates of one variable build on each other, but an assignment would undo one of them."""
+    assert earlier.producer is not None
+    first = earlier.producer.op
+    if isinstance(first, WriteOp) or isinstance(step.op, WriteOp):
+        problem = f"this run writes it twice, by an assignment\n  {first.origin}\nand by a write"
+        raise GraphError(f"variable {variable.node.name!r}: {problem}\n  {step.op.origin}")
 
 
 def _as_sizes(shape: Iterable[int]) -> Shape:

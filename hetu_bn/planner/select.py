@@ -140,16 +140,19 @@ class _Selector:
 def _write_variables_in_place(plan: Plan) -> None:
     """Moves updates that cannot fail or be interrupted to the commit, which saves a copy."""
     variable_of = {value: variable for variable, value in plan.writes.items()}
+    changed: set[Value] = set()  # by the commit so far; staged values are copied at its very end
     for step in plan.steps:
         written = writes_of(step)
         if not (written and step.kernel and step.kernel.atomic):
             continue
         if not all(value in variable_of for value in step.outputs):
             continue
-        # Another part of the commit could change a variable under this step's feet.
+        # It must not read a variable that an earlier part of the commit, or it itself, changes.
+        own = {variable_of[value] for value in step.outputs}
         others = (value for index, value in enumerate(step.inputs) if index not in written)
-        if any(value.root in plan.writes for value in others):
+        if any(value.root in changed or value.root in own for value in others):
             continue
+        changed |= own
         step.phase = "commit"
         for value in step.outputs:
             value.base = variable_of[value]

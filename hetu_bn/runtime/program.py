@@ -12,6 +12,7 @@ from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ir import Mover, Opaque, Step, Value, strides
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
 from hetu_bn.ops.losses import OneHotOp
+from hetu_bn.ops.optimizer import ClipFactorOp
 from hetu_bn.placement import HOST, Context
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime.buffers import Arenas, ResultPool
@@ -22,6 +23,7 @@ from hetu_bn.runtime.store import Store
 Observer = Callable[[Step, Sequence[Any], Sequence[Any], Call], None]
 # warn(warning, whether once is enough)
 Warn = Callable[[Warning, bool], None]
+_REPORTING = RunningStatisticsOp, ClipFactorOp
 _PER_RUN = ("feed", "result")
 
 
@@ -242,6 +244,6 @@ class Program:
 def _read_reports(values: Sequence[Value], warn: Warn, reports: Sequence[Array]) -> None:
     for value, report in zip(values, reports, strict=True):
         if report.tobytes().strip(b"\0"):
-            assert value.producer and isinstance(value.producer.op, RunningStatisticsOp)
+            assert value.producer and isinstance(value.producer.op, _REPORTING)
             for warning, once in value.producer.op.warnings(report):
                 warn(warning, once)

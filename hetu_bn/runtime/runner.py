@@ -17,6 +17,7 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.ir import Options, Value
 from hetu_bn.ops.batch_norm.inplace import NotInvertible
+from hetu_bn.ops.optimizer import OptimizerOp
 from hetu_bn.placement import Context
 from hetu_bn.planner.pipeline import make_plan
 from hetu_bn.planner.plan import Plan
@@ -127,10 +128,18 @@ class Runner:
         def make() -> _Entry:
             known = dict(shapes)
             known.update((node, array.shape) for node, array in self.store.arrays.items())
-            options = dataclasses.replace(self.options, staged=staged)
+            options = dataclasses.replace(self.options, staged=staged, accumulating=accumulating)
             return _Entry(make_plan(fetches, known, inference, options))
 
-        key = fetches, tuple(shapes.items()), inference, staged, len(self.store.arrays)
+        arrays = self.store.arrays
+        accumulating = frozenset(
+            node
+            for node in fetches
+            if isinstance(node, OptimizerOp)
+            and node.counter is not None
+            and arrays[node.counter][0] + 1 < node.accumulate
+        )
+        key = fetches, tuple(shapes.items()), inference, staged, accumulating, len(arrays)
         return self._entries.get(key, make)
 
     def _program(self, entry: _Entry) -> Program:

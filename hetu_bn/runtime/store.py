@@ -80,14 +80,13 @@ class Store:
         rng = np.random.default_rng([self.seed, int.from_bytes(digest[:8])])
         return variable.sample(rng, shape)
 
+    def to_host(self, variable: VariableOp) -> Array:
+        """A NumPy copy of the variable."""
+        return open_device(self.device_of(variable)).to_host(self.arrays[variable])
+
     def read(self, variables: Iterable[VariableOp]) -> dict[str, Array]:
-        return {
-            self.names[variable]: open_device(self.device_of(variable)).to_host(
-                self.arrays[variable]
-            )
-            for variable in variables
-            if variable in self.arrays
-        }
+        """NumPy copies by name, of those variables that have an array."""
+        return {self.names[v]: self.to_host(v) for v in variables if v in self.arrays}
 
     def write(
         self,
@@ -129,6 +128,13 @@ class Store:
             if outdated and is_optional(variable) and variable not in staged:
                 first = np.broadcast_to(self.first_value(variable, array.shape), array.shape)
                 staged[variable] = self._checked(variable, first)
+        self._commit(staged, also)
+
+    def overwrite(self, values: Mapping[VariableOp, Any]) -> None:
+        """Sets exactly these variables, all at once."""
+        self._commit({variable: self._checked(variable, new) for variable, new in values.items()})
+
+    def _commit(self, staged: Mapping[VariableOp, Any], also: Iterable[Call] = ()) -> None:
         fresh = {
             v: self._allocate(v, new.shape) for v, new in staged.items() if v not in self.arrays
         }

@@ -1,0 +1,76 @@
+"""Writes to variables, other than an optimizer's: assignment, and moving averages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hetu_bn.dtypes import as_numbers
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.variables import VariableOp
+from hetu_bn.kernels.ir import Expr
+from hetu_bn.kernels.optimizers import moving_average
+from hetu_bn.ops.arguments import bad_argument
+from hetu_bn.ops.basic import ConstantOp
+from hetu_bn.ops.foreach import EffectOp, ForEachOp, Job, Pass, counting
+from hetu_bn.ops.reduction import broadcastto_op
+from hetu_bn.placement import Ctx, context
+
+
+class WriteOp(ForEachOp):
+    """Inputs: a variable, and its new value, of that shape and any type."""
+
+    writes = (0,)
+
+    def passes(self) -> Sequence[Pass]:
+        return [Pass(lambda both: [both[1].astype(both[0].dtype)], [Job([0, 1], [], [0])])]
+
+
+class AssignOp(EffectOp):
+    """What `assign_op` returns."""
+
+
+class AverageOp(ForEachOp):
+    """Inputs: some averages, the number of updates so far, and each average's variable."""
+
+    decay: float | None
+
+    def passes(self) -> Sequence[Pass]:
+        def formula(operands: Sequence[Expr]) -> list[Expr]:
+            average, value, updates = operands
+            return [moving_average(average, value, updates, self.decay)]
+
+        counter = len(self.writes) - 1
+        jobs = [Job([i, counter + 1 + i], [counter], [i]) for i in range(counter)]
+        return [Pass(formula, jobs), counting(counter)]
+
+
+class MovingAverageOp(EffectOp):
+    """What `MovingAverage.update` is."""
+
+
+def assign_op(variable: Op, value: Any, ctx: Ctx = None) -> Op:
+    """A node that sets a variable in each run that fetches it. Its own result is None.
+
+    The write comes at the end of the run, together with all others, so every node of the run reads
+    the old value. A run that has a second write to the variable raises `GraphError`.
+
+    Args:
+        variable: A variable with a value, trainable or not.
+        value: A node, an array or a number that broadcasts to the variable's shape. It is converted
+            to the variable's type.
+        ctx: The device that converts the value; by default the variable's.
+
+    Example:
+        >>> count = ht.Variable("count", [0], trainable=False, dtype=np.int64)
+        >>> executor = ht.Executor([count, ht.assign_op(count, count + [1])])
+        >>> [int(executor.run()[0]) for _ in range(3)]
+        [0, 1, 2]
+    """
+    if not isinstance(variable, VariableOp):
+        raise bad_argument("variable", "a variable that has a value", variable, wrong_type=True)
+    with context(ctx or variable.ctx):
+        if not isinstance(value, Op):
+            try:
+                value = ConstantOp(value=as_numbers(value).astype(variable.dtype))
+            except ValueError:
+                raise bad_argument("value", "a node, number or array", value, True) from None
+        return AssignOp(WriteOp(variable, broadcastto_op(value, variable)))
