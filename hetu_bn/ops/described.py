@@ -63,13 +63,12 @@ class DescribedOp(Builtin):
         rank, arrays = len(domain.shape), list[Any]()
 
         def load(array: Any) -> Any:
-            if array.ndim > rank:
-                return list(map(load, array))
             arrays.append(array)
             return ir.load(len(arrays) - 1, array.dtype.name)
 
         given = [x[domain.box] if domain.box else x for x in inputs]
-        loads = [load(x.reshape(form)) for x, form in zip(given, domain.inputs, strict=True)]
+        shaped = [x.reshape(form) for x, form in zip(given, domain.inputs, strict=True)]
+        loads = [list(map(load, x)) if x.ndim > rank else load(x) for x in shaped]
         results = self.describe(loads, outputs[0].dtype.name, domain.channel_size)
         roots = [y.astype(out.dtype.name) for y, out in zip(results, outputs, strict=True)]
         values = evaluate(roots, arrays, domain.shape, domain.reduced or ())
