@@ -1,12 +1,14 @@
 """ONNX's convolution, pooling, batch norm and dropout."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 from hetu_bn.dtypes import floating, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, is_known
 from hetu_bn.onnx.reader import Call, as_type, require, shape_of, variable
+from hetu_bn.ops.basic import oneslike_op
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
 from hetu_bn.ops.convolution import conv_transpose_op, convolve
 from hetu_bn.ops.dropout import dropout_op
@@ -14,7 +16,8 @@ from hetu_bn.ops.normalization import batch_norm_with_stats_op
 from hetu_bn.ops.pooling import AvgPool2dOp, MaxPool2dOp, pool
 from hetu_bn.ops.reduction import reduce_mean_op
 from hetu_bn.ops.reshaping import AlongAxisOp
-from hetu_bn.ops.window import Window, make_window, sizes
+from hetu_bn.ops.slicing import pad_op
+from hetu_bn.ops.window import Pair, Window, make_window, sizes
 
 _SAME = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -87,22 +90,40 @@ def _total_padding(call: Call, window: Window, kernel: Shape, extra: Shape) -> l
     return [total + size * step - length for total, size, step, length in lengths]
 
 
-def _pooling_window(call: Call) -> tuple[Shape, Window]:
-    kernel = call.get("kernel_shape")
+def _pooling_window(call: Call) -> tuple[Shape, Window, list[Pair]]:
+    """The kernel, the window, and the padding that is too wide for pooling and goes first."""
+    kernel = sizes("kernel_shape", call.get("kernel_shape"))
     window = _window(call, len(kernel), pools=True)
-    return sizes("kernel_shape", kernel), window
+    if isinstance(window.padding, str):
+        return kernel, window, []
+    kept, excess = [], []
+    for (low, high), size, gap in zip(window.padding, kernel, window.dilation, strict=True):
+        most = (size - 1) * gap
+        kept.append((min(low, most), min(high, most)))
+        excess.append((max(low - most, 0), max(high - most, 0)))
+    if not any(map(any, excess)):
+        return kernel, window, []
+    return kernel, dataclasses.replace(window, padding=tuple(kept)), excess
 
 
 def _max_pool(call: Call) -> Op:
     call.ignore("storage_order")  # of the indices, which we do not give
-    x = call.node()
-    y = pool(MaxPool2dOp, as_type(x, floating(x.dtype)), *_pooling_window(call))
-    return as_type(y, x.dtype)
+    x, (kernel, window, excess) = call.node(), _pooling_window(call)
+    image = as_type(x, floating(x.dtype))
+    if excess:
+        image = pad_op(image, excess, constant_values=-math.inf)
+    return as_type(pool(MaxPool2dOp, image, kernel, window), x.dtype)
 
 
 def _average_pool(call: Call) -> Op:
     counted = bool(call.get("count_include_pad", 0))
-    return pool(AvgPool2dOp, call.node(), *_pooling_window(call), count_include_pad=counted)
+    x, (kernel, window, excess) = call.node(), _pooling_window(call)
+
+    def average(image: Op) -> Op:
+        padded = pad_op(image, excess) if excess else image
+        return pool(AvgPool2dOp, padded, kernel, window, count_include_pad=counted)
+
+    return average(x) / average(oneslike_op(x)) if excess and not counted else average(x)
 
 
 def _global_average_pool(call: Call) -> Op:
