@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -95,14 +95,8 @@ class Draw:
 class DrawnOp(Leaf):
     """A feed slot that fills itself."""
 
-    takes_batches: ClassVar[bool] = False
-
     def draw(self, run: Draw) -> Array:
         """The node's value for this run."""
-        raise NotImplementedError
-
-    def batch_count(self, run: Draw) -> int:
-        """Batches in an epoch, for a node that takes batches."""
         raise NotImplementedError
 
 

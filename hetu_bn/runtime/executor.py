@@ -26,6 +26,7 @@ from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime import feeds as feeding
 from hetu_bn.runtime import numerics
 from hetu_bn.runtime.cache import Cache
+from hetu_bn.runtime.prefetch import Prefetcher
 from hetu_bn.runtime.program import Observer
 from hetu_bn.runtime.replica import DataParallel, Replica, asks_for_ranks
 from hetu_bn.runtime.runner import PLAN_LIMIT, Runner
@@ -173,6 +174,7 @@ class Executor:
         limit = PLAN_LIMIT + len(self._groups)
         self._inputs: Cache[feeding.Inputs] = Cache(lambda entries: len(entries) > limit)
         self._positions = dict.fromkeys(self._groups, 0)  # batches that each name has taken
+        self._batches = Prefetcher()
         self._latest: dict[str, Plan] = {}
         self._observer: Observer | None = numerics.guard if check_numerics else None
         with self._store.lock:
@@ -307,13 +309,19 @@ class Executor:
         given = {} if feed_dict is None else feeding.require_slots(feed_dict)
         mode = self.subexecutor[name]._inference if inference is None else bool(inference)
         with self._store.lock:
-            inputs, draw = self._inputs_of(fetches), self._draw(name)
-            feeds = inputs.gather(given, draw)
-            advance = []
-            if inputs.loaders and any(node not in given for node in inputs.loaders):
+            inputs = self._inputs_of(fetches)
+        loaders = tuple(node for node in inputs.loaders if node not in given)
+        if loaders:
+            # Without the lock, which a data set needs if it forks or runs an executor.
+            self._batches.wait(loaders, self._draw(name))
+        with self._store.lock:
+            draw, advance = self._draw(name), []
+            if loaders:
+                given = {**given, **self._batches.take(loaders, draw)}
                 advance = [
                     functools.partial(operator.setitem, self._positions, name, draw.position + 1)
                 ]
+            feeds = inputs.gather(given, draw)
             try:
                 plan, arrays = self._runner.run(
                     fetches, feeds, mode, observer, advance if commit else None

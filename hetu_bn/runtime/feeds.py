@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hetu_bn.dataloader import DataloaderOp, in_step
+from hetu_bn.dataloader import DataloaderOp
 from hetu_bn.devices import open_device
 from hetu_bn.errors import FeedError
 from hetu_bn.graph.node import Op
@@ -15,6 +15,7 @@ _FEEDABLE = PlaceholderOp, DrawnOp
 
 
 def require_slots(feed_dict: object) -> Mapping[Op, Any]:
+    """Returns `feed_dict` if all of its keys can be fed, and raises `FeedError` if not."""
     if not isinstance(feed_dict, (dict, Mapping)):  # the second test alone is slow
         raise FeedError(f"expected a dict with nodes as keys, got {type(feed_dict).__name__}")
     for node in feed_dict:
@@ -27,19 +28,16 @@ def require_slots(feed_dict: object) -> Mapping[Op, Any]:
 
 
 class Inputs:
-    """What a list of nodes takes from outside."""
+    """The placeholders, data loaders and learning rates that a list of nodes reads."""
 
     def __init__(self, order: Sequence[Op], default: Context) -> None:
         self.slots = [n for n in order if isinstance(n, Leaf) and not isinstance(n, VariableOp)]
-        self.loaders = [n for n in self.slots if isinstance(n, DrawnOp) and n.takes_batches]
+        self.loaders = [n for n in self.slots if isinstance(n, DataloaderOp)]
         self._forms = [(n, open_device(device_of(n.ctx or default)), n.dtype) for n in self.slots]
 
     def gather(self, feed_dict: Mapping[Op, Any], run: Draw) -> dict[Op, Any]:
         """An array for each slot that has one. The planner reports those that are missed."""
         feeds: dict[Op, Any] = {}
-        if self.loaders:
-            unfed = [n for n in self.loaders if isinstance(n, DataloaderOp) and n not in feed_dict]
-            run = in_step(unfed, run) if unfed else run
         for node, device, dtype in self._forms:
             if node in feed_dict:
                 value = feed_dict[node]
