@@ -1,11 +1,13 @@
 """The back end that takes everything: each op's NumPy reference, and users' own ops."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from cpu_links.calls import chain
 from hetu_bn.backends.base import Backend, require
 from hetu_bn.backends.compose import memory_order
 from hetu_bn.devices import Call
@@ -19,6 +21,7 @@ from hetu_bn.ops.described import DescribedOp
 from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.foreach import ForEachOp
 from hetu_bn.ops.matmul import BatchMatMulOp
+from hetu_bn.ops.take import PutRowsOp
 
 BACKEND = Backend("numpy")
 
@@ -74,6 +77,21 @@ def reference(op: Builtin, step: Step, options: Options) -> Kernel:
 
 
 BACKEND.generates, BACKEND.fused = True, reference
+
+
+@BACKEND.rule(PutRowsOp)
+def put_rows(op: PutRowsOp, step: Step, options: Options) -> Kernel:
+    """Made of C callables alone, so that it may write into the table where that is."""
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        (table, rows, positions), (out,) = inputs, outputs
+        put = functools.partial(operator.setitem, out, positions, rows)
+        in_place = step.inputs[0].root is step.outputs[0].root
+        return (
+            put if in_place else chain([functools.partial(operator.setitem, out, ..., table), put])
+        )
+
+    return Kernel(bind, atomic=True)
 
 
 @BACKEND.rule(Op)

@@ -2,10 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from cpu_links.calls import aligned
 from hetu_bn.backends.base import Backend
 from hetu_bn.backends.generated import Generator
 from hetu_bn.backends.pooling import gather_at_maxima
@@ -17,7 +21,15 @@ from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.program import Program, Store
 from hetu_bn.kernels.take import Extents, Move
 from hetu_bn.ops.pooling import MaxPool2dGatherOp
-from hetu_bn.ops.take import AtPositionsOp, PositionsOp, PutRowsOp, ScatterAddOp, TakeOp
+from hetu_bn.ops.take import (
+    POSITION,
+    AtPositionsOp,
+    MergeRowsOp,
+    PositionsOp,
+    PutRowsOp,
+    ScatterAddOp,
+    TakeOp,
+)
 
 
 def _extents(table: Value, rows: Value, axis: int, order: Order) -> Extents:
@@ -49,6 +61,7 @@ class TakeRules:
         """Registers the rules."""
         backend.rule(PositionsOp)(self._positions)
         backend.rule(TakeOp, ScatterAddOp)(self._take_or_add)
+        backend.rule(MergeRowsOp)(self._merge)
         backend.rule(PutRowsOp)(self._put)
         backend.rule(MaxPool2dGatherOp)(functools.partial(gather_at_maxima, self.generator))
 
@@ -90,18 +103,44 @@ class TakeRules:
         layouts.update(dict.fromkeys(range(1 + per_element), x.order))
         return Kernel(bind, "elements" if per_element else "rows", layouts, {0: x.order})
 
+    def _merge(self, op: MergeRowsOp, step: Step, options: Options) -> Kernel:
+        """Rows with one position elect one among them, which collects their sum.
+
+        Each writes its number at its position in an array as long as the table, and reads back the
+        number that stayed. The rest of that array is never touched, so its length costs no time.
+        """
+        (rows, positions), device = step.inputs, open_device(step.device)
+        picks, dtype = positions.size, rows.dtype.name
+        voting = Extents(1, op.size, picks, 1)
+        summing = Extents(1, picks, picks, rows.size // picks)
+        sizes = [rows.nbytes, positions.nbytes, op.size * POSITION.itemsize]
+        *starts, end = itertools.accumulate(map(aligned, sizes), initial=0)
+
+        def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+            sums, elected, votes = (scratch[start:] for start in starts)
+            numbers = device.accept(np.arange(picks), POSITION)
+            moves = [
+                (Move("put", POSITION.name), voting, [votes, numbers, inputs[1]]),
+                (Move("take", POSITION.name), voting, [votes, elected, inputs[1]]),
+                (Move("add", dtype), summing, [sums, inputs[0], elected]),
+                (Move("take", dtype), summing, [sums, outputs[0], elected]),
+            ]
+            call = self.generator.chain([self.launch(*move, options) for move in moves])
+            return lambda alive=numbers: call()
+
+        layouts = {0: plain(rows.shape), 1: (0,)}
+        return Kernel(bind, "rows", layouts, scratch_bytes=end)
+
     def _put(self, op: PutRowsOp, step: Step, options: Options) -> Kernel:
-        (rows, _, *targets), (out,) = step.inputs, step.outputs
+        (table, rows, _), (out,) = step.inputs, step.outputs
         move, extents = Move("put", out.dtype.name), _extents(out, rows, 0, plain(out.shape))
 
         def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-            calls = []
-            if targets and targets[0].root is not out.root:  # not written in place
-                copy = self.generator.copy(op, Step(op, targets, [out], step.device, []), options)
-                calls.append(copy.bind(inputs[2:], outputs, None))
-            if rows.size:
-                calls.append(self.launch(move, extents, [*outputs, *inputs[:2]], options))
-            return self.generator.chain(calls)
+            put = self.launch(move, extents, [*outputs, *inputs[1:]], options)
+            if table.root is out.root:
+                return put
+            copy = self.generator.copy(op, Step(op, [table], [out], step.device, []), options)
+            return self.generator.chain([copy.bind(inputs[:1], outputs, None), put])
 
         layouts = {i: plain(value.shape) for i, value in enumerate(step.inputs)}
         return Kernel(bind, "rows", layouts, atomic=True)

@@ -48,6 +48,11 @@ class UpdateRule:
         """Whether the rule needs the number of updates so far."""
         return self.kind in ("adam", "amsgrad", "lamb")
 
+    @property
+    def spares_unused_rows(self) -> bool:
+        """Whether a gradient of 0 leaves a parameter and its slots as they are."""
+        return not self.l2reg and (self.kind == "sgd" or (self.kind == "adagrad" and self.eps > 0))
+
     def update(
         self,
         state: Sequence[Expr],

@@ -203,7 +203,8 @@ def index(node: Op, key: Any, ctx: Ctx = None) -> Op:
 def embedding_lookup_op(embedding: Op, index: Op, ctx: Ctx = None) -> Op:
     """The rows of a table that the indices name.
 
-    With plain SGD or AdaGrad and no decay, a training step touches only those rows.
+    With SGD or AdaGrad, a training step touches only those rows, however long the table is.
+    Momentum, `l2reg`, `accumulate`, other optimizers and data-parallel jobs go over all rows.
 
     Args:
         embedding: (rows, features).

@@ -123,16 +123,28 @@ class ScatterAddOp(AtPositionsOp):
                 np.add.at(out, at, x * factors)
 
 
+class MergeRowsOp(SameShapeOp):
+    """Inputs: rows, and a position for each. A row becomes the sum of all with its position."""
+
+    size: int  # the positions are below this
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (self.inputs[0].dtype,)
+
+    def evaluate(self, out: Array, rows: Array, positions: Array) -> None:
+        _, groups = np.unique(positions, return_inverse=True)
+        sums = np.zeros_like(out)
+        np.add.at(sums, groups, rows)
+        out[...] = sums[groups]
+
+
 class PutRowsOp(PlannedOp):
-    """Inputs: rows, their positions on axis 0 and, optionally, the array that they go into.
+    """Inputs: a variable, new rows for it, and their positions. Rows with one position agree."""
 
-    Without that array, the other rows of the result hold anything. Of rows with the same position,
-    any one may win.
-    """
+    writes = (0,)
 
-    def evaluate(self, out: Array, rows: Array, positions: Array, target: Any = None) -> None:
-        if target is not None:
-            out[...] = target
+    def evaluate(self, out: Array, table: Array, rows: Array, positions: Array) -> None:
+        out[...] = table
         out[positions] = rows
 
 

@@ -15,6 +15,7 @@ from hetu_bn.planner.memory import place
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.select import select
 from hetu_bn.planner.simplify import simplify
+from hetu_bn.planner.sparse import update_used_rows
 from hetu_bn.planner.sync import split_batch_norms
 from hetu_bn.planner.widen import widen
 
@@ -26,6 +27,7 @@ def make_plan(
     if options.ranks > 1:
         distribute(plan)
     if options.optimize:
+        update_used_rows(plan)
         recover_inputs(plan)
     if options.ranks > 1:
         split_batch_norms(plan)

@@ -38,3 +38,13 @@ def test_a_bad_index_changes_nothing(gpu_at_any_pace, bad):
         executor.run(feed_dict={index: [1, bad]})
     executor.run(feed_dict={index: [4, 4]})
     assert executor.state_dict()["table"][:, 0].tolist() == [1, 1, 1, 1, -1]
+
+
+def test_an_update_touches_only_the_rows_that_were_looked_up(gpu):
+    table, index = ht.Variable("table", np.ones((50, 3))), ht.placeholder_op("index")
+    step = ht.optim.SGDOptimizer(1).minimize(ht.embedding_lookup_op(table, index).sum())
+    _, executor = run([step], {index: [4, 1, 4, 49]}, ctx=ht.gpu(0))
+    steps = {step.op_type: step for step in executor.plan().steps}
+    assert steps["MergeRowsOp"].implementation == "rows" and steps["PutRowsOp"].phase == "commit"
+    want = 1 - np.bincount([4, 1, 4, 49])
+    np.testing.assert_array_equal(executor.state_dict()["table"], np.tile(want, (3, 1)).T)
