@@ -1,11 +1,12 @@
 """Names that Hetu has and hetu_bn lacks, so that using one says what is missing."""
 
+import difflib
 import re
+import sys
 
 from hetu_bn.errors import UnsupportedError
 
 _ALL_REDUCE = 'train data-parallel with Executor(..., comm_mode="AllReduce")'
-_DENSE = "use dense arrays; matmul_op(one_hot_op(ids, n), table) looks up rows"
 _OWN_OP = "compose it from other ops, or subclass ht.Op"
 
 # A pattern of names, the feature that they belong to, and what to do instead.
@@ -23,30 +24,26 @@ _FEATURES = [
         _ALL_REDUCE,
     ),
     (
-        r"csrm[mv]_op|sparse_\w+|\w*embedding\w*_op|\w*Embedding|IndexedSlices|ND_Sparse_Array"
-        r"|GNNDataLoaderOp|distgcn_15d_op",
-        "sparse ops and embeddings",
-        _DENSE,
+        r"csrm[mv]_op|sparse_\w+|IndexedSlices|ND_Sparse_Array|GNNDataLoaderOp|distgcn_15d_op",
+        "sparse ops",
+        "use dense arrays",
     ),
-    (r"\w+Gate|MoELayer|Expert|\w*layout_transform\w*_op", "mixtures of experts", _OWN_OP),
+    (
+        r"\w*embedding\w*_op|\w+Embedding\w*|\w+_hash_op|(de)?quantize_op",
+        "hashed, quantized or compressed embeddings",
+        "use embedding_lookup_op or layers.Embedding",
+    ),
+    (
+        r"\w+Gate|(MoE|Hash|KTop1|SAM)Layer|Expert|\w*layout_transform\w*_op",
+        "mixtures of experts",
+        _OWN_OP,
+    ),
     (r"\w+_grad(ient)?(_of_\w+)?_op", "gradient ops other than batch norm's", "use ht.gradients"),
     (r"data(h2d|d2h)_op", "explicit copies", "give nodes a ctx, and copies are inserted"),
     (r"(Hetu|NCCL)Profiler|HetuSimulator", "Hetu's profilers", "use ht.debug.profile"),
     (r"HetuConfig", "hand-made configs", "pass keywords to Executor, or another executor's config"),
-    (
-        r"(argmax_partial|(binary)?crossentropy|crossentropy_sparse|broadcast_shape|conv2d_reducesum"
-        r"|cumsum_with_bias|indexing|mask|matrix_dot|min_dist|nll_loss|(de)?quantize|reduce_min"
-        r"|reduce_mul|reducesumaxiszero|reshape_to|scatter(1d)?|sign|split|tile|topk_idx|topk_val"
-        r"|where_const|\w+_sample|\w+_hash)_op",
-        "this op",
-        _OWN_OP,
-    ),
-    (
-        r"LayerNorm|MultiHeadAttention|Mish|Slice|SumLayers|Concatenate(Layers)?|BCE\w*Loss"
-        r"|SoftmaxCrossEntropyLoss",
-        "this layer",
-        "call the ops in a function of your own, which Sequence also takes",
-    ),
+    (r"\w*Tokenizer", "tokenizers", "turn text into indices with another library"),
+    (r"softmax_func", "this NumPy function", "use softmax_op"),
 ]
 
 
@@ -55,10 +52,15 @@ class UnsupportedNameError(UnsupportedError, AttributeError):
 
 
 def missing_attribute(module: str, name: str) -> AttributeError:
+    """The error for a name that `module` lacks. Any `*_op` may be one of Hetu's."""
+    plain = f"module {module!r} has no attribute {name!r}"
+    pointer = "docs/migrating.md lists the differences from Hetu."
     for pattern, feature, advice in _FEATURES:
         if re.fullmatch(pattern, name):
-            return UnsupportedNameError(
-                f"{module}.{name}: hetu_bn does not support {feature}; {advice}. "
-                "docs/migrating.md lists the differences from Hetu."
-            )
-    return AttributeError(f"module {module!r} has no attribute {name!r}")
+            problem = f"{module}.{name}: hetu_bn does not support {feature}; {advice}."
+            return UnsupportedNameError(f"{problem} {pointer}")
+    if not name.endswith("_op"):
+        return AttributeError(plain)
+    similar = difflib.get_close_matches(name, sys.modules[module].__all__, 1, cutoff=0.85)
+    guess = f" Did you mean {similar[0]}?" if similar else ""
+    return UnsupportedNameError(f"{plain}.{guess} If it is an op of Hetu's, {_OWN_OP}. {pointer}")

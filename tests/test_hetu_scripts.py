@@ -69,12 +69,12 @@ def test_weights_that_hetu_pickled(tmp_path):
         (ht, "pipeline_send_op", "pipeline"),
         (ht, "allreduceCommunicate_op", "explicit communication"),
         (ht, "csrmm_op", "sparse ops"),
-        (ht, "embedding_lookup_op", "sparse ops and embeddings"),
+        (ht, "quantized_embedding_lookup_op", "hashed, quantized or compressed"),
         (ht, "conv2d_gradient_of_data_op", "gradient ops"),
-        (ht, "split_op", "this op"),
-        (ht.layers, "Embedding", "sparse ops and embeddings"),
+        (ht, "BertTokenizer", "tokenizers"),
+        (ht.layers, "OptEmbeddingAfterRowPruning", "hashed, quantized or compressed"),
         (ht.layers, "TopKGate", "mixtures of experts"),
-        (ht.layers, "MultiHeadAttention", "this layer"),
+        (ht.layers, "HashLayer", "mixtures of experts"),
     ],
 )
 def test_a_feature_that_we_lack_says_so(module, name, feature):
@@ -84,8 +84,17 @@ def test_a_feature_that_we_lack_says_so(module, name, feature):
 
 
 def test_a_misspelling_is_not_taken_for_a_missing_feature():
-    with pytest.raises(AttributeError, match="has no attribute 'rellu_op'"):
+    with pytest.raises(AttributeError, match="no attribute 'rellu_op'. Did you mean relu_op"):
         _ = ht.rellu_op
+    with pytest.raises(AttributeError, match="no attribute 'Exector'$"):
+        _ = ht.Exector
+
+
+@pytest.mark.parametrize("name", ["topk_val_op", "unique_indices_op", "gumbel_sample_op"])
+def test_any_missing_op_is_unsupported(name):
+    with pytest.raises(ht.UnsupportedError, match=f"{name}.*subclass ht.Op"):
+        getattr(ht, name)
+    assert not hasattr(ht, name)
 
 
 def test_a_subexecutor_sets_the_mode_of_its_name():

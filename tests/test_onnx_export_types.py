@@ -53,7 +53,7 @@ def typed(array, dtype):
     if dtype.kind == "b":
         return array > 0.3
     whole = array if (array == array.round()).all() else np.ceil(20 * array)  # indices stay
-    return (abs(whole) if dtype.kind == "u" else whole).astype(dtype)
+    return (np.maximum(whole, -1 - whole) if dtype.kind == "u" else whole).astype(dtype)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::hetu_bn.errors.BackendWarning")
@@ -62,7 +62,8 @@ def test_every_op_in_every_type(dtype, tmp_path):
     checked = 0
     for case in CASES:
         arrays = [typed(array, dtype) for array in case.arrays(np.float64)]
-        if dtype.kind == "b" and case.name == "minus":  # NumPy does not subtract truth values
+        # ONNX's reference evaluator can neither subtract nor resize truth values.
+        if dtype.kind == "b" and case.name in ("minus", "resize_nearest"):
             continue
         try:
             got = exported(case.build, arrays, tmp_path / "model.onnx")

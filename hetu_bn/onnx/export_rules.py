@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from hetu_bn.dtypes import FLOAT32, FLOAT64, DType, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.onnx import export_indexing, export_windows
+from hetu_bn.onnx import export_indexing, export_rearranging, export_windows
 from hetu_bn.onnx.export_elementwise import elementwise
 from hetu_bn.onnx.writer import Writer
 from hetu_bn.ops import (
@@ -20,6 +20,7 @@ from hetu_bn.ops import (
     matmul,
     reduction,
     reshaping,
+    sampling,
     slicing,
     unary,
 )
@@ -28,6 +29,7 @@ from hetu_bn.ops.composed import ComposedGradientOp, ComposedOp
 from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.group_norm import GroupNormOp
 from hetu_bn.ops.normalization import NormalizeOp
+from hetu_bn.ops.product import ReduceMulOp
 from hetu_bn.ops.sized import ReshapeBySizesOp
 
 OPSET = 20
@@ -64,9 +66,27 @@ def _silu(w: Writer, node: Op) -> str:
     return w.emit("Mul", x, w.emit("Sigmoid", x))
 
 
-def _fill(w: Writer, node: basic.FillOp) -> str:
+def _fill(w: Writer, node: basic.FillOp | basic.FullOp) -> str:
     value = numpy_helper.from_array(np.full(1, node.value, node.dtype))
-    return w.emit("ConstantOfShape", w.shape_of(node.inputs[0]), value=value)
+    shape = w.shape_of(node.inputs[0]) if node.inputs else w.constant(w.shapes[node])
+    return w.emit("ConstantOfShape", shape, value=value)
+
+
+def _sample(w: Writer, node: sampling.SampleOp) -> str:
+    """The runtime draws numbers of its own."""
+    shape = w.shape_of(node.inputs[1]) if node.inputs[1:] else w.constant(node.size)
+    like = w.emit("ConstantOfShape", shape, value=numpy_helper.from_array(np.zeros(1)))
+    a, b = node.settings
+    is_normal = node.distribution == "normal"
+    unit = w.emit("RandomNormalLike" if is_normal else "RandomUniformLike", like)
+    values = w.emit("Mul", unit, w.constant(b if is_normal else b - a, FLOAT64))
+    if node.distribution == "randint":
+        return w.emit("Add", w.cast(values, FLOAT64, _INT64), w.constant(a))
+    return w.cast(w.emit("Add", values, w.constant(a, FLOAT64)), FLOAT64, node.dtype)
+
+
+def _reshape_like(w: Writer, node: Op) -> str:
+    return w.emit("Reshape", _operand(w, node), w.shape_of(node.inputs[1]), allowzero=1)
 
 
 def _broadcast(w: Writer, node: Op) -> str:
@@ -121,7 +141,7 @@ def _reduce(w: Writer, node: reduction.Reduction) -> str:
     keep = [node.keepdims] * len(axes) if isinstance(node.keepdims, bool) else node.keepdims
     dropped = [axis for axis, kept in zip(axes, keep, strict=True) if not kept]
     if axes:
-        op_type = node.op_type.removesuffix("Op")
+        op_type = node.op_type.removesuffix("Op").replace("Mul", "Prod")
         x = w.emit(op_type, x, w.constant(axes), keepdims=int(any(keep)))
     if dropped and any(keep):
         x = w.emit("Squeeze", x, w.constant(dropped))
@@ -183,7 +203,8 @@ def _sparse_labels(w: Writer, node: losses.SparseLabelsOp) -> str:
     count = w.emit("Squeeze", w.shape_of(node.inputs[1], start=-1), w.constant([0]))
     hits = w.emit("Equal", labels, w.emit("Range", w.constant(0), count, w.constant(1)))
     counted = w.emit("Not", w.emit("Equal", labels, w.constant(node.ignored_index)))
-    return w.cast(w.emit("And", hits, counted), np.dtype(bool), node.dtype)
+    ones = w.cast(w.emit("And", hits, counted), np.dtype(bool), node.dtype)
+    return w.emit("Reshape", ones, w.shape_of(node.inputs[1]), allowzero=1)
 
 
 def _cross_entropy(w: Writer, node: losses.SoftmaxCrossEntropyOp) -> str:
@@ -227,6 +248,7 @@ RULES: dict[type[Op], Rule] = {
     basic.StopGradientOp: _operand,
     basic.CastOp: _operand,
     basic.FillOp: _fill,
+    basic.FullOp: _fill,
     basic.ConstantOp: lambda w, node: w.constant(node.value, node.dtype),
     unary.LeakyReluOp: lambda w, node: w.emit("LeakyRelu", _operand(w, node), alpha=node.slope),
     activations.Relu6Op: lambda w, node: _clip(w, node, 0, 6),
@@ -239,10 +261,13 @@ RULES: dict[type[Op], Rule] = {
     losses.SoftmaxOp: _same_as("Softmax"),
     losses.LogSoftmaxOp: _same_as("LogSoftmax"),
     losses.OneHotOp: _one_hot,
+    losses.SparseLabelsOp: _sparse_labels,
+    sampling.SampleOp: _sample,
     matmul.MatMulOp: _matmul,
     matmul.BatchMatMulOp: _matmul,
     **export_windows.RULES,
     **export_indexing.RULES,
+    **export_rearranging.RULES,
     BatchNormOp: _batch_norm,
     NormalizeOp: _normalize,
     GroupNormOp: _group_norm,
@@ -250,9 +275,12 @@ RULES: dict[type[Op], Rule] = {
     reduction.ReduceMeanOp: _reduce,
     reduction.ReduceMaxOp: _reduce,
     reduction.ReduceMinOp: _reduce,
+    ReduceMulOp: _reduce,
     reduction.BroadcastToOp: _broadcast,
     reduction.ArgmaxOp: _argmax,
     reshaping.ReshapeOp: lambda w, node: w.reshape(_operand(w, node), node.to),
+    reshaping.ReshapeLikeOp: _reshape_like,
+    reshaping.MatchTargetOp: _reshape_like,
     ReshapeBySizesOp: _reshape_by_sizes,
     reshaping.AlongAxisOp: _along_axis,
     activations.SlopesOp: _slopes,
@@ -262,9 +290,8 @@ RULES: dict[type[Op], Rule] = {
     slicing.PadOp: _pad,
     slicing.ConcatenateOp: lambda w, node: w.emit("Concat", *w.operands(node), axis=node.axis),
 }
-# For these only as `cross_entropy_op` uses them.
+# Only as `cross_entropy_op` uses it.
 _PARTS: dict[type[Op], Rule] = {
-    losses.SparseLabelsOp: _sparse_labels,
     losses.SoftmaxCrossEntropyOp: _cross_entropy,
 }
 

@@ -26,6 +26,7 @@ from hetu_bn.ops.basic import IdentityOp, ModeSwitchOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.composed import ComposedOp
 from hetu_bn.ops.dropout import DropoutOp
+from hetu_bn.ops.sampling import SampleOp
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.store import Store
 
@@ -70,7 +71,9 @@ def _inference_graph(inputs: Sequence[Op], outputs: Sequence[Op]) -> dict[Op, Op
             needed.update([node.running_mean, node.running_var])
         elif isinstance(node, DropoutOp | ModeSwitchOp):
             graph[node] = IdentityOp(node.resolve((), (), training=False))
-        if not isinstance(node, Leaf):
+        if isinstance(node, SampleOp):  # the runtime has no use for the key
+            needed.update(node.inputs[1:])
+        elif not isinstance(node, Leaf):
             needed.update(graph[node].inputs)
     return dict(reversed(graph.items()))
 

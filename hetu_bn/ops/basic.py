@@ -61,6 +61,19 @@ class FillOp(SameShapeOp, DescribedOp):
         return [parameter(self.value)]
 
 
+class FullOp(DescribedOp):
+    """One number, as float32 of shape `size`."""
+
+    size: Shape
+    value: float
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        return self.size
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return [parameter(self.value)]
+
+
 class ConstantOp(Builtin):
     """An array that appeared in an expression. Unlike a variable it is no part of the state."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hetu_bn.errors import ShapeError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape, axis_index, axis_indices
+from hetu_bn.graph.shapes import Shape, axis_index, axis_indices, is_known
 from hetu_bn.ops.arguments import bad_argument, integers
 from hetu_bn.placement import Ctx
 
@@ -35,6 +35,16 @@ class ReshapeLikeOp(ReshapeOp):
         if math.prod(shape) != math.prod(target):
             raise ShapeError(f"cannot reshape {shape} to {target}")
         return target
+
+
+class MatchTargetOp(ReshapeLikeOp):
+    """A loss's target in the shape of the prediction. They may differ only in axes of size 1."""
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        target, prediction = ([size for size in shape if size != 1] for shape in input_shapes)
+        if all(map(is_known, input_shapes)) and target != prediction:
+            raise ShapeError(f"the target must have shape {input_shapes[1]}, got {input_shapes[0]}")
+        return input_shapes[1]
 
 
 class AppendAxisOp(ReshapeOp):

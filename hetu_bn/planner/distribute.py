@@ -20,6 +20,7 @@ from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.collective import AgreeOp, AllReduceStartOp, AllReduceWaitOp, CollectiveOp
 from hetu_bn.ops.dropout import DropoutMaskOp
 from hetu_bn.ops.optimizer import ClippedUpdateOp, SquaredNormsOp, UpdateOp
+from hetu_bn.ops.sampling import RandomValuesOp
 from hetu_bn.placement import HOST
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import Rewriter, writes_of
@@ -27,7 +28,7 @@ from hetu_bn.planner.rewrite import Rewriter, writes_of
 # A bucket closes at a quarter of the gradients, so that most are under way before backward ends;
 # but not so small that latency outweighs the bytes, nor so large that the last one takes long.
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 2**18, 25 * 2**20
-_KEYS_PER_RANK = 2**40  # a dropout key grows by one in each run
+_KEYS_PER_RANK = 2**40  # a random key grows by one in each run
 
 
 class _Gradient(NamedTuple):
@@ -41,7 +42,7 @@ def distribute(plan: Plan) -> None:
     _keep_input_under_computed_parameters(plan)
     graph = Rewriter(plan)
     _average_gradients(graph)
-    _separate_dropout(graph)
+    _separate_draws(graph)
     graph.finish()
 
 
@@ -95,16 +96,16 @@ def _average(update: Step, bucket: Sequence[_Gradient]) -> tuple[Step, Step]:
     return Step(start, own, [flat], device, []), Step(wait, [flat], averaged, device, [])
 
 
-def _separate_dropout(graph: Rewriter) -> None:
-    """Each rank draws masks of its own, while the stored key stays the same on all."""
+def _separate_draws(graph: Rewriter) -> None:
+    """Each rank draws numbers of its own, while the stored key stays the same on all."""
     offset = np.array([graph.plan.options.rank * _KEYS_PER_RANK], np.int64)
-    for step in graph.each(DropoutMaskOp):
-        (key,) = step.inputs
+    for step in (*graph.each(DropoutMaskOp), *graph.each(RandomValuesOp)):
+        key = step.inputs[0]
         with step.op.deriving():
             constant = ConstantOp(value=offset)
-            add = AddOp(step.op.inputs[1], constant)
+            add = AddOp(step.op.value_inputs[0], constant)
         distance, own_key = key.sibling(key.layout), key.sibling(key.layout)
-        step.inputs = [own_key]
+        step.inputs[0] = own_key
         graph.insert_before(
             step,
             Step(constant, [], [distance], key.device, []),

@@ -309,8 +309,9 @@ def each_rank_draws_its_own_dropout_masks(ctx=None):
     (mask, grad), executor = run([y, *ht.gradients(y, [x])], feeds, ctx=ctx, **TOGETHER)
     again = executor.run(feed_dict=feeds)[0].asnumpy()
     assert (mask == grad).all()
-    masks = sum(everyones([mask.tobytes(), again.tobytes()]), [])
-    assert len(set(masks)) == 2 * ht.dist.nrank()
+    (noise,), _ = run([ht.normal_sample_op(x, 0, 1)], feeds, ctx=ctx, **TOGETHER)
+    draws = sum(everyones([mask.tobytes(), again.tobytes(), noise.tobytes()]), [])
+    assert len(set(draws)) == 3 * ht.dist.nrank()
 
 
 @check()

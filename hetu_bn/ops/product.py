@@ -1,0 +1,51 @@
+"""The product over axes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hetu_bn.dtypes import FLOAT64, FLOATS, DType
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
+from hetu_bn.kernels.ir import Expr, reduce
+from hetu_bn.ops.basic import cast_op
+from hetu_bn.ops.composed import ComposedOp
+from hetu_bn.ops.reduction import Reduction
+from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
+from hetu_bn.ops.slicing import pad_op
+
+
+class ReduceMulOp(Reduction):
+    """The product over `axes`, taken in float64 or int64."""
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        dtype = self.inputs[0].dtype
+        return (dtype if dtype in FLOATS else np.dtype(np.int64),)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        # Dividing the product by each factor would fail at a factor of 0.
+        return PairwiseProductOp(self.inputs[0], reduction=self).pullback([output_grad], [True])
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return [reduce("mul", inputs[0].astype("float64" if self.dtype in FLOATS else dtype))]
+
+
+class PairwiseProductOp(ComposedOp):
+    """The same as its `reduction`, by multiplying halves. It is there to be differentiated."""
+
+    reduction: ReduceMulOp
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        return self.reduction.infer_shape(input_shapes)
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        (full,) = input_shapes
+        axes, count = self.reduction.reduced_axes(len(full)), self.reduction.count(full)
+        kept = [axis for axis in range(len(full)) if axis not in axes]
+        x: Op = TransposeOp(cast_op(self.inputs[0], FLOAT64), perm=(*kept, *axes))
+        x = ReshapeOp(x, to=(*(full[axis] for axis in kept), count))
+        length = 1 << max(count - 1, 0).bit_length()
+        x = pad_op(x, [(0, length - count)], constant_values=1)
+        while length := length // 2:
+            x = x[..., :length] * x[..., length:]
+        return cast_op(ReshapeOp(x, to=shape), self.dtype)
