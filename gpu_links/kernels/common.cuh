@@ -33,6 +33,12 @@ INLINE unsigned short float_to_half_bits(float value) {
 }
 #endif
 
+template <class To, class From> INLINE To bitcast(From x) {
+  To result;
+  memcpy(&result, &x, sizeof result);
+  return result;
+}
+
 // Half precision is only a storage format: it converts to and from float32.
 template <class To, class From> INLINE To cast(From x) { return (To)x; }
 template <> INLINE float cast(float16 x) { return half_bits_to_float(x.bits); }

@@ -29,15 +29,14 @@ class _Grid(NamedTuple):
     groups: int
     parts: int
     team: int
-    packed: bool
 
 
 def _power_of_two(least: float) -> int:
     return 1 << max(math.ceil(least) - 1, 0).bit_length()
 
 
-def _grid(nest: Nest, packed: bool) -> _Grid:
-    width, slots = PACK if packed else 1, nest.batch_size * nest.channels.size
+def _grid(nest: Nest, width: int) -> _Grid:
+    slots = nest.batch_size * nest.channels.size
     if nest.planes:
         packs = nest.row_count * nest.inner.size // width
         team = min(THREADS, _power_of_two(packs / 2))
@@ -46,67 +45,79 @@ def _grid(nest: Nest, packed: bool) -> _Grid:
         team = min(THREADS // min(32, _power_of_two(slots)), _power_of_two(packs))
     groups = math.ceil(slots * team / THREADS)
     parts = min(math.ceil(packs / (team * _PACKS_PER_THREAD)), _BLOCKS // groups)
-    return _Grid(groups, max(parts, 1), team, packed)
+    return _Grid(groups, max(parts, 1), team)
+
+
+class _Job(NamedTuple):
+    nest: Nest
+    addresses: Sequence[int]
 
 
 class Launch:
-    """The tasks must not depend on each other."""
+    """Runs a program over tasks that do not depend on each other.
+
+    Tasks without reductions share a launch, as far as they can share the rendered code.
+    """
 
     def __init__(self, program: Program, tasks: Sequence[Task]) -> None:
         self._program, self.scratch_bytes = program, 0
-        self._jobs: defaultdict[tuple[Variant, int], list[tuple[Task, Nest]]] = defaultdict(list)
-        for index, task in enumerate(tasks):
-            nest = loops.nest(task)
-            if channels := nest.batch_size * nest.channels.size:
-                accesses = loops.accesses(program, nest.inner if nest.planes else nest.channels)
-                variant = Variant(nest.planes, accesses, len(nest.batch), len(nest.outer))
-                # Maps share a launch.
-                self._jobs[variant, index if program.reductions else 0].append((task, nest))
-                if program.reductions:
-                    parts = max(_grid(nest, packed).parts for packed in {False, _is_even(nest)})
-                    rows = len(program.saved) + len(program.reductions) * parts
-                    self.scratch_bytes = max(self.scratch_bytes, 8 * channels * rows)
+        nests = ((task, loops.nest(task)) for task in tasks)
+        self._tasks = [(task, nest) for task, nest in nests if nest.batch_size * nest.channels.size]
+        for _, nest in self._tasks if program.reductions else ():
+            parts = max(_grid(nest, width).parts for width in {1, _widest(nest)})
+            rows = len(program.saved) + len(program.reductions) * parts
+            nbytes = 8 * nest.batch_size * nest.channels.size * rows
+            self.scratch_bytes = max(self.scratch_bytes, nbytes)
 
     @property
     def implementation(self) -> str:
-        return "planes" if all(variant.planes for variant, _ in self._jobs) else "columns"
+        return "planes" if all(nest.planes for _, nest in self._tasks) else "columns"
 
     def mover(self, array: int) -> None:
         """A launch has its own copy of the addresses, so it is bound again instead."""
 
     def bind(self, arrays: Sequence[Any], scratch: Any) -> list[Call]:
-        """The arrays must be as large as the tasks say."""
+        """The launches, in order. The arrays must be as large as the tasks say."""
+        zeros = None if all(n.size for _, n in self._tasks) else cuda.cupy().asarray(np.zeros(2))
+        starts, shared = list(map(cuda.address, arrays)), defaultdict(list)
+        for index, (task, nest) in enumerate(self._tasks):
+            job = _Job(nest, task.addresses(starts, cuda.address(zeros)))
+            shared[self._variant(job), index if self._program.reductions else 0].append(job)
         return [
             call
-            for (variant, _), jobs in self._jobs.items()
-            for call in self._launches(variant, jobs, arrays, scratch)
+            for (variant, _), jobs in shared.items()
+            for call in self._launches(variant, jobs, scratch, keep=(arrays, scratch, zeros))
         ]
 
+    def _variant(self, job: _Job) -> Variant:
+        nest = job.nest
+        accesses = loops.accesses(self._program, nest.inner if nest.planes else nest.channels)
+        others = [*nest.batch, *nest.outer, nest.rows, *[nest.channels] * nest.planes]
+
+        def is_aligned(operand: int) -> bool:
+            alignment = min(16, PACK * ir.size_of(self._program.types[operand]))
+            steps = [job.addresses[operand], *(loop.strides[operand] for loop in others)]
+            return not any(step % alignment for step in steps)
+
+        width = _widest(nest) if all(is_aligned(i) for i, how in accesses if how == "dense") else 1
+        return Variant(nest.planes, accesses, len(nest.batch), len(nest.outer), width)
+
     def _launches(
-        self,
-        variant: Variant,
-        jobs: Sequence[tuple[Task, Nest]],
-        arrays: Sequence[Any],
-        scratch: Any,
+        self, variant: Variant, jobs: Sequence[_Job], scratch: Any, keep: object
     ) -> list[Call]:
-        program, blocks, words, table = self._program, 0, list[int](), None
-        zeros = None if all(nest.size for _, nest in jobs) else cuda.cupy().asarray(np.zeros(2))
-        starts = list(map(cuda.address, arrays))
-        for task, nest in jobs:
-            addresses = task.addresses(starts, cuda.address(zeros))
-            grid = _grid(nest, self._can_pack(variant, nest, addresses))
+        program, blocks, words = self._program, 0, list[int]()
+        for nest, addresses in jobs:
+            grid = _grid(nest, variant.width)
             words += [blocks, *grid, cuda.address(scratch), *addresses]
             words += [word for loop in nest.loops for word in (loop.size, *loop.strides)]
             blocks += grid.groups * grid.parts
         if len(jobs) > 1 or len(words) + len(program.parameters) > _MOST_WORDS:
-            variant, table = (
-                variant._replace(table=True),
-                cuda.cupy().asarray(np.array(words, np.int64)),
-            )
+            table = cuda.cupy().asarray(np.array(words, np.int64))
+            variant, keep = variant._replace(table=True), (keep, table)
             words = [cuda.address(table), len(jobs)]
         if (program.key, variant) not in _sources:
             _sources[program.key, variant] = render(program, variant)
-        source, keep = _sources[program.key, variant], (arrays, scratch, table, zeros)
+        source = _sources[program.key, variant]
 
         # Blocks cannot wait for each other, so where they share a channel each phase is a launch.
         needed = phases(program)
@@ -119,18 +130,7 @@ class Launch:
             for first, last, count in spans
         ]
 
-    def _can_pack(self, variant: Variant, nest: Nest, addresses: Sequence[int]) -> bool:
-        others = [*nest.batch, *nest.outer, nest.rows, *[nest.channels] * nest.planes]
 
-        def is_aligned(operand: int) -> bool:
-            alignment = min(16, PACK * ir.size_of(self._program.types[operand]))
-            steps = [addresses[operand], *(loop.strides[operand] for loop in others)]
-            return not any(step % alignment for step in steps)
-
-        return _is_even(nest) and all(
-            is_aligned(i) for i, how in variant.accesses if how == "dense"
-        )
-
-
-def _is_even(nest: Nest) -> bool:
-    return (nest.inner if nest.planes else nest.channels).size % PACK == 0
+def _widest(nest: Nest) -> int:
+    """The pack that the sizes allow."""
+    return 1 if (nest.inner if nest.planes else nest.channels).size % PACK else PACK

@@ -5,7 +5,7 @@ runs a range of phases. Stage 0's per-channel values are computed by whoever nee
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu_links.kernels import compiler
@@ -25,6 +25,7 @@ class Variant(NamedTuple):
     accesses: tuple[tuple[int, str], ...]
     batch_loops: int
     outer_loops: int
+    width: int  # of a pack: PACK or 1
     table: bool = False  # whether the jobs are in device memory, and not one in the argument
 
 
@@ -36,6 +37,7 @@ def phases(program: Program) -> list[int]:
 
 
 def render(program: Program, variant: Variant) -> str:
+    """The source of a kernel named `run`, whose argument `launch.py` fills in."""
     sizes = {"OPERANDS": program.operand_count, "PLANES": int(variant.planes)}
     sizes |= {"BATCH_LOOPS": variant.batch_loops, "OUTER_LOOPS": variant.outer_loops}
     writer, lines = _Writer(program, dict(variant.accesses)), []
@@ -49,16 +51,15 @@ def render(program: Program, variant: Variant) -> str:
     return "\n".join(
         [
             *(f"#define {name} {value}" for name, value in sizes.items()),
+            f"#define WIDTH {variant.width}",
             compiler.read("sweep.cuh"),
             f"struct Launch {{ Index first, last; {numbers} {jobs} }};",
-            *(line for depth in range(len(program.stages) - 1) for line in writer.sums(depth)),
-            "template <int WIDTH> INLINE void sweep(const Launch& launch, const Job& job) {",
-            "const Thread<WIDTH> thread(job);",
-            "[[maybe_unused]] constexpr int CHANNELS = Thread<WIDTH>::CHANNELS;",
+            *(line for node in program.reductions for line in writer.joiner(node)),
+            "KERNEL run(const Launch launch) {",
+            f"const Job& job = {job};",
+            "const Thread thread(job);",
             *lines,
             "}",
-            f"KERNEL run(const Launch launch) {{ const Job& job = {job};",
-            f"if (job.packed) sweep<{PACK}>(launch, job); else sweep<1>(launch, job); }}",
         ]
     )
 
@@ -77,6 +78,8 @@ def _operation(node: Expr, args: Sequence[str]) -> str:
     op, source = node.op, node.args[-1].dtype
     if op == "cast":
         return f"cast<{node.dtype}, {source}>({args[0]})"
+    if op == "bitcast":
+        return f"bitcast<{node.dtype}>({args[0]})"
     if op == "select":
         return "{} ? {} : {}".format(*args)
     if source not in FLOATS and op == "abs":
@@ -91,7 +94,7 @@ def _operation(node: Expr, args: Sequence[str]) -> str:
 
 
 def _of_channel(dtype: str, operand: int) -> str:
-    return f"thread.template of_channel<{dtype}>({operand}, lane)"
+    return f"thread.of_channel<{dtype}>({operand}, lane)"
 
 
 class _Scope:
@@ -122,83 +125,76 @@ class _Writer:
         self.program, self.accesses = program, accesses
 
     def _saved(self, node: Expr) -> str:
-        return f"thread.template kept<{node.dtype}>({self.program.saved.index(node)}, lane)"
+        return f"thread.kept<{node.dtype}>({self.program.saved.index(node)}, lane)"
 
     def _partial(self, node: Expr, part: str) -> str:
         index = self.program.reductions.index(node)
         row = f"{len(self.program.saved)} + {index} * job.parts + {part}"
-        return f"thread.template kept<{node.dtype}>({row}, lane)"
+        return f"thread.kept<{node.dtype}>({row}, lane)"
 
-    def sums(self, depth: int) -> list[str]:
-        """A struct of the running reductions of one pass."""
-        reductions, scope = self.program.stages[depth].reductions, _Scope(self.program, {})
-        for i, node in enumerate(reductions):
-            ours, theirs = (Expr("name", node.dtype) for _ in range(2))
-            scope.names |= {ours: f"s{i}", theirs: f"other.s{i}"}
-            joined = scope.value(ir.COMBINE[node.data](ours, theirs))
-            scope.lines.append(f"s{i} = {joined};")
-        fields = " ".join(f"{node.dtype} s{i};" for i, node in enumerate(reductions))
-        none = ", ".join(_literal(ir.identity(node)) for node in reductions)
-        return [
-            f"struct Sums{depth} {{ {fields}",
-            f"INLINE static Sums{depth} none() {{ return {{{none}}}; }}",
-            f"INLINE void join(const Sums{depth}& other) {{",
-            *scope.lines,
-            "} };",
-        ]
+    def _sum(self, node: Expr) -> str:
+        return f"sum{self.program.reductions.index(node)}"
+
+    def _join(self, node: Expr) -> str:
+        return f"join{self.program.reductions.index(node)}"
+
+    def _fold(self, node: Expr, target: str) -> str:
+        return f"thread.fold<{node.dtype}, {self._join(node)}>({target});"
+
+    def joiner(self, node: Expr) -> list[str]:
+        """A function that combines two partial results of a reduction."""
+        a, b = (Expr("name", node.dtype) for _ in range(2))
+        scope = _Scope(self.program, {a: "a", b: "b"})
+        joined = scope.value(ir.COMBINE[node.data](a, b))
+        head = f"INLINE {node.dtype} {self._join(node)}({node.dtype} a, {node.dtype} b) {{"
+        return [head, *scope.lines, f"return {joined}; }}"]
 
     def elements(self, depth: int) -> list[str]:
+        """The pass of this stage over the elements."""
         stage = self.program.stages[depth]
         own = "[PLANES ? 0 : lane]"
         names = {node: f"c{i}{own}" for i, node in enumerate(stage.coefficients)}
         names |= {node: f"in.p{i}.lanes[lane]" for i, node in enumerate(stage.loads)}
         scope = _Scope(self.program, names)
-        values = [scope.value(root) for root in stage.pass_roots]
-        body = [
-            *scope.lines,
-            *(f"out{i}.lanes[lane] = {v};" for i, v in enumerate(values[: len(stage.stores)])),
-        ]
-        before, after = self._coefficients(stage, depth), []
-        if stage.reductions:
+        before, body, after = self._coefficients(stage, depth), list[str](), list[str]()
+        packs, stores = list[str](), list[str]()
+        for i, (operand, value, _) in enumerate(stage.stores):
+            packs.append(f"Pack<{value.dtype}> out{i};")
+            body.append(f"out{i}.lanes[lane] = {scope.value(value)};")
+            stores.append(f"thread.store<{self._how(value, operand)}>({operand}, at, out{i});")
+        for node in stage.reductions:
+            name, start = self._sum(node), _literal(ir.identity(node))
             before += [
-                f"Sums{depth} sums[CHANNELS];",
-                f"EACH(lane, CHANNELS) sums[lane] = Sums{depth}::none();",
+                f"{node.dtype} {name}[CHANNELS];",
+                f"EACH(lane, CHANNELS) {name}[lane] = {start};",
             ]
-            body.append(f"sums{own}.join({{{', '.join(values[len(stage.stores) :])}}});")
-            partials = (
-                f"{self._partial(n, 'thread.part')} = sums[lane].s{i};"
-                for i, n in enumerate(stage.reductions)
-            )
-            after = [
+            term = scope.value(node.args[0])
+            body.append(f"{name}{own} = {self._join(node)}({name}{own}, {term});")
+            after += [
                 "EACH(lane, CHANNELS) {",
-                "thread.fold(sums[lane]);",
-                "if (thread.leads()) {",
-                *partials,
-                "} }",
+                self._fold(node, f"{name}[lane]"),
+                f"if (thread.leads()) {self._partial(node, 'thread.part')} = {name}[lane]; }}",
             ]
-        fields = " ".join(f"Pack<{node.dtype}, WIDTH> p{i};" for i, node in enumerate(stage.loads))
-        loads = (self._move("load", node.dtype, operand) for node, operand in stage.loads.items())
-        stores = [(i, store.value.dtype, store.operand) for i, store in enumerate(stage.stores)]
+        fields = " ".join(f"Pack<{node.dtype}> p{i};" for i, node in enumerate(stage.loads))
+        loads = (f"thread.load<{self._how(node, i)}>({i}, at)" for node, i in stage.loads.items())
         return [
             *before,
             f"struct In {{ {fields} }};",
-            f"thread.template each_pack<{4 if len(stage.loads) == 1 else 2}>(",
+            f"thread.each_pack<{4 if len(stage.loads) == 1 else 2}>(",
             f"[&](const Position& at) {{ return In{{{', '.join(loads)}}}; }},",
             "[&](const Position& at, const In& in) {",
-            *(f"Pack<{dtype}, WIDTH> out{i};" for i, dtype, _ in stores),
+            *packs,
             "EACH(lane, WIDTH) {",
+            *scope.lines,
             *body,
             "}",
-            *(
-                self._move("store", dtype, operand, f", out{i}") + ";"
-                for i, dtype, operand in stores
-            ),
+            *stores,
             "});",
             *after,
         ]
 
-    def _move(self, verb: str, dtype: str, operand: int, more: str = "") -> str:
-        return f"thread.template {verb}<{dtype}, {self.accesses[operand].upper()}>({operand}, at{more})"
+    def _how(self, value: Expr, operand: int) -> str:
+        return f"{value.dtype}, {self.accesses[operand].upper()}"
 
     def _coefficients(self, stage: Stage, depth: int) -> list[str]:
         scope = _Scope(self.program, {})
@@ -212,30 +208,20 @@ class _Writer:
         """The per-channel work of this stage; for stage 1, with that of stage 0."""
         stages, lines = self.program.stages[0 if depth == 1 else depth : depth + 1], []
         reductions, scope = self.program.stages[depth - 1].reductions, _Scope(self.program, {})
-        if reductions:
-            partials = ", ".join(self._partial(node, "part") for node in reductions)
-            lines = [
-                f"auto sums = Sums{depth - 1}::none();",
+        for node in reductions:
+            name = scope.names[node] = self._sum(node)
+            lines += [
+                f"{node.dtype} {name} = {_literal(ir.identity(node))};",
                 "for (Index part = thread.member; part < job.parts; part += thread.team)",
-                f"sums.join({{{partials}}});",
-                "if (job.parts > 1) thread.fold(sums);",
+                f"{name} = {self._join(node)}({name}, {self._partial(node, 'part')});",
+                f"if (job.parts > 1) {self._fold(node, name)}",
             ]
-        scope.names |= {node: f"sums.s{i}" for i, node in enumerate(reductions)}
         if depth > 1:
-            scope.names |= {
-                node: self._saved(node) for node in self.program.saved if node.depth < depth
-            }
-        targets: Iterable[tuple[str, Expr]] = [
-            *((self._saved(node), node) for stage in stages for node in stage.saved if reductions),
-            *(
-                (
-                    _of_channel(store.value.dtype, store.operand),
-                    store.value,
-                )
-                for stage in stages
-                for store in stage.channel_stores
-            ),
-        ]
+            earlier = (node for node in self.program.saved if node.depth < depth)
+            scope.names |= {node: self._saved(node) for node in earlier}
+        targets = [(self._saved(n), n) for stage in stages for n in stage.saved if reductions]
+        for operand, value, _ in (store for stage in stages for store in stage.channel_stores):
+            targets.append((_of_channel(value.dtype, operand), value))
         writes = [f"{target} = {scope.value(node)};" for target, node in targets]
         leader = "if (thread.leads() && !thread.part) {"
         return ["EACH(lane, CHANNELS) {", *lines, leader, *scope.lines, *writes, "} }"]

@@ -1,5 +1,5 @@
 // How the threads of a rendered program cover its loops. render.py defines OPERANDS, BATCH_LOOPS,
-// OUTER_LOOPS and PLANES before this, and the program's phases after it.
+// OUTER_LOOPS, PLANES and WIDTH before this, and the program's phases after it.
 //
 // A thread moves packs of WIDTH elements. With PLANES a pack lies in one channel; without, each of
 // its lanes has a channel of its own. A slot is the channel or channels of a pack. Each slot has a
@@ -11,7 +11,7 @@ struct Loop {
 };
 
 struct Job {
-  Index first_block, groups, parts, team, packed;  // a group is the slots of one block
+  Index first_block, groups, parts, team;  // a group is the slots of one block
   char *scratch, *addresses[OPERANDS];
   Loop batch[BATCH_LOOPS], outer[OUTER_LOOPS], rows, channels, inner;
 };
@@ -43,7 +43,7 @@ INLINE const Job& job_of_block(const Job* jobs, Index count) {
   return jobs[low];
 }
 
-template <class T, int WIDTH>
+template <class T>
 struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Pack {
   T lanes[WIDTH];
 };
@@ -60,9 +60,15 @@ struct Position {
   Index outer, row, column;
 };
 
-template <int WIDTH>
+#define CHANNELS (PLANES ? 1 : WIDTH)  // in a slot
+
+// A word for each thread. All reductions use the same ones, since a block may have only 48 KiB.
+INLINE uint64* shared_words() {
+  __shared__ uint64 words[THREADS];
+  return words;
+}
+
 struct Thread {
-  static constexpr int CHANNELS = PLANES ? 1 : WIDTH;  // in a slot
   const Job& job;
   unsigned team, member, gap;  // the gap is between neighbours in a team
   Index part, batch, channel, channel_count;
@@ -106,16 +112,16 @@ struct Thread {
   }
 
   template <class T, Access ACCESS>
-  INLINE Pack<T, WIDTH> load(int operand, const Position& at) const {
+  INLINE Pack<T> load(int operand, const Position& at) const {
     const char* start = address(operand, at);
-    Pack<T, WIDTH> pack;
-    if (ACCESS == DENSE) pack = *(const Pack<T, WIDTH>*)start;
+    Pack<T> pack;
+    if (ACCESS == DENSE) pack = *(const Pack<T>*)start;
     else EACH(lane, WIDTH) pack.lanes[lane] = *(const T*)(start + lane * stride<ACCESS>(operand));
     return pack;
   }
 
   template <class T, Access ACCESS>
-  INLINE void store(int operand, const Position& at, const Pack<T, WIDTH>& pack) const {
+  INLINE void store(int operand, const Position& at, const Pack<T>& pack) const {
     char* start = address(operand, at);
     if (ACCESS == DENSE) {
       // By way of an intrinsic, or the compiler splits some of these stores into one for each lane.
@@ -153,14 +159,14 @@ struct Thread {
     }
   }
 
-  // Joins the sums of a team, whose first member gets the result.
-  template <class Sums>
-  INLINE void fold(Sums& sums) const {
-    __shared__ Sums shared[THREADS];
+  // Joins the values of a team, whose first member gets the result. The whole block must call it.
+  template <class T, T (*JOIN)(T, T)>
+  INLINE void fold(T& value) const {
+    uint64* own = shared_words() + threadIdx.x;
     for (unsigned half = team / 2; half; half /= 2) {
-      if (member >= half && member < 2 * half) shared[threadIdx.x] = sums;
+      if (member >= half && member < 2 * half) *(T*)own = value;
       __syncthreads();
-      if (member < half) sums.join(shared[threadIdx.x + half * gap]);
+      if (member < half) value = JOIN(value, *(T*)(own + half * gap));
     }
     __syncthreads();  // the next fold writes there again
   }

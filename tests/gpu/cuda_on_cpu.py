@@ -14,7 +14,8 @@ BUILDS = Path(__file__).parents[2] / "build" / "cuda_on_cpu"
 COMPILE = [
     *("g++", "-xc++", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-nostdlib"),
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
-    *("-fno-gnu-unique", "-fno-strict-aliasing", "-fcf-protection=none"),
+    *("-fno-gnu-unique", "-fno-strict-aliasing", "-fcf-protection=none", "-fno-exceptions"),
+    "-Werror=undef",  # or `#if` would take a misspelt name for 0
 ]
 PROBLEMS = {1: "threads disagree about a barrier", 2: "the arguments have the wrong size"}
 

@@ -117,9 +117,19 @@ static void unpack(void** values) { KERNEL(*(Argument*)values[0]); }
 template <class Argument>
 static Argument argument_of(void (*)(Argument));
 
+// CuPy compiles with -ftz=true, so a GPU takes subnormal float32 numbers for zero.
+struct FlushToZero {
+#ifdef __x86_64__
+  unsigned before = __builtin_ia32_stmxcsr();
+  FlushToZero() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+  ~FlushToZero() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
+
 #define EXPORT(kernel)                                             \
   extern "C" int launch(const int* sizes, void** values) {         \
     typedef decltype(argument_of(kernel)) Argument;                \
     if (sizes[3] && sizes[3] != sizeof(Argument)) return 2;        \
+    FlushToZero mode;                                              \
     return run_grid(unpack<Argument, kernel>, sizes, values);      \
   }
