@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.ir import Options
+from hetu_bn.planner.batch import batch
 from hetu_bn.planner.distribute import announce, distribute
 from hetu_bn.planner.fallbacks import warn_about_fallbacks
 from hetu_bn.planner.fold import fold_batch_norms
@@ -40,6 +41,8 @@ def make_plan(
     if options.ranks > 1:
         announce(plan)
     select(plan)
+    if options.optimize and not options.staged:
+        batch(plan)
     place(plan)
     warn_about_fallbacks(plan.steps)
     return plan

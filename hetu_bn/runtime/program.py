@@ -244,6 +244,6 @@ class Program:
 def _read_reports(values: Sequence[Value], warn: Warn, reports: Sequence[Array]) -> None:
     for value, report in zip(values, reports, strict=True):
         if report.tobytes().strip(b"\0"):
-            assert value.producer and isinstance(value.producer.op, _REPORTING)
-            for warning, once in value.producer.op.warnings(report):
+            assert isinstance(value.node, _REPORTING)
+            for warning, once in value.node.warnings(report):
                 warn(warning, once)
