@@ -26,6 +26,11 @@ def current_device() -> int:
     return device_id
 
 
+def libraries_take_bfloat16() -> bool:
+    """Whether the current GPU is of the Ampere generation or later, as cuDNN and cuBLAS ask."""
+    return int(cupy().cuda.Device(current_device()).compute_capability) >= 80
+
+
 def address(array: Any) -> int:
     return 0 if array is None else int(array.data.ptr)
 

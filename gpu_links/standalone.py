@@ -99,6 +99,8 @@ def _on_gpu(name: str, value: Any) -> Any:
 
 
 def _cudnn(sizes: tuple[int, int, int], element: str) -> BatchNorm | None:
+    if element == "bfloat16" and not cuda.libraries_take_bfloat16():
+        return None
     try:
         return BatchNorm(*sizes, element, channels_last=False)
     except ImportError as error:

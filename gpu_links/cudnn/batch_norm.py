@@ -32,8 +32,6 @@ class BatchNorm:
         self, samples: int, channels: int, positions: int, element: str, channels_last: bool
     ) -> None:
         self.channels, self.count = channels, samples * positions
-        if element == "bfloat16":
-            raise Unsupported("bfloat16 is not supported")
         if samples > _MOST_SAMPLES:
             raise Unsupported(f"the batch is larger than {_MOST_SAMPLES}")
         if self.count < 2:

@@ -1,4 +1,7 @@
-"""A stand-in for libcudnn, written from cuDNN's contract. Calls reach it through ctypes."""
+"""A stand-in for libcudnn, written from cuDNN's contract. Calls reach it through ctypes.
+
+It computes in float32 unless the data are float64, and rounds to TF32 wherever cuDNN may.
+"""
 
 import ctypes
 import itertools
@@ -9,6 +12,7 @@ from types import SimpleNamespace
 import fake_cupy
 import ml_dtypes
 import numpy as np
+from fake_cublas import as_tf32
 from numpy.lib.stride_tricks import sliding_window_view
 
 from gpu_links.cudnn.api import PARAMETERS, RESULTS, AlgoPerf, Constant
@@ -20,7 +24,6 @@ GOOD_ALGORITHM = 1
 # good ones. (algo, status, mathType)
 FOUND = [(4, 3000, 0), (5, 0, 2), (6, 0, 0), (7, 0, 1), (GOOD_ALGORITHM, 0, 0)]
 _numbers = itertools.count(16, 16)
-_OTHERS = (0, 2, 3)
 
 
 def _scalar(address, dtype):
@@ -37,7 +40,7 @@ def _windows(image, size, padding, stride, gap=None, fill=0):
 
 
 def _scatter(parts, shape, size, padding, stride, gap=None):
-    padded, windows = _windows(np.zeros(shape), size, padding, stride, gap)
+    padded, windows = _windows(np.zeros(shape, parts.dtype), size, padding, stride, gap)
     for place in np.ndindex(*size):
         windows[..., *place] += parts[..., *place]
     return padded[..., *(slice(p, p + n) for p, n in zip(padding, shape[2:], strict=True))]
@@ -47,6 +50,15 @@ def _einsum(formula, rank, *operands):
     """In the formula, P stands for the position's axes and T for the window's."""
     formula = formula.replace("P", "xyz"[: rank - 2]).replace("T", "rst"[: rank - 2])
     return np.einsum(formula, *operands, optimize=True)
+
+
+def _sums(image):
+    """For each channel, in the image's own type and as a tree, the way a block of threads adds."""
+    terms = np.moveaxis(image, 1, 0).reshape(image.shape[1], -1)
+    while terms.shape[1] > 1:
+        terms = np.pad(terms, [(0, 0), (0, terms.shape[1] % 2)])
+        terms = terms[:, ::2] + terms[:, 1::2]
+    return terms.reshape(1, -1, 1, 1)
 
 
 def _packed_strides(shape, layout):
@@ -71,7 +83,8 @@ def _settings(given):
 
 
 class Library:
-    def __init__(self):
+    def __init__(self, computes=True):
+        self.computes, self.rounds_to_tf32 = computes, True
         self.objects = {}
         self.calls = []  # (function, arguments) of each call that takes a handle
         self.statuses = {}  # by function, a failure to return
@@ -114,13 +127,15 @@ class Library:
                     setattr(given, key, self.objects[value])
             self.calls.append((name, given))
             kind = "search" if "Find" in name else "size" if "Workspace" in name else name
-            return getattr(self, f"_{kind}")(given)
+            if self.computes or kind != name:
+                return getattr(self, f"_{kind}")(given)
 
     def _array(self, desc, address):
         assert address and address % 16 == 0
         shape = desc.dimA
         assert len(shape) in (4, 5) and desc.formats
         dtype = np.dtype(DTYPES[desc.dataType])
+        assert dtype != ml_dtypes.bfloat16 or int(fake_cupy.state.compute_capability) >= 80
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
         flat = np.frombuffer(memory, dtype)
         if Constant.TENSOR_NCHW in desc.formats:
@@ -128,7 +143,16 @@ class Library:
         return np.moveaxis(flat.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
 
     def _read(self, desc, *addresses):
-        return [self._array(desc, address).astype(np.float64) for address in addresses]
+        wide = np.float64 if desc.dataType == Constant.DATA_DOUBLE else np.float32
+        return [self._array(desc, address).astype(wide) for address in addresses]
+
+    def _factors(self, a, *names):
+        """A convolution's operands, as its multipliers see them."""
+        descs = [getattr(a, f"{name}Desc") for name in names]
+        arrays = [self._read(d, getattr(a, name))[0] for d, name in zip(descs, names, strict=True)]
+        may_round = descs[0].dataType == Constant.DATA_FLOAT and self.rounds_to_tf32
+        rounds = may_round and a.convDesc.mathType != Constant.FMA_MATH
+        return map(as_tf32, arrays) if rounds else arrays
 
     def _write(self, desc, address, value, alpha, beta):
         out = self._array(desc, address)
@@ -166,14 +190,14 @@ class Library:
 
     def _ConvolutionForward(self, a):
         window, grouped = self._convolution(a, a.xDesc, a.wDesc, a.yDesc)
-        (x,), (w,) = self._read(a.xDesc, a.x), self._read(a.wDesc, a.w)
+        x, w = self._factors(a, "x", "w")
         operands = grouped(_windows(x, *window)[1], 1), grouped(w, 0)
         y = _einsum("ngcPT,gkcT->ngkP", w.ndim, *operands)
         self._write(a.yDesc, a.y, y.reshape(len(y), -1, *y.shape[3:]), a.alpha, a.beta)
 
     def _ConvolutionBackwardData(self, a):
         window, grouped = self._convolution(a, a.dxDesc, a.wDesc, a.dyDesc)
-        (dy,), (w,) = self._read(a.dyDesc, a.dy), self._read(a.wDesc, a.w)
+        dy, w = self._factors(a, "dy", "w")
         parts = _einsum("ngkP,gkcT->ngcPT", w.ndim, grouped(dy, 1), grouped(w, 0))
         shape = self._array(a.dxDesc, a.dx).shape
         dx = _scatter(parts.reshape(*shape[:2], *parts.shape[3:]), shape, *window)
@@ -181,7 +205,7 @@ class Library:
 
     def _ConvolutionBackwardFilter(self, a):
         window, grouped = self._convolution(a, a.xDesc, a.dwDesc, a.dyDesc)
-        (x,), (dy,) = self._read(a.xDesc, a.x), self._read(a.dyDesc, a.dy)
+        x, dy = self._factors(a, "x", "dy")
         operands = grouped(_windows(x, *window)[1], 1), grouped(dy, 1)
         dw = _einsum("ngcPT,ngkP->gkcT", x.ndim, *operands)
         self._write(a.dwDesc, a.dw, dw.reshape(-1, *dw.shape[2:]), a.alpha, a.beta)
@@ -230,7 +254,8 @@ class Library:
         vector, factor = a.bnScaleBiasMeanVarDesc, a.exponentialAverageFactor
         x, n, scale = self._normalized(a, vector)
         assert a.x != a.y and n > 1
-        mean, var = x.mean(_OTHERS, keepdims=True), x.var(_OTHERS, keepdims=True)
+        mean = _sums(x) / n
+        var = _sums((x - mean) ** 2) / n
         inverse = 1 / np.sqrt(var + a.epsilon)
         y = (x - mean) * inverse * scale + self._read(vector, a.bnBias)[0]
         self._write(a.yDesc, a.y, y, a.alpha, a.beta)
@@ -254,7 +279,7 @@ class Library:
         (dy,) = self._read(a.dyDesc, a.dy)
         mean, inverse = self._read(vector, a.savedMean, a.savedInvVariance)
         xhat = (x - mean) * inverse
-        dbias, dscale = dy.sum(_OTHERS, keepdims=True), (dy * xhat).sum(_OTHERS, keepdims=True)
+        dbias, dscale = _sums(dy), _sums(dy * xhat)
         dx = scale * inverse * (dy - (dbias + xhat * dscale) / n)
         self._write(a.dxDesc, a.dx, dx, a.alphaDataDiff, a.betaDataDiff)
         for address, value in [(a.dBnScaleResult, dscale), (a.dBnBiasResult, dbias)]:

@@ -15,11 +15,11 @@ import types
 import weakref
 
 import cuda_on_cpu
+import fake_cublas
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 GUARD, POISON = 256, 0xFF
-TF32 = 7  # CuPy's COMPUTE_TYPE_TF32
 
 
 class CUDARuntimeError(RuntimeError):
@@ -37,11 +37,10 @@ class State:
         self.streams = [Stream(0)]
         self.waits = 0
         self.clock = self.finished = 0  # events recorded, and events that the device has passed
-        self.compute_type, self.products = 1, []
+        self.cublas, self.compute_capability = fake_cublas.Library(), "90"
         self.launches = []  # (kernel, stream)
         self.overruns = 0
         self.prompt = False
-        self.rounds_to_tf32 = True
         self.pending = collections.deque()  # (time, what happens once the device gets there)
         self.pinned = collections.Counter()  # the pool's free blocks, by size
         self.freed = collections.deque(maxlen=64)  # kept, so that a stale pointer finds the poison
@@ -97,6 +96,10 @@ class Device:
     def __init__(self, device_id):
         self.id = device_id
 
+    @property
+    def compute_capability(self):
+        return state.compute_capability
+
     def __enter__(self):
         self._previous, state.current = state.current, self.id
 
@@ -136,19 +139,8 @@ def _wrap(value, device_id=None):
     return array
 
 
-def _as_tf32(array):
-    """Rounded to the nearest number with 10 bits of fraction."""
-    bits = (array.view(np.uint32) + 0x1000) & 0xFFFFE000
-    return np.where(np.isfinite(array), bits.view(np.float32), array)
-
-
 def _dispatch(function, args, kwargs):
-    if function is np.matmul:
-        state.products.append(state.compute_type)
-        # CuPy's batched product does not read the compute type.
-        rounds = state.compute_type == TF32 and state.rounds_to_tf32
-        if rounds and all(x.dtype == np.float32 and x.ndim <= 2 for x in args):
-            args = [_wrap(_as_tf32(x)) for x in _host(args)]
+    assert function not in (np.ones, np.full), "with like=, NumPy passes what CuPy does not take"
     return _wrap(function(*_host(args), **_host(kwargs)))
 
 
@@ -311,14 +303,25 @@ def from_dlpack(value):
     return _wrap(shared._array, shared.device.id)
 
 
+class _Package(types.SimpleNamespace):
+    @property
+    def cublas(self):
+        return state.cublas
+
+
 concatenate, may_share_memory = np.concatenate, np.may_share_memory
-cuda = types.SimpleNamespace(
+cuda = _Package(
+    get_cublas_handle=lambda: 1 + state.current,
     Device=Device,
     Stream=Stream,
     get_current_stream=lambda: state.streams[-1],
     alloc_pinned_memory=alloc_pinned_memory,
     memory=types.SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=types.SimpleNamespace(
+        CUDA_R_32F=0,
+        CUDA_R_64F=1,
+        CUDA_R_16F=2,
+        CUDA_R_16BF=14,
         CUDARuntimeError=CUDARuntimeError,
         getDeviceCount=_device_count,
         deviceSynchronize=lambda: state.wait(),
@@ -326,9 +329,5 @@ cuda = types.SimpleNamespace(
         setDevice=lambda device_id: setattr(state, "current", device_id),
         memGetInfo=lambda: (state.largest_allocation, state.memory),
     ),
-)
-_core = types.SimpleNamespace(
-    get_compute_type=lambda dtype: state.compute_type,
-    set_compute_type=lambda dtype, kind: setattr(state, "compute_type", kind),
 )
 MODULES = {"cupy": sys.modules[__name__], "cupyx.scipy.special": types.SimpleNamespace(erfc=_erfc)}

@@ -10,7 +10,7 @@ from support import backends_of, run, slots
 
 import gpu_links
 import hetu_bn as ht
-from gpu_links.cudnn import library
+from gpu_links.cudnn import convolution, library
 
 
 def convolve(**options):
@@ -80,6 +80,14 @@ def test_a_refusal_falls_back_but_a_failure_is_an_error(simulated):
     executor = convolve(ctx=ht.gpu(0))
     assert backends_of(executor, "Conv2dOp") == {"cupy"}
     assert "cudnn: it has no algorithm" in str(executor.plan())
+
+
+def test_a_convolution_refused_with_channels_last_takes_them_first(simulated, monkeypatch):
+    search = convolution.search
+    monkeypatch.setattr(convolution, "search", lambda p: [] if p.channels_last else search(p))
+    (x,), feeds = slots(np.ones((1, 2, 3, 3), np.float16))
+    (value,), executor = run([ht.conv2d_op(x, x)], feeds, ctx=ht.gpu(0))
+    assert value == 18 and backends_of(executor, "Conv2dOp") == {"cudnn"}
 
 
 def test_naming_only_cpu_back_ends_still_runs_on_the_gpu(gpu):

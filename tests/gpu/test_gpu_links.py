@@ -37,7 +37,7 @@ def test_training_gradient_and_inference(gpu, shape, dtype, limit):
     CuDNN_Batch_Normalization_inference(x, scale, bias, x, mean, var, 0.5)  # in place
     assert error(x.get(), want[0]) < limit
     if not gpu.real:
-        assert len(gpu.cudnn.calls) == (3 if len(shape) > 2 and dtype != ml_dtypes.bfloat16 else 0)
+        assert len(gpu.cudnn.calls) == (3 if len(shape) > 2 else 0)
 
 
 def test_ndarrays_strides_and_a_stream(gpu):

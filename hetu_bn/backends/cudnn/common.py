@@ -5,6 +5,7 @@ from typing import Any
 
 from gpu_links.cudnn.library import CuDNNError, Unsupported
 from hetu_bn.backends.base import Backend, Declined, Rule, require
+from hetu_bn.backends.cupy.common import require_bfloat16_support
 from hetu_bn.devices import open_device
 from hetu_bn.errors import BackendError, OutOfMemoryError
 from hetu_bn.graph.shapes import Shape
@@ -21,6 +22,7 @@ def rule(*op_classes: type) -> Callable[[Rule], Rule]:
         def on_its_device(op: Any, step: Step, options: Options) -> Kernel:
             try:
                 with open_device(step.device).current():
+                    require_bfloat16_support(step)
                     return function(op, step, options)
             except Unsupported as refusal:
                 raise Declined(str(refusal)) from None

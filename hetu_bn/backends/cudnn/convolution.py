@@ -1,16 +1,21 @@
 """Convolution. Tensor cores want channels last; true float32 and float64 want them first."""
 
+import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from gpu_links.cuda import chain
 from gpu_links.cudnn.convolution import Convolution
+from gpu_links.cudnn.library import Unsupported
 from hetu_bn.backends.base import NO_KERNEL, require
 from hetu_bn.backends.cudnn.common import BACKEND, element_of, image_layouts, image_order, rule
 from hetu_bn.backends.cudnn.padding import EvenImage
 from hetu_bn.backends.cupy.common import GENERATOR
+from hetu_bn.backends.cupy.scratch import on_copies
 from hetu_bn.devices import Call
 from hetu_bn.ir import Kernel, Options, Step
+from hetu_bn.kernels.ir import HALVES
 from hetu_bn.ops.convolution import Conv2dGradientOfFilterOp, Conv2dOp, ConvolutionPass
 
 
@@ -25,10 +30,19 @@ def _operands(op: ConvolutionPass, inputs: Sequence[Any], out: Any) -> tuple[str
 
 
 def _library_call(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
-    direction, (x, weight, y) = _operands(op, step.inputs, step.outputs[0])
     element = element_of(step)
     tf32 = options.allow_tf32 and element == "float32"
-    channels_last = tf32 or x.dtype.itemsize == 2
+    if tf32 or element in HALVES:
+        # Some problems have only channels-first algorithms, which still beat the reference.
+        with contextlib.suppress(Unsupported):
+            return _in_layout(op, step, element, tf32, channels_last=True)
+    return _in_layout(op, step, element, tf32, channels_last=False)
+
+
+def _in_layout(
+    op: ConvolutionPass, step: Step, element: str, tf32: bool, channels_last: bool
+) -> Kernel:
+    direction, (x, weight, y) = _operands(op, step.inputs, step.outputs[0])
     axes = op.window.resolve(x.shape, weight.shape[2:])
     image = EvenImage(x, axes, image_order(x.shape, channels_last))
     stride, dilation = zip(*((axis.stride, axis.dilation) for axis in axes), strict=True)
@@ -52,11 +66,18 @@ def _library_call(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     )
 
 
+def _in_one_type(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+    """cuDNN wants all three tensors in one type, so the operands are cast to the result's."""
+    dtype = step.outputs[0].dtype
+    wanted = [x if x.dtype == dtype else dataclasses.replace(x, dtype=dtype) for x in step.inputs]
+    return on_copies(_library_call, wanted, step, options)
+
+
 @rule(ConvolutionPass)
 def convolve(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     """A bias and an epilogue are one generated pass over the result."""
     require(isinstance(op, ConvolutionPass), NO_KERNEL)
-    return GENERATOR.after(_library_call, step, options)
+    return GENERATOR.after(_in_one_type, step, options)
 
 
 BACKEND.fused = convolve

@@ -4,24 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from hetu_bn.backends.cupy.scratch import aligned, array_in
 from hetu_bn.devices import Call
-from hetu_bn.dtypes import DType
-from hetu_bn.graph.shapes import Shape
 from hetu_bn.ir import Order, Value
 from hetu_bn.ops.window import Axis
-
-_ALIGNMENT = 256
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-
-
-def array_in(scratch: Any, shape: Shape, dtype: DType, order: Order) -> Any:
-    flat = scratch[: math.prod(shape) * dtype.itemsize].view(dtype)
-    return flat.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
 
 
 class EvenImage:

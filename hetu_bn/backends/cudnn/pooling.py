@@ -11,7 +11,8 @@ from gpu_links import cuda
 from gpu_links.cudnn.pooling import AVERAGE_WITH_PADDING, AVERAGE_WITHOUT_PADDING, MAX, Pooling
 from hetu_bn.backends.base import require
 from hetu_bn.backends.cudnn.common import element_of, image_layouts, image_order, rule
-from hetu_bn.backends.cudnn.padding import EvenImage, array_in
+from hetu_bn.backends.cudnn.padding import EvenImage
+from hetu_bn.backends.cupy.scratch import array_in
 from hetu_bn.devices import Call
 from hetu_bn.ir import Kernel, Options, Step, Value
 from hetu_bn.ops.pooling import (

@@ -1,9 +1,9 @@
-"""Our own CUDA kernels, and as a last resort every op's reference on CuPy arrays."""
+"""Our own CUDA kernels, cuBLAS, and as a last resort every op's reference on CuPy arrays."""
 
 from gpu_links import cuda
-from hetu_bn.backends.cupy import kernels, reference, take
+from hetu_bn.backends.cupy import kernels, labels, matmul, take
 from hetu_bn.backends.cupy.common import BACKEND, REFERENCE
 
-__all__ = ["BACKEND", "REFERENCE", "kernels", "reference", "take"]
+__all__ = ["BACKEND", "REFERENCE", "kernels", "labels", "matmul", "take"]
 
 cuda.cupy()

@@ -1,16 +1,37 @@
 """The two tables of the CuPy back end."""
 
-from gpu_links.cuda import chain
-from gpu_links.kernels.launch import Launch
-from hetu_bn.backends.base import Backend
-from hetu_bn.backends.generated import Generator
-from hetu_bn.ir import Layout, Step, plain
+import dataclasses
 
-GENERATOR = Generator(lambda program, tasks, options: Launch(program, tasks), chain)
+from gpu_links import cuda
+from gpu_links.kernels.launch import Launch
+from hetu_bn.backends import numpy as on_numpy
+from hetu_bn.backends.base import Backend, require
+from hetu_bn.backends.batching import BatchingGenerator
+from hetu_bn.devices import open_device
+from hetu_bn.dtypes import is_bfloat16
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.ir import Kernel, Layout, Options, Step, plain
+
+GENERATOR = BatchingGenerator(lambda program, tasks, options: Launch(program, tasks), cuda.chain)
 BACKEND = GENERATOR.backend("cupy", "gpu")
-# Asked last, after cuDNN, since it takes every built-in op.
+# Asked last, after cuDNN, since it takes every built-in op. It runs the op's NumPy reference on
+# CuPy arrays, to which NumPy hands each call.
 REFERENCE = Backend("cupy", "gpu")
 
 
+@REFERENCE.rule(Builtin)
+def reference(op: Builtin, step: Step, options: Options) -> Kernel:
+    """The slow way to run any op: many launches, with temporary arrays."""
+    return dataclasses.replace(on_numpy.reference(op, step, options), implementation="reference")
+
+
 def plain_inputs(step: Step) -> dict[int, Layout]:
+    """Asks for every input in row-major order."""
     return {index: plain(value.shape) for index, value in enumerate(step.inputs)}
+
+
+def require_bfloat16_support(step: Step) -> None:
+    """Declines a step that cuDNN or cuBLAS would refuse only when it runs."""
+    if is_bfloat16(step.outputs[0].dtype):
+        with open_device(step.device).current():
+            require(cuda.libraries_take_bfloat16(), "this GPU is too old for bfloat16")
