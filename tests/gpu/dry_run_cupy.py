@@ -1,19 +1,23 @@
 """Runs the op table and a ResNet through the real CuPy, with the CUDA calls beneath it replaced.
 
-CuPy checks every argument and picks every kernel, but only our own kernels compute anything. With
+CuPy checks every argument and picks every kernel, but nearly nothing is computed. With
 --compile, NVRTC also builds each kernel that CuPy generates, which takes minutes.
 """
 
 import ctypes
 import itertools
+import mmap
 import os
 import sys
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("", "tests", "examples")]
 
 import cuda_on_cpu
+import fake_cublas
 import fake_cudnn
 import ml_dtypes
 import numpy as np
@@ -26,10 +30,10 @@ C_TYPES = {
     "size_t": ctypes.c_size_t,
     "intptr_t": ctypes.c_ssize_t,
 }
-libc, keep, handles = ctypes.CDLL(None), [], itertools.count(1)
-libc.aligned_alloc.restype = ctypes.c_ssize_t
-libc.aligned_alloc.argtypes = ctypes.c_size_t, ctypes.c_size_t
-own_kernels, waits = {}, []
+keep, handles = [], itertools.count(1)
+settings = SimpleNamespace(runs_own_kernels=False)
+own_kernels, kernel_names = {}, {}  # by handle
+queued, waits = [], []  # the name of each launch or copy; what the host has waited for
 
 
 def replace(module, name, function):
@@ -51,15 +55,24 @@ def replace(module, name, function):
 
 
 def allocate(nbytes, flags=0):
-    return ctypes.memset(libc.aligned_alloc(512, -(-nbytes // 512) * 512), 0, nbytes)
+    """Zeros, which take no memory until they are touched."""
+    keep.append(mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE))
+    return ctypes.addressof(ctypes.c_char.from_buffer(keep[-1]))
 
 
 def copy(target, source, nbytes, *others):
+    queued.append("memcpy")
     ctypes.memmove(target, source, nbytes)
+
+
+def fill(target, value, nbytes, stream):
+    queued.append("memset")
+    ctypes.memset(target, value, nbytes)
 
 
 def get_function(module, name):
     number = next(handles)
+    kernel_names[number] = name
     if module in own_kernels:
         source, options = own_kernels[module]
         own_kernels[number] = cuda_on_cpu.kernel(source, name, options)
@@ -67,7 +80,8 @@ def get_function(module, name):
 
 
 def launch(function, *arguments):
-    if function in own_kernels:
+    queued.append(kernel_names[function])
+    if settings.runs_own_kernels and function in own_kernels:
         pointers = (ctypes.c_void_p * 1).from_address(arguments[8])
         own_kernels[function](arguments[:2], arguments[3:4], pointers)
 
@@ -87,8 +101,8 @@ def replace_cuda():
         "eventCreateWithFlags": lambda flags: next(handles),
         "getDeviceCount": lambda: 1,
         "deviceGetAttribute": lambda which, device: attributes.get(which, 0),
-        "memGetInfo": lambda: (2**33, 2**33),
-        "memsetAsync": lambda at, value, nbytes, stream: ctypes.memset(at, value, nbytes),
+        "memGetInfo": lambda: (2**36, 2**36),
+        "memsetAsync": fill,
     }
     for name, function in replacements.items():
         replace(runtime, name, function)
@@ -116,36 +130,50 @@ def replace_compiler(compiles):
     compiler._compile_module_with_cache = build
 
 
-def main():
+def install(compiles=False):
+    """Call it before CuPy is imported. Returns the stand-ins for cuBLAS and cuDNN."""
     # CUB calls CUDA by itself; and TF32 must stay off even if the environment asks for it.
     os.environ.update(CUPY_ACCELERATORS="", CUPY_TF32="1")
     replace_cuda()
-    import cupy
     import cupy_backends.cuda.libs
+
+    from gpu_links.cudnn import library
+
+    replace_compiler(compiles)
+    cublas, cudnn = fake_cublas.Library(computes=False), fake_cudnn.Library(computes=False)
+    # CuPy's own calls, for the handle and for the ops' references, do nothing.
+    module = mock.MagicMock(
+        **{name: getattr(cublas, name) for name in dir(cublas) if name[0] != "_"}
+    )
+    module.create.return_value = 1
+    sys.modules["cupy_backends.cuda.libs.cublas"] = cupy_backends.cuda.libs.cublas = module
+    library._open = lambda: cudnn
+    return cublas, cudnn
+
+
+def main():
+    cublas, _ = install(compiles="--compile" in sys.argv)
+    import cupy
     from batch_norm_cases import exact, normal
+    from gpu_models import Square, Training
     from support import error, run, slots
-    from test_gpu_executor import Square, Training
     from test_ops import built
 
     import gpu_links
     import hetu_bn as ht
-    from gpu_links.cudnn import library
     from hetu_bn.testing.cases import CASES
 
-    replace_compiler("--compile" in sys.argv)
-    precisions = {"CUBLAS_COMPUTE_32F": 68, "CUBLAS_COMPUTE_64F": 70}
-    cublas = mock.MagicMock(**precisions, CUBLAS_COMPUTE_32F_FAST_TF32=77)
-    cublas.create.return_value = 1
-    sys.modules["cupy_backends.cuda.libs.cublas"] = cupy_backends.cuda.libs.cublas = cublas
-    library._open = fake_cudnn.Library
     gpu = ht.gpu(0)
 
     # Our kernels get their arguments by CuPy's own launch.
+    settings.runs_own_kernels = True
     arrays = normal(8, 6, 20, 20), normal(8, 6, 20, 20, seed=1)
     (x, dy), feeds = slots(*arrays)
     y = ht.batch_normalization_op(x, None, None)
     values, _ = run([y, *ht.gradients(y, [x], dy)], feeds, ctx=gpu)
     assert max(map(error, values, exact(*arrays, 1, 0))) < 1e-5
+    settings.runs_own_kernels = False
+    warnings.simplefilter("ignore", ht.BatchNormWarning)  # they are about memory that nothing wrote
     run([Square(y) + 1], {x: cupy.asarray(arrays[0])}, ctx=gpu)
 
     for backends in (None, ["cudnn"]):
@@ -155,7 +183,7 @@ def main():
         model.step(), model.step()
         assert not waits
         precision = cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if backends else cublas.CUBLAS_COMPUTE_32F
-        assert cublas.gemmEx.call_args.args[-2] == precision
+        assert cublas.products[-1] == ("float32", precision)
 
     for dtype in (np.float32, ml_dtypes.bfloat16):
         image = ht.array(arrays[0], gpu, dtype)
@@ -169,6 +197,7 @@ def main():
         first = ht.gradients(node * node, list(feeds))
         nodes = [node, *first, *ht.gradients(first, list(feeds))]
         run(nodes, feeds, inference=False, ctx=gpu, backends=["cupy"])
+    print("CuPy took every call.", flush=True)
 
 
 if __name__ == "__main__":

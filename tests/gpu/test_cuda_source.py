@@ -1,6 +1,7 @@
 """Our CUDA C under NVRTC, which needs no GPU, and a dry run of the real CuPy."""
 
 import importlib
+import json
 import re
 import subprocess
 import sys
@@ -16,6 +17,9 @@ from support import slots
 
 import hetu_bn as ht
 from gpu_links.kernels import compiler
+from gpu_links.kernels.render import Variant, render
+from hetu_bn.kernels import ir
+from hetu_bn.kernels.program import Program, Store
 
 TYPES = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
 
@@ -95,10 +99,57 @@ def test_the_simulation_notices_a_missing_barrier(simulated, monkeypatch):
         Layer(Target({"ctx": ht.gpu(0)}, {"cupy"}), normal(700, 128)).check()
 
 
-def test_the_real_cupy_takes_every_call(nvrtc):
+@pytest.mark.parametrize("flag", ["PLANES", "WIDTH", "OPERANDS", "BATCH_LOOPS", "OUTER_LOOPS"])
+def test_a_misspelt_flag_does_not_compile(nvrtc, flag):
+    variant = Variant(True, ((0, "dense"), (1, "dense")), 1, 1, 4)
+    source = render(Program([Store(1, ir.load(0, "float32"))]), variant)
+    misspelt = source.replace(f"#define {flag} ", f"#define {flag}_ ")
+    with pytest.raises(pytest.fail.Exception, match=f'"{flag}" is undefined'):
+        compiled(nvrtc, misspelt, [*compiler.OPTIONS, "-arch=sm_90"])
+
+
+def test_no_source_tests_a_flag_in_the_preprocessor():
+    """There, a name that nobody defined counts as 0."""
+    files = Path(compiler.__file__).parent.glob("*.cu*")
+    tests = {line for file in files for line in re.findall(r"#\s*(?:el)?if.*", file.read_text())}
+    assert tests == {"#ifdef __CUDA_ARCH__"}
+
+
+@pytest.fixture
+def dry_run(nvrtc):
+    """Runs a script of this folder, and returns what it prints."""
     if reason := cuda_on_cpu.why_unusable():
         pytest.skip(reason)
     if importlib.import_module("cupy").__version__ != "14.2.0":
         pytest.skip("the dry run replaces internals that are known for CuPy 14.2.0")
-    command = [sys.executable, Path(__file__).with_name("dry_run_cupy.py")]
-    subprocess.run(command, check=True)
+    return lambda script, *arguments: subprocess.check_output(
+        [sys.executable, Path(__file__).with_name(script), *arguments], text=True
+    )
+
+
+@pytest.mark.slow
+def test_the_real_cupy_takes_every_call(dry_run):
+    assert "CuPy took every call" in dry_run("dry_run_cupy.py")
+
+
+def assert_on_the_fast_paths(step):
+    assert (step["references"], step["waits"]) == ([], 0)
+    # CuPy itself only gathers batch norm's warnings and copies small feeds and results.
+    assert all(re.match("cupy_(concatenate|copy__)", name) for name in step["CuPy's kernels"])
+    assert set(step["products"]) <= {step["dtype"]}
+    assert step["convolutions"] > 20
+    assert step["on tensor cores"] == step["convolutions"] * (step["dtype"] == "bfloat16")
+
+
+def test_a_resnet_50_step_takes_few_launches(dry_run):
+    full, mixed = map(json.loads, dry_run("count_launches.py", "ResNet-50").splitlines())
+    assert_on_the_fast_paths(full), assert_on_the_fast_paths(mixed)
+    assert 400 < full["launches"] <= 550 and 400 < mixed["launches"] <= 650
+
+
+@pytest.mark.slow
+def test_no_network_needs_a_numpy_reference(dry_run):
+    steps = [*map(json.loads, dry_run("count_launches.py").splitlines())]
+    assert {"MobileNetV2", "EfficientNet-B0", "U-Net"} < {step["network"] for step in steps}
+    for step in steps:
+        assert_on_the_fast_paths(step)

@@ -112,8 +112,9 @@ def test_kernels_take_the_statistics_and_sums_of_all_ranks(gpu, shape):
     stats = rng.uniform(1, 2, (3, channels)) * [[1], [1], [1000]]
     sums, settings = rng.standard_normal((5, channels)), Settings("NCHW", 0.1, True)
     first = {"x": full["x"], "dy": full["dy"], "stats": stats, "sums": sums[:2]}
+    layer = {"layer": ht.placeholder_op("layer"), "inplace": False}
     for kind, given, attributes in [
-        (ht.BatchNormOp, {"x": full["x"], "stats": stats}, {"layer": ht.placeholder_op("layer")}),
+        (ht.BatchNormOp, {"x": full["x"], "stats": stats}, layer),
         (ht.BatchNormGradientOp, first, {"bias_dtype": stats.dtype}),
         (ht.BatchNormDoubleGradientOp, {**full, "stats": stats, "sums": sums}, {}),
     ]:
@@ -203,7 +204,8 @@ def test_cudnn_on_hard_rows(gpu, check):
     ],
 )
 def test_our_kernels_take_what_cudnn_cannot(gpu, shape, keywords, reason):
-    layer = Layer(Target(CUDNN.options, {"cudnn", "cupy"}), normal(*shape), **keywords)
+    unfused = Target({**CUDNN.options, "optimize": False}, {"cudnn", "cupy"})
+    layer = Layer(unfused, normal(*shape), **keywords)
     want = Layer(Target({"backends": ["numpy"]}, {"numpy"}), normal(*shape), **keywords).run()
     for a, b in zip(layer.run()[:4], want, strict=False):
         assert error(a, b) < 1e-5

@@ -5,7 +5,8 @@ import weakref
 import numpy as np
 import pytest
 from batch_norm_cases import F32, normal
-from resnet import resnet
+from gpu_models import Square, Training
+from random_graphs import agrees_with_the_plain_graph
 from support import backends_of, error, run, slots
 from test_planner import random_graph
 
@@ -13,24 +14,6 @@ import hetu_bn as ht
 
 GPU = ht.gpu(0)
 TF32_EPSILON = 2**-10
-
-
-class Training:
-    def __init__(self, dtype=F32, **options):
-        self.x, self.labels = ht.placeholder_op("x", dtype=dtype), ht.placeholder_op("labels")
-        self.logits = resnet(self.x, blocks=1, widths=(8, 16))
-        loss = ht.softmaxcrossentropy_sparse_op(self.logits, self.labels)
-        loss = ht.reduce_mean_op(loss, [0])
-        update = ht.optim.MomentumOptimizer(0.2).minimize(loss)
-        groups = {"train": [loss, update], "test": [self.logits]}
-        self.executor = ht.Executor(groups, seed=0, **options)
-        self.feeds = {self.x: normal(8, 3, 12, 12), self.labels: np.arange(8)}
-
-    def step(self):
-        return self.executor.run("train", feed_dict=self.feeds)[0]
-
-    def predict(self):
-        return self.executor.run("test", feed_dict=self.feeds)[0].asnumpy()
 
 
 @pytest.mark.parametrize(
@@ -68,7 +51,7 @@ def test_the_plan_of_a_resnet_is_fused(gpu, allow_tf32):
     steps = model.executor.plan("train").steps
     assert {step.device for step in steps} == {GPU}
     assert not {"ReluOp", "ReluGradientOp", "AddOp", "TransferOp"} & {s.op_type for s in steps}
-    copied = [s.inputs[0] for s in steps if s.op_type == "ReorderOp"]
+    copied = [s.inputs[0] for s in steps if s.op_type == "ReorderOp" and s.phase == "run"]
     assert [value.node for value in copied if value.shape[-1] > 3] == [model.x] * allow_tf32
     assert not backends_of(model.executor, "BatchNormOp", "test")  # folded into the convolutions
 
@@ -80,7 +63,7 @@ def test_random_graphs_agree_with_the_cpu(gpu, seed):
     x, groups = random_graph(rng, dtype)
     feeds, results = {x: rng.standard_normal((4, 12, 12, 12))}, []
     if not gpu.real:  # so that allowing TF32 changes only the layouts
-        gpu.state.rounds_to_tf32 = False
+        gpu.cudnn.rounds_to_tf32 = gpu.state.cublas.rounds_to_tf32 = False
     on_gpu = {"ctx": GPU, "allow_tf32": not gpu.real, "backends": ["cudnn"] if seed > 11 else None}
     for options in (on_gpu, {"backends": ["numpy"], "optimize": False}):
         executor = ht.Executor(groups, seed=seed, **options)
@@ -88,6 +71,11 @@ def test_random_graphs_agree_with_the_cpu(gpu, seed):
         results.append([value for values in runs for value in values if value is not None])
     for got, want in zip(*results, strict=True):
         assert error(got, want) < limit
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs_over_all_ops(gpu, seed):
+    assert agrees_with_the_plain_graph(seed, largest=20_000, ctx=GPU) <= {"cupy", "cudnn"}
 
 
 def test_the_debugging_tools_watch_each_step(gpu):
@@ -139,20 +127,6 @@ def test_a_step_runs_on_the_current_stream(gpu):
         assert float(Training(ctx=GPU).step()) == pytest.approx(want, rel=1e-5)
     if not gpu.real:  # the simulated cuDNN checks its own stream
         assert {used for _, used in gpu.state.launches[start:]} == {stream.ptr}
-
-
-class Square(ht.Op):
-    def __init__(self, x):
-        super().__init__(Square, [x])
-
-    def infer_shape(self, input_shapes):
-        return input_shapes[0]
-
-    def gradient(self, output_grad):
-        return [output_grad * self.inputs[0] * 2]
-
-    def compute(self, input_vals, output_val, stream_handle=None):
-        output_val[:] = input_vals[0].asnumpy() ** 2
 
 
 def transfers(executor):
@@ -364,19 +338,18 @@ def test_running_out_of_memory_later_loses_nothing(simulated):
 
 
 def test_true_float32_unless_tf32_is_allowed(gpu):
-    (x, w), feeds = slots(normal(32, 64, 16, 16), normal(64, 64, 3, 3, seed=1))
+    images, filters = (32, 64, 16, 16), (64, 64, 3, 3)
+    (x, w, dy), feeds = slots(normal(*images), normal(*filters, seed=1), normal(*images, seed=2))
     rows = ht.array_reshape_op(x, (512, -1))
     nodes = [ht.conv2d_op(x, w, 1), ht.matmul_op(rows, rows, trans_B=True)]
-    nodes += ht.gradients(nodes[0], [x, w], x)
+    nodes += ht.gradients(nodes[0], [x, w], dy)
     want, _ = run(nodes, feeds, backends=["numpy"])
     exact, rounded = (run(nodes, feeds, ctx=GPU, allow_tf32=flag)[0] for flag in (False, True))
     assert max(map(error, exact, want)) < 4e-5
     # Rounding both operands moves a product by at most one epsilon.
     assert max(map(error, rounded, want)) < TF32_EPSILON
     assert error(rounded[1], want[1]) > 4 * error(exact[1], want[1])
-    if gpu.real:
-        assert error(rounded[0], want[0]) > 4e-5
-    else:
+    if not gpu.real:  # a real search may find an algorithm without TF32 to be the fastest
+        assert min(error(rounded[i], want[i]) for i in (0, 2, 3)) > 4e-5
         calls = [(a.convDesc.mathType, a.algo) for n, a in gpu.cudnn.calls if n.startswith("Conv")]
         assert calls == [(3, 1)] * 3 + [(1, 7)] * 3  # FMA_MATH, then the fastest with tensor cores
-        assert (gpu.state.products, gpu.state.compute_type) == ([1, 7], 1)
