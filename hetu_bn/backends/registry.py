@@ -95,13 +95,25 @@ def _candidates(device: Context, names: Sequence[str]) -> Iterator[tuple[str, Ba
         yield "cupy", importlib.import_module("hetu_bn.backends.cupy").REFERENCE
 
 
+def _why_no_rule(backend: Backend, step: Step, options: Options) -> str:
+    """A later back end may have fused an op that this one declined. That reason tells more."""
+    for part in step.parts:
+        if rule := backend.rule_for(part):
+            try:
+                rule(part.op, part, options)
+            except Declined as declined:
+                if str(declined) != NO_KERNEL:
+                    return str(declined)
+    return NO_KERNEL
+
+
 def _first_offer(step: Step, options: Options) -> tuple[Kernel, str, list[str]]:
     reasons = []
     for name, backend in _candidates(step.device, options.backends):
         if backend is None:
             reasons.append(f"{name}: not installed")
         elif (rule := backend.rule_for(step)) is None:
-            reasons.append(f"{name}: {NO_KERNEL}")
+            reasons.append(f"{name}: {_why_no_rule(backend, step, options)}")
         else:
             try:
                 return rule(step.op, step, options), name, reasons
