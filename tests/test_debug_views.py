@@ -138,7 +138,7 @@ def test_the_plan_table_shows_what_each_step_does():
     assert (convolution["parameters"], convolution["bytes"]) == ("216", "4,608")
     assert (convolution["shape"], convolution["dtype"]) == ("(4, 8, 6, 6)", "float32")
     assert bn["layout"] == ("channels last" if convolution["back end"] == "onednn" else "plain")
-    assert bn["fused with"] == y.name
+    assert bn["fused with"] == f"{y.name}, {loss.inputs[0].name}"
     assert str(plan).endswith(f"peak {plan.peak_bytes:,} bytes")
 
 

@@ -10,6 +10,7 @@ import hetu_bn as ht
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import Backend
 from hetu_bn.backends.numpy import reference
+from hetu_bn.ops.unary import TanhOp
 from hetu_bn.planner import pipeline
 from hetu_bn.testing import check_backend, check_gradients, compare_backends
 
@@ -82,7 +83,7 @@ def test_small_and_large_errors_are_both_found(by):
 
 
 def test_a_wrong_built_in_gradient_is_named(monkeypatch):
-    monkeypatch.setattr(type(ht.tanh_op(ht.placeholder_op("x"))), "derivative", lambda s, x: 1 - s)
+    monkeypatch.setattr(TanhOp, "derivative", lambda g, y, x: g * (1 - y))
     out, planted, x, w, _ = network(lambda node: node)
     with pytest.raises(AssertionError, match=f"^{planted.name}: "):
         check_gradients(out, {x: X}, [w])
@@ -195,16 +196,16 @@ def test_a_planted_kernel_is_named(wrong):
 
 
 def faulty_backend(op_class, spoil):
-    """The NumPy kernel, followed by `spoil(op, inputs, outputs)`."""
+    """The NumPy kernel, followed by `spoil(step, inputs, outputs)`."""
 
     def rule(op, step, options):
         kernel = reference(op, step, options)
         right, kernel.overwrites = kernel.bind, {}
-        kernel.bind = lambda ins, outs, s: lambda: (right(ins, outs, s)(), spoil(op, ins, outs))
+        kernel.bind = lambda ins, outs, s: lambda: (right(ins, outs, s)(), spoil(step, ins, outs))
         return kernel
 
     backend = Backend("faulty")
-    backend.rule(*op_class)(rule)
+    backend.fused = backend.rule(*op_class)(rule)
     registry.register_backend(backend)
 
 
@@ -214,8 +215,8 @@ def test_the_guilty_part_of_a_fused_step_is_named(fault):
     bn = ht.batch_normalization_op(x * 2, None, None, training=True, name="bn")
     relu = ht.relu_op(bn)
 
-    def spoil(op, inputs, outputs):
-        is_bn, has_relu = op.name == "bn", op.slope is not None
+    def spoil(step, inputs, outputs):
+        is_bn, has_relu = bn in step.nodes, relu in step.nodes
         if {"bn": is_bn, "relu": has_relu, "fusion": is_bn and has_relu}.get(fault):
             outputs[0] += 0.01
         elif fault == "input":

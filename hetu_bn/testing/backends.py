@@ -59,9 +59,18 @@ def difference(got: Array, exact: Array, tolerance: float, slack: Any = 0) -> st
     )
 
 
+def _shaken(x: Array, noise: float, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Each value moved up or down by this share of itself, and moved the other way."""
+    wide = x.astype(FLOAT64)
+    # Whole numbers are exact, and may be class indices.
+    fractions = np.where(np.isfinite(wide) & (wide != np.round(wide)), wide, 0)
+    move = noise * fractions * rng.choice([-1, 1], x.shape)
+    return (wide + move, wide - move) if move.any() else (x, x)
+
+
 def _first_difference(
     outputs: Sequence[Any],
-    evaluate: Callable[[Sequence[Array]], Sequence[Any]],
+    evaluate: Callable[[Sequence[Array], np.random.Generator | None], Sequence[Any]],
     inputs: Sequence[Array],
     tolerance: float,
     noise: float,
@@ -69,29 +78,26 @@ def _first_difference(
     """The first output that `evaluate` contradicts.
 
     A sum that cancels, or a ReLU's gradient near 0, magnifies rounding without limit. So an output
-    may also be off by about as much as relative `noise` in the inputs moves the reference.
+    may also be off by about as much as relative `noise` in the inputs moves the reference. On those
+    noisy runs `evaluate` gets a generator, for rounding errors of its own.
     """
-    exact = evaluate(inputs)
+    exact = evaluate(inputs, None)
 
     @functools.cache
     def shaken() -> list[Sequence[Any]]:
-        rng, results = np.random.default_rng(0), []
-        for _ in range(3):
-            # Whole numbers are exact, and may be class indices.
-            fractions = (np.where(np.isfinite(x) & (x != np.round(x)), x, 0) for x in wide)
-            moves = [noise * x * rng.choice([-1, 1], x.shape) for x in fractions]
-            for sign in (1, -1):
-                triples = zip(inputs, wide, moves, strict=True)
-                results.append(evaluate([w + sign * m if m.any() else x for x, w, m in triples]))
-        return results
+        rng = np.random.default_rng(0)
+        draws = [[_shaken(x, noise, rng) for x in inputs] for _ in range(3)]
+        return [evaluate([x[side] for x in draw], rng) for draw in draws for side in (0, 1)]
 
-    wide = [x.astype(FLOAT64) for x in inputs]
     for index, got in enumerate(outputs):
         if got is not None and difference(got, exact[index], tolerance):
             with np.errstate(all="ignore"):
                 moved = [np.abs(r[index].astype(FLOAT64) - exact[index]) for r in shaken()]
             spread = np.nan_to_num(np.max(moved, axis=0), posinf=0)
-            if problem := difference(got, exact[index], tolerance, 4 * (spread + spread.mean())):
+            slack = 4 * (spread + spread.mean())
+            if got.dtype in FLOATS:  # a device may flush subnormal numbers to zero
+                slack += np.finfo(widened(got.dtype)).tiny
+            if problem := difference(got, exact[index], tolerance, slack):
                 return index, problem
     return None
 
@@ -105,7 +111,16 @@ def _spoil(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
             out[...] = np.nan
 
 
-def _reference(step: Step, inputs: Sequence[Array]) -> list[Any]:
+def _reference(step: Step, inputs: Sequence[Array], rng: np.random.Generator | None) -> list[Any]:
+    """With a generator, each value inside a fused step gets a rounding error of its own type."""
+    if step.parts and rng:
+        arrays = dict(zip(step.inputs, inputs, strict=True))
+        for part in step.parts:
+            results = _reference(part, [arrays[x] for x in part.inputs], None)
+            for value, y in zip(part.outputs, results, strict=True):
+                rounds = y is not None and value.dtype in FLOATS
+                arrays[value] = _shaken(y, _epsilon(value.dtype) / 2, rng)[0] if rounds else y
+        return [arrays[value] for value in step.outputs]
     if step.op_type == "RunningStatisticsOp":
         # It skips a batch that would overflow the variables, which here are widened.
         *state, batch = inputs
@@ -205,7 +220,7 @@ def _check_results(
     feeds = {twins[n]: accept(x, HOST, n.dtype) for n, x in feed_dict.items() if n in twins}
     state = plain.state_dict()
 
-    def evaluate(inputs: Sequence[Array]) -> list[Any]:
+    def evaluate(inputs: Sequence[Array], rng: object) -> list[Any]:
         plain.load_dict(dict(zip(state, inputs[len(feeds) :], strict=True)), strict=False)
         return peek(plain, "default", None, dict(zip(feeds, inputs, strict=False)), inference)
 
