@@ -27,7 +27,8 @@ _warned: set[int] = set()  # ids of nodes
 
 def flops(step: Step) -> int:
     """Multiplications and additions in a convolution or a matrix product; 0 for other steps."""
-    op, inputs, outputs = step.op, step.inputs, step.outputs
+    call = step.unfused[0]  # without its epilogue
+    op, inputs, outputs = call.op, call.inputs, call.outputs
     if isinstance(op, BatchMatMulOp):
         return 2 * outputs[0].size * inputs[0].shape[-2 if op.trans_A else -1]
     if isinstance(op, Conv2dOp):

@@ -63,3 +63,10 @@ def test_the_table_shows_only_fallbacks_that_cost_something():
     assert "fallback" not in str(fast)
     assert "numpy [1]" in str(slow) and "no kernel" not in str(slow)
     assert any(line.startswith("[1] ") and "float64" in line for line in str(slow).splitlines())
+
+
+def test_a_product_or_convolution_with_an_epilogue_counts_its_own_work():
+    x = ht.placeholder_op("x", shape=(6, 6))
+    y = ht.conv2d_op(ht.array_reshape_op(x, (1, 4, 3, 3)), ht.init.ones((5, 4, 1, 1)))
+    plan = ht.Executor([ht.relu_op(x @ x), ht.relu_op(y)]).plan()
+    assert sorted(filter(None, map(flops, plan.steps))) == [2 * 5 * 4 * 9, 2 * 6**3]
