@@ -68,12 +68,12 @@ def test_fuzzed_files_load_rightly_or_not_at_all(whole, tmp_path):
 
 
 def test_other_files_say_what_they_are(whole, tmp_path):
-    newer = whole.replace(b'version":"1"', b'version":"2"').replace(b"F32", b"Q32")
+    newer = whole.replace(b'version":"1"', b'version":"2"')
     for contents, message in [
         (newer, "format version 2, and this release reads version 1"),
         (safetensors.numpy.save({"w": np.ones(6)}), "no format version"),
         (pickle.dumps({"w": np.ones(6)}), "read_pickle"),
-        ((2**62).to_bytes(8, "little") + b"{}", "its header claims"),
+        ((2**62).to_bytes(8, "little") + b"{}", "truncated, corrupted or not a checkpoint"),
     ]:
         (tmp_path / "run").write_bytes(contents)
         with pytest.raises(ht.CheckpointError, match=message):

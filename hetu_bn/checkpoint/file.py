@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -16,17 +16,11 @@ from hetu_bn.errors import CheckpointError
 from hetu_bn.files import PathLike, replacing
 
 FORMAT_VERSION = 1
-_MAX_HEADER = 100_000_000  # safetensors' own limit
-_deserialize: Any = safetensors.deserialize  # which has no annotations
-_TYPES: dict[str, Any] = {
-    "BOOL": np.bool,
-    "BF16": bfloat16(),
-    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
-    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
-}
+_safe_open: Any = safetensors.safe_open  # which has no annotations
 
 
 def write_file(path: Path, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
+    """Writes the arrays and the record. The file appears whole or not at all."""
     for name in arrays:
         if name == "__metadata__" or name.encode(errors="replace").decode() != name:
             raise CheckpointError(f"safetensors cannot hold a variable named {name!r}")
@@ -42,16 +36,20 @@ def write_file(path: Path, arrays: Mapping[str, Array], record: Mapping[str, Any
 
 
 def read_file(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
-    with open(path, "rb") as file:
-        metadata = _metadata(file, path)
-        file.seek(0)
-        try:
-            arrays = {
-                name: np.frombuffer(entry["data"], _TYPES[entry["dtype"]]).reshape(entry["shape"])
-                for name, entry in _deserialize(file.read())
-            }
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise CheckpointError(f"{path} is truncated or corrupted: {error}") from None
+    """Returns the arrays and the record, once the version and the checksum are known to fit."""
+    with open(path, "rb") as start:  # safetensors would call any OSError a missing file
+        pickled = start.read(1) == b"\x80"
+    bfloat16()  # teaches NumPy the type's name
+    try:
+        with _safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _require_version(metadata.get("hetu_bn.version"), path)
+            arrays = {name: file.get_tensor(name) for name in list(file.keys())}
+    except safetensors.SafetensorError as error:
+        hint = "; if Hetu wrote it, its weights are ht.data.read_pickle(path)['state_dict']"
+        raise CheckpointError(
+            f"{path} is truncated, corrupted or not a checkpoint ({error}){hint * pickled}"
+        ) from None
     text = metadata.get("hetu_bn.record", "")
     if _checksum(arrays, text) != metadata.get("hetu_bn.sha256"):
         raise CheckpointError(f"{path} is corrupted: its contents do not match its checksum")
@@ -69,22 +67,7 @@ def read(path: PathLike) -> dict[str, Array]:
     return {name: arrays[name] for name in names if name in arrays}
 
 
-def _metadata(file: BinaryIO, path: Path) -> dict[str, Any]:
-    """Read apart from the arrays, so that a newer file is known for one whatever else it holds."""
-    start = file.read(9)
-    if start[8:] != b"{":
-        hint = ""
-        if start.startswith(b"\x80"):
-            hint = "; if Hetu wrote it, its weights are ht.data.read_pickle(path)['state_dict']"
-        raise CheckpointError(f"{path} is truncated, corrupted or not a checkpoint{hint}")
-    size = int.from_bytes(start[:8], "little")
-    if not 0 < size <= min(os.fstat(file.fileno()).st_size - 8, _MAX_HEADER):
-        raise CheckpointError(f"{path} is truncated or corrupted: its header claims {size:,} bytes")
-    try:
-        metadata = dict(json.loads(b"{" + file.read(size - 1)).get("__metadata__") or {})
-    except (ValueError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{path} has a corrupted header: {error}") from None
-    version = metadata.get("hetu_bn.version")
+def _require_version(version: str | None, path: Path) -> None:
     if version is None:
         raise CheckpointError(
             f"{path} is not a checkpoint: it has no format version; for plain weights, "
@@ -95,7 +78,6 @@ def _metadata(file: BinaryIO, path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this release reads version "
             f"{FORMAT_VERSION}; a newer file needs a newer hetu_bn"
         )
-    return metadata
 
 
 def _checksum(arrays: Mapping[str, Array], text: str) -> str:
