@@ -111,6 +111,8 @@ class VariableOp(Leaf):
     optional: bool = False
     # The variable whose name this one's is stored under, as in "w/velocity".
     owner: "VariableOp | None" = None
+    # For a sum of gradients, which each rank keeps for itself: the variable that counts them.
+    terms: "VariableOp | None" = None
 
 
 class PerChannelVariableOp(VariableOp):
@@ -193,11 +195,11 @@ def slot(
     dtype: DType,
     start: float = 0,
     shape: Shape | None = None,
-    optional: bool = False,
+    **details: Any,
 ) -> VariableOp:
     """Training state that is stored as "<owner's name>/<name>", by default in the owner's shape."""
-    details: dict[str, Any] = {"name": name, "owner": owner, "kind": "slot", "element_type": dtype}
-    details |= {"sample": ConstantSampler(start), "optional": optional}
+    details.update(name=name, owner=owner, kind="slot", element_type=dtype)
+    details.update(sample=ConstantSampler(start))
     if shape is None and isinstance(owner, PerChannelVariableOp) and known_shape(owner) is None:
         return PerChannelVariableOp(*owner.inputs, axis=owner.axis, **details)
     return VariableOp(declared_shape=known_shape(owner) if shape is None else shape, **details)

@@ -81,7 +81,7 @@ def _accumulate(groups: Sequence[Gradients]) -> tuple[VariableOp, list[Op], list
     for group in groups:
         with context(_device(group)):
             dtype = widened(next(iter(group)).dtype)
-            sums = [slot(variable, "gradient_sum", dtype, optional=True) for variable in group]
+            sums = [slot(v, "gradient_sum", dtype, optional=True, terms=counter) for v in group]
             writes = tuple(range(len(sums)))
             adding.append(AccumulateOp(*sums, *group.values(), writes=writes))
             clearing.append(AccumulateOp(*sums, writes=writes))

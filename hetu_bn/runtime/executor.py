@@ -24,7 +24,7 @@ from hetu_bn.ops.arguments import bad_argument, integer
 from hetu_bn.placement import HOST, Context, Ctx, as_context, device_of, get_current_context
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime import feeds as feeding
-from hetu_bn.runtime import numerics
+from hetu_bn.runtime import numerics, resume
 from hetu_bn.runtime.cache import Cache
 from hetu_bn.runtime.prefetch import Prefetcher
 from hetu_bn.runtime.program import Observer
@@ -273,15 +273,11 @@ class Executor:
         """Writes the checkpoint `file_name` into the directory `file_path`, made if need be.
 
         It holds the variables and all else that `load` needs to resume training exactly. The file
-        appears whole or not at all. In a data-parallel job, only rank 0 writes.
+        appears whole or not at all. In a data-parallel job, only rank 0 writes; part way through
+        an accumulation of gradients, all ranks must call this.
         """
-        from hetu_bn.runtime import resume  # which imports safetensors
-
-        if self.rank:
-            return
         with self._store.lock:
-            state = resume.State(self._store, self._variables, self.topo_order, self._positions)
-            resume.save(state, file_path, file_name)
+            resume.save(self._state(), file_path, file_name)
 
     def load(self, file_path: str | os.PathLike[str], file_name: str) -> None:
         """Restores the checkpoint `file_name` from the directory `file_path`.
@@ -290,11 +286,12 @@ class Executor:
             CheckpointError: The file is damaged, or is not a checkpoint. Nothing was loaded.
             StateError: It was saved from another graph or optimizer. Nothing was loaded.
         """
-        from hetu_bn.runtime import resume
-
         with self._store.lock, self._replica.loading() if self._replica else nullcontext():
-            state = resume.State(self._store, self._variables, self.topo_order, self._positions)
-            resume.load(state, file_path, file_name)
+            resume.load(self._state(), file_path, file_name)
+
+    def _state(self) -> resume.State:
+        world = None if self._replica is None else self._replica.world
+        return resume.State(self._store, self._variables, self.topo_order, self._positions, world)
 
     def _run(
         self,

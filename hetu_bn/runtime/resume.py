@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hetu_bn.backends.mpi import World
 from hetu_bn.checkpoint.file import read_file, write_file
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import FLOATS, Array
@@ -21,6 +22,7 @@ from hetu_bn.ops.optimizer import OptimizerOp
 from hetu_bn.runtime.store import Store, is_optional
 
 _MODEL_KINDS = ("weight", "statistic")
+_BY_RANK = "/by_rank"
 
 
 class State(NamedTuple):
@@ -30,10 +32,18 @@ class State(NamedTuple):
     variables: Collection[VariableOp]
     nodes: Sequence[Op]  # among them, those that hold the optimizers
     positions: dict[str, int]  # batches that each name has taken
+    world: World | None  # in a data-parallel job
 
 
 def save(state: State, file_path: PathLike, file_name: str) -> None:
-    variables = _variables(state)
+    """Does the work of `Executor.save`."""
+    sums = _gradient_sums_of_all_ranks(state)
+    if state.world is not None and state.world.rank:
+        return
+    variables, arrays = _variables(state), state.store.read(state.variables)
+    for name, by_rank in sums.items():
+        # Another number of ranks goes on from the mean, which gives the same update.
+        arrays.update({name: np.asarray(by_rank.mean(0)), name + _BY_RANK: by_rank})
     record = {
         "variables": [[name, variable.kind] for name, variable in variables.items()],
         "optimizers": [_describe(optimizer) for optimizer in _optimizers(state)],
@@ -42,12 +52,29 @@ def save(state: State, file_path: PathLike, file_name: str) -> None:
     }
     if optional := [name for name, variable in variables.items() if is_optional(variable)]:
         record["optional"] = optional
-    write_file(Path(file_path, file_name).expanduser(), state.store.read(state.variables), record)
+    write_file(Path(file_path, file_name).expanduser(), arrays, record)
+
+
+def _gradient_sums_of_all_ranks(state: State) -> dict[str, Array]:
+    """Part way through an accumulation, each rank holds gradients that no other one has seen."""
+    store, world = state.store, state.world
+    if world is None or world.size == 1:
+        return {}
+    variables = _variables(state).values()
+    sums = [v for v in variables if v.terms is not None and store.to_host(v.terms).any()]
+    if sums:
+        world.agree(["save a checkpoint part way through an accumulation, which takes all ranks"])
+    return {store.names[v]: world.gather(store.to_host(v)) for v in sums}
 
 
 def load(state: State, file_path: PathLike, file_name: str) -> None:
+    """Does the work of `Executor.load`."""
     path = Path(file_path, file_name).expanduser()
     arrays, record = read_file(path)
+    if (world := state.world) is not None:
+        for name, variable in _variables(state).items():
+            if variable.terms is not None and len(arrays.get(name + _BY_RANK, ())) == world.size:
+                arrays[name] = arrays[name + _BY_RANK][world.rank]
     try:
         _restore(state, arrays, record)
     except StateError as error:

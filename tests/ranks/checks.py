@@ -352,6 +352,66 @@ def a_checkpoint_goes_on_at_another_number_of_ranks():
         resumed.load(".", "alone 0" if rank else "saved by 0")
 
 
+def recipe(batch, steps, accumulate=3, **options):
+    """Two groups of parameters, one of them clipped, and a moving average."""
+    x = ht.dataloader_op([ht.Dataloader(normal(30, 3), batch, shuffle=True, prefetch=1)])
+    w, b = ht.init.random_normal((3,), name="w"), ht.Variable("b", 0.5)
+    loss = ht.reduce_mean_op((x * w + b) ** 2, None)
+    nodes = [
+        ht.optim.SGDOptimizer(1, momentum=0.5).minimize(
+            loss, [w], clip_norm=0.01, accumulate=accumulate
+        ),
+        ht.optim.SGDOptimizer(0.1).minimize(loss, [b], accumulate=accumulate),
+        ht.optim.MovingAverage([w, b], 0.5).update,
+    ]
+    executor = ht.Executor(nodes, seed=1, **options)
+    for _ in range(steps):
+        executor.run()
+    return executor
+
+
+@check("numba", "numpy")
+def clipping_sees_the_average_and_accumulation_communicates_once(backend):
+    batch, options = 6 // ht.dist.nrank(), {"backends": [backend], **TOGETHER}
+    assert_same_state(recipe(batch, 2, 1, **options), recipe(6, 2, 1), 1e-5)
+    executor, communicated = recipe(batch, 0, **options), []
+    for _ in range(6):
+        executor.run()
+        communicated.append(any(step.implementation == "MPI" for step in executor.plan().steps))
+    assert communicated == [False, False, True] * 2
+    assert_same_state(executor, recipe(6, 6), 1e-5)
+
+
+@check()
+def one_ranks_infinite_gradient_skips_the_update_on_all():
+    w, (x,), feeds = ht.Variable("w", [1.0]), *slots(np.float32([np.inf if ht.dist.rank() else 1]))
+    with pytest.warns(RuntimeWarning, match="update is skipped"):
+        _, executor = run([ht.optim.SGDOptimizer().minimize(w * x, clip_norm=1)], feeds, **TOGETHER)
+    assert executor.state_dict()["w"] == 1
+
+
+@check()
+def a_checkpoint_holds_every_ranks_accumulated_gradients():
+    batch = 6 // ht.dist.nrank()
+    unbroken, resumed, alone = (
+        recipe(batch, 5, **TOGETHER),
+        recipe(batch, 0, **TOGETHER),
+        recipe(6, 0),
+    )
+    unbroken.save(".", "accumulating")
+    resumed.load(".", "accumulating"), alone.load(".", "accumulating")
+    np.testing.assert_equal(resumed.state_dict(), unbroken.state_dict())
+    for executor in (unbroken, resumed, alone):
+        executor.run()
+    np.testing.assert_equal(resumed.state_dict(), unbroken.state_dict())
+    assert_same_state(resumed, alone, 1e-5)
+    if ht.dist.rank() == 0:  # right after an update, it needs no other rank
+        unbroken.save(".", "updated")
+    unbroken.run(), unbroken.run()
+    with pytest.raises(ht.DistributedError, match="rank 0 is about to save .* takes all ranks"):
+        unbroken.run() if ht.dist.rank() else unbroken.save(".", "never")
+
+
 @check("shape", "op", "eps", "constant", "loader", "rate", "name", "longer")
 def graphs_that_differ_are_refused(what):
     def pick(name, usual, odd):
