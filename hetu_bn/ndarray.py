@@ -125,6 +125,9 @@ class NDArray:
     def __float__(self) -> float:
         return float(self.asnumpy().item())
 
+    def __int__(self) -> int:
+        return int(self.item())
+
     def __repr__(self) -> str:
         return f"NDArray({self.asnumpy()}, ctx={self.ctx}, dtype={self.dtype})"
 

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from against_pytorch import assert_agrees
 from support import error, run, slots
 
 import hetu_bn as ht
@@ -161,3 +162,96 @@ def test_parameters_are_the_trainable_variables_each_once():
 def test_a_convolution_checks_its_arguments_when_it_is_made(settings, message):
     with pytest.raises(ht.GraphError, match=message):
         ht.layers.Conv1d(4, 6, 3, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [
+        ("GroupNorm", (3, 3), {}),
+        ("LayerNorm", (8,), {"eps": 0.1}),
+        ("Linear", (8, 2), {"weight_transpose": True}),
+    ],
+)
+def test_layers_take_pytorchs_weights(name, arguments, options):
+    torch = pytest.importorskip("torch")
+    data = X[0, 0] if name == "Linear" else X
+    theirs = getattr(torch.nn, name)(*arguments, **options if name != "Linear" else {})
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter, generator=torch.Generator().manual_seed(0))
+    (x,), feeds = slots(data)
+    layer = getattr(layers, name)(*arguments, name="n", **options)
+    executor = ht.Executor([layer(x)], backends=["numpy"])
+    executor.load_dict({f"n_{key}": value.numpy() for key, value in theirs.state_dict().items()})
+    assert error(executor.run(feed_dict=feeds)[0], theirs(torch.tensor(data)).detach()) < 1e-5
+    assert [variable.name for variable in layer.parameters()] == ["n_weight", "n_bias"]
+
+
+def test_which_variables_a_normalization_has_and_trains():
+    model = layers.Sequence(
+        layers.BatchNorm(2, "a"), layers.LayerNorm(2, False, name="b"), layers.GroupNorm(1, 2, 1, 0)
+    )
+    assert [variable.name for variable in model.parameters()] == ["a_weight", "a_bias", "b_bias"]
+    state = ht.Executor([model(ht.placeholder_op("x"))]).state_dict()
+    assert {name for name in state if name[0] != "a"} == {"b_weight", "b_bias"}
+
+
+def test_an_embedding_table_can_be_a_linear_layers_weight():
+    embed = layers.Embedding(5, 3, name="words")
+    model = layers.Sequence(
+        embed, layers.Linear(3, 5, embed.embedding_table, bias=False, weight_transpose=True)
+    )
+    (ids,), feeds = slots(np.float32([4, 0]))
+    (scores,), executor = run([model(ids)], feeds, backends=["numpy"])
+    (table,) = executor.state_dict().values()
+    assert error(scores, table[[4, 0]] @ table.T) < 1e-6
+    assert [variable.name for variable in model.parameters()] == ["words"]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_agrees_with_pytorch(causal):
+    torch = pytest.importorskip("torch")
+    rng = np.random.default_rng(0)
+    arrays = [*rng.normal(size=(3, 2 * 5, 6)), rng.normal(size=(2, 1, 1, 5))]
+
+    def theirs(q, k, v, mask):
+        q, k, v = (x.reshape(2, 5, 3, 2).transpose(1, 2) for x in (q, k, v))
+        scores = q @ k.mT / 2**0.5 + mask + torch.full((5, 5), -1e4).triu(1) * causal
+        return (scores.softmax(-1) @ v).transpose(1, 2).reshape(10, 6)
+
+    attention = layers.MultiHeadAttention(6, 3, 5, 0.5, causal)
+    assert_agrees(attention, theirs, arrays, inference=True, backends=["numpy"])
+
+
+def test_hetus_containers():
+    (x,), feeds = slots(a := X[0, 0])
+    dense = layers.Linear(8, 8, init.GenZeros())
+    branches = [layers.Relu(), layers.BatchSplitOnlyLayer(dense)]
+    expected = {
+        layers.Slice((1, 2), (3, -1))(x): a[1:4, 2:],
+        layers.Concatenate(1)(x, -x): np.hstack([a, -a]),
+        layers.Concatenate(0)([x]): a,
+        layers.ConcatenateLayers(branches)(x): np.vstack([a.clip(0), 0 * a]),
+        layers.SumLayers(branches)(x): a.clip(0),
+        layers.SumLayers([ht.relu_op] * 2)([x, -x]): abs(a),
+        layers.ReserveSplitLayer(layers.Mish())(x): a * np.tanh(np.logaddexp(a, 0)),
+    }
+    values, _ = run(list(expected), feeds, backends=["numpy"])
+    assert max(map(error, values, expected.values())) < 1e-6
+    assert layers.SumLayers(branches).parameters() == dense.parameters() != []
+
+
+def test_hetus_losses_reduce_over_the_first_axis_only():
+    p, t = np.random.default_rng(0).uniform(0.1, 0.9, (2, 4, 3))
+    (x, y, labels), feeds = slots(p, t, np.array([2, 0, 1, 1]))
+    logs = p - np.log(np.exp(p).sum(1, keepdims=True))
+    expected = {
+        layers.MSELoss()(x, y): ((p - t) ** 2).mean(0),
+        layers.MSELoss("none")(x[:, :1], y[:, 0]): (p - t)[:, :1] ** 2,
+        layers.MAELoss("sum")(x, y): abs(p - t).sum(0),
+        layers.BCELoss(None)(x, y): -t * np.log(p) - (1 - t) * np.log(1 - p),
+        layers.BCEWithLogitsLoss()(x, y): (np.logaddexp(p, 0) - p * t).mean(0),
+        layers.SoftmaxCrossEntropyLoss()(x, labels): [-logs[range(4), feeds[labels]].mean()],
+        layers.SoftmaxCrossEntropyLoss("sum", sparse=False)(x, y): [-(t * logs).sum()],
+    }
+    values, _ = run(list(expected), feeds, backends=["numpy"])
+    assert max(map(error, values, expected.values())) < 1e-10
