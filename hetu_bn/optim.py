@@ -34,6 +34,7 @@ __all__ = [
     "Optimizer",
     "RMSPropOptimizer",
     "SGDOptimizer",
+    "minimize_groups",
 ]
 
 
@@ -93,7 +94,7 @@ class Optimizer:
     ) -> Op:
         """Returns a node that moves variables down the gradient of `loss` when it is fetched.
 
-        Several calls on one loss, as for groups of parameters, share one backward pass.
+        Several calls on one loss share one backward pass. See also `minimize_groups`.
 
         Args:
             loss: A node. If it has several elements, their sum is minimized.
@@ -109,10 +110,7 @@ class Optimizer:
         if not chosen:
             raise loss.error(GraphError, "there is no trainable variable to minimize it over")
         variables = [_as_variable(node, "var_list") for node in chosen]
-        backward = shared_backward(loss, variables)
-        grads = {variable: backward.gradients[variable] for variable in variables}
-        # The loss comes first so that variables are met, and so named, as in inference.
-        return self._node(grads, clip_norm, accumulate, loss, backward=backward)
+        return _minimize(loss, dict.fromkeys(variables, self), clip_norm, accumulate)
 
     def apply_gradients(
         self,
@@ -136,7 +134,7 @@ class Optimizer:
             >>> update = ht.optim.SGDOptimizer(1).apply_gradients([(g, w)], clip_norm=1)
             >>> executor = ht.Executor([update])
             >>> _ = executor.run(feed_dict={g: [30, -40]})
-            >>> print(executor.state_dict()["w"])
+            >>> print(executor.state_dict()["w"].round(3))
             [-0.6  0.8]
         """
         grads: dict[VariableOp, Op] = {}
@@ -149,15 +147,73 @@ class Optimizer:
             grads[variable] = grad
         if not grads:
             raise bad_argument("pairs", "one (gradient, variable) or more", pairs)
-        return self._node(grads, clip_norm, accumulate)
+        return _node(grads, dict.fromkeys(grads, self), clip_norm, accumulate)
 
-    def _node(
-        self, grads: dict[VariableOp, Op], clip_norm: Any, accumulate: Any, *loss: Op, **kept: Any
-    ) -> Op:
-        if clip_norm is not None and not number("clip_norm", clip_norm) > 0:
-            raise bad_argument("clip_norm", "above 0, or None", clip_norm)
-        limit = None if clip_norm is None else float(clip_norm)
-        return optimizer_node(self, grads, limit, integer("accumulate", accumulate, 1), loss, kept)
+
+def minimize_groups(
+    loss: Op,
+    groups: Iterable[tuple[Optimizer, Sequence[Op]]],
+    *,
+    clip_norm: float | None = None,
+    accumulate: int = 1,
+) -> Op:
+    """Like `Optimizer.minimize`, with an optimizer for each group of variables.
+
+    `clip_norm` bounds the norm of all groups' gradients together. With a `minimize` for each
+    group, each would be clipped by itself.
+
+    Args:
+        loss: A node. If it has several elements, their sum is minimized.
+        groups: `(optimizer, variables)` for each group. A group may be empty.
+        clip_norm: As in `Optimizer.apply_gradients`.
+        accumulate: As in `Optimizer.apply_gradients`.
+
+    Example:
+        >>> body, head = ht.Variable("body", [0.0]), ht.Variable("head", [0.0])
+        >>> groups = [(SGDOptimizer(1), [body]), (SGDOptimizer(10), [head])]
+        >>> executor = ht.Executor([minimize_groups(30 * body + 40 * head, groups, clip_norm=1)])
+        >>> _ = executor.run()
+        >>> print(*(value.round(3) for value in executor.state_dict().values()))
+        [-0.6] [-8.]
+    """
+    (loss,) = as_nodes([loss], "loss")
+    optimizers: dict[VariableOp, Optimizer] = {}
+    for group in groups if isinstance(groups, Iterable) else [groups]:
+        match group:
+            case (Optimizer() as optimizer, nodes):
+                variables = [_as_variable(node, "groups") for node in as_nodes(nodes, "groups")]
+            case _:
+                raise bad_argument("groups", "a list of (optimizer, variables)", group, True)
+        for variable in variables:
+            if optimizers.setdefault(variable, optimizer) is not optimizer:
+                raise variable.error(GraphError, "groups must give each variable one optimizer")
+    if not optimizers:
+        raise loss.error(GraphError, "groups holds no variable to minimize it over")
+    return _minimize(loss, optimizers, clip_norm, accumulate)
+
+
+def _minimize(
+    loss: Op, optimizers: dict[VariableOp, Optimizer], clip_norm: Any, accumulate: Any
+) -> Op:
+    backward = shared_backward(loss, list(optimizers))
+    grads = {variable: backward.gradients[variable] for variable in optimizers}
+    # The loss comes first so that variables are met, and so named, as in inference.
+    return _node(grads, optimizers, clip_norm, accumulate, loss, backward=backward)
+
+
+def _node(
+    grads: dict[VariableOp, Op],
+    optimizers: dict[VariableOp, Optimizer],
+    clip_norm: Any,
+    accumulate: Any,
+    *loss: Op,
+    **kept: Any,
+) -> Op:
+    if clip_norm is not None and not number("clip_norm", clip_norm) > 0:
+        raise bad_argument("clip_norm", "above 0, or None", clip_norm)
+    limit = None if clip_norm is None else float(clip_norm)
+    accumulate = integer("accumulate", accumulate, 1)
+    return optimizer_node(grads, optimizers, limit, accumulate, loss, kept)
 
 
 class SGDOptimizer(Optimizer):

@@ -155,11 +155,16 @@ class OptimizerOp(EffectOp):
     of `counter`, the number of gradients in the sums, decides which.
     """
 
-    optimizer: Any
+    optimizers: tuple[Any, ...]
     accumulate: int = 1
     counter: VariableOp | None = None
     accumulating: tuple[Op, ...] = ()
     implies_training = True
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer, or that of the first group."""
+        return self.optimizers[0]
 
     def left_out(self, accumulates: bool) -> Sequence[Op]:
         """The writers that take no part in a run that only accumulates, or in one that updates."""

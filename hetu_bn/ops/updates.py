@@ -27,33 +27,36 @@ Gradients = dict[VariableOp, Op]
 
 
 def optimizer_node(
-    optimizer: Any,
     grads: Gradients,
+    optimizers: Mapping[VariableOp, Any],
     clip_norm: float | None,
     accumulate: int,
     first_inputs: Sequence[Op],
     attributes: Mapping[str, Any],
 ) -> Op:
-    """The node that `apply_gradients` returns. The last two arguments are passed on to it."""
-    by_kind: dict[tuple[Context | None, DType], Gradients] = {}
+    """The node that updates each variable by its optimizer. It gets the last two arguments."""
+    by_kind: dict[tuple[Any, Context | None, DType], Gradients] = {}
     for variable, grad in grads.items():
-        by_kind.setdefault((variable.ctx, variable.dtype), {})[variable] = grad
+        by_kind.setdefault((optimizers[variable], variable.ctx, variable.dtype), {})[variable] = (
+            grad
+        )
     groups, attributes, others = list(by_kind.values()), dict(attributes), list[Op]()
+    attributes.update(optimizers=tuple(dict.fromkeys(optimizers.values())))
     with with_origin(current_origin()._replace(part="update")):
         if accumulate > 1:
             counter, adding, clearing = _accumulate(groups)
             attributes.update(accumulate=accumulate, counter=counter, accumulating=tuple(adding))
             others = [*adding, *clearing]
         if clip_norm is None:
-            updates = [_update(optimizer, group) for group in groups]
+            updates = [_update(optimizers, group) for group in groups]
         else:
             norms = [SquaredNormsOp(*group.values(), ctx=_device(group)) for group in groups]
             with context(_device(groups[0])):
                 squares = sum_op([reduce_sum_op(each, None) for each in norms])
                 factor = ClipFactorOp(squares, limit=clip_norm, name="clip_norm")
             pairs = zip(groups, norms, strict=True)
-            updates = [_update(optimizer, group, factor, norms=each) for group, each in pairs]
-        return OptimizerOp(*first_inputs, *updates, *others, optimizer=optimizer, **attributes)
+            updates = [_update(optimizers, group, factor, norms=each) for group, each in pairs]
+        return OptimizerOp(*first_inputs, *updates, *others, **attributes)
 
 
 def _device(group: Gradients) -> Context | None:
@@ -91,7 +94,10 @@ def _accumulate(groups: Sequence[Gradients]) -> tuple[VariableOp, list[Op], list
     return counter, adding, clearing
 
 
-def _update(optimizer: Any, group: Gradients, *factor: Op, **attributes: Any) -> Op:
+def _update(
+    optimizers: Mapping[VariableOp, Any], group: Gradients, *factor: Op, **attributes: Any
+) -> Op:
+    optimizer = optimizers[next(iter(group))]
     rule, state = optimizer._rule, list[Op]()
     with context(_device(group)):
         for variable in group:

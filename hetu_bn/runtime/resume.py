@@ -163,7 +163,7 @@ def _swapped(here: Iterable[str], saved: Iterable[str]) -> list[str]:
 
 def _optimizers(state: State) -> list[Any]:
     nodes = (node for node in state.nodes if isinstance(node, OptimizerOp))
-    return list(dict.fromkeys(node.optimizer for node in nodes))
+    return list(dict.fromkeys(each for node in nodes for each in node.optimizers))
 
 
 def _describe(optimizer: Any) -> dict[str, Any]:

@@ -224,6 +224,39 @@ def test_groups_share_one_backward_pass(optimize):
     np.testing.assert_equal(apart.state_dict(), together.state_dict())
 
 
+@BACKENDS
+def test_groups_are_clipped_together_as_in_pytorch_and_resume(backend, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def trainer():
+        weights = [ht.Variable(f"w{i}", w) for i, w in enumerate(normal(0)[:3])]
+        schedules = [ht.lr.ExponentialScheduler(rate, 0.5) for rate in (0.1, 0.3)]
+        first, second = map(optim.AdamWOptimizer, schedules, *zip(*settings, strict=True))
+        groups = [(first, weights[:2]), (second, weights[2:]), (optim.SGDOptimizer(), [])]
+        loss = sum((w * w).sum() for w in weights)
+        update = optim.minimize_groups(loss, groups, clip_norm=1, accumulate=2)
+        return ht.Executor([update], backends=[backend]), schedules
+
+    settings = [(0.7, 0.6, 0.01, 0), (0.7, 0.6, 0.01, 0.2)]
+    tensors = [torch.tensor(w, dtype=torch.float64, requires_grad=True) for w in normal(0)[:3]]
+    groups = [{"params": tensors[:2], "weight_decay": 0}, {"params": tensors[2:]}]
+    theirs = torch.optim.AdamW(groups, betas=(0.7, 0.6), eps=0.01, weight_decay=0.2)
+    executor, schedules = trainer()
+    for step in range(3):
+        for group, rate, schedule in zip(theirs.param_groups, (0.1, 0.3), schedules, strict=True):
+            group["lr"] = rate * 0.5**step
+            schedule.step()
+        executor.run(), executor.save(tmp_path, "file")
+        executor, schedules = trainer()
+        executor.load(tmp_path, "file"), executor.run()
+        theirs.zero_grad()
+        sum((w * w).sum() for w in tensors).backward()
+        assert torch.nn.utils.clip_grad_norm_(tensors, 1) > 1
+        theirs.step()
+        state = executor.state_dict()
+        assert all(error(state[f"w{i}"], w.detach()) < 2e-6 for i, w in enumerate(tensors))
+
+
 def test_an_op_without_a_gradient_may_lie_before_the_chosen_variables():
     class Opaque(ht.Op):
         def infer_shape(self, input_shapes):
@@ -286,6 +319,9 @@ W, G = ht.Variable("w", [1.0, 2.0]), ht.placeholder_op("g")
         (lambda sgd: sgd.apply_gradients([(None, W)]), "must hold nodes"),
         (lambda sgd: sgd.apply_gradients([(G, W), (G, W)]), "only once"),
         (lambda sgd: sgd.apply_gradients([(W[:1], W)]), r"gradient of w must have shape \(2,\)"),
+        (lambda sgd: optim.minimize_groups(W, [([W], sgd)]), r"list of \(optimizer, variables\)"),
+        (lambda sgd: optim.minimize_groups(W, [(sgd, [])]), "holds no variable"),
+        (lambda sgd: optim.minimize_groups(W, [(sgd, [W]), (type(sgd)(), [W])]), "one optimizer"),
         (lambda sgd: optim.SGDOptimizer(nesterov=True), "momentum must be above 0"),
         (lambda sgd: optim.RMSPropOptimizer(alpha=2), "alpha must be"),
     ],
