@@ -1,5 +1,6 @@
 """A program and its tasks, as launches on CuPy arrays."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -50,27 +51,26 @@ def _grid(nest: Nest, width: int) -> _Grid:
 
 class _Job(NamedTuple):
     nest: Nest
+    scratch: int  # the address of its own part
     addresses: Sequence[int]
 
 
 class Launch:
     """Runs a program over tasks that do not depend on each other.
 
-    Tasks without reductions share a launch, as far as they can share the rendered code.
+    Tasks share a launch, as far as they can share the rendered code.
     """
 
     def __init__(self, program: Program, tasks: Sequence[Task]) -> None:
-        self._program, self.scratch_bytes = program, 0
+        self._program = program
         nests = ((task, loops.nest(task)) for task in tasks)
         self._tasks = [(task, nest) for task, nest in nests if nest.batch_size * nest.channels.size]
-        for _, nest in self._tasks if program.reductions else ():
-            parts = max(_grid(nest, width).parts for width in {1, _widest(nest)})
-            rows = len(program.saved) + len(program.reductions) * parts
-            nbytes = 8 * nest.batch_size * nest.channels.size * rows
-            self.scratch_bytes = max(self.scratch_bytes, nbytes)
+        sizes = (_scratch_bytes(program, nest) for _, nest in self._tasks)
+        *self._offsets, self.scratch_bytes = itertools.accumulate(sizes, initial=0)
 
     @property
     def implementation(self) -> str:
+        """Whether a thread's neighbours read the same channel, or the next ones."""
         return "planes" if all(nest.planes for _, nest in self._tasks) else "columns"
 
     def mover(self, array: int) -> None:
@@ -80,13 +80,14 @@ class Launch:
         """The launches, in order. The arrays must be as large as the tasks say."""
         zeros = None if all(n.size for _, n in self._tasks) else cuda.cupy().asarray(np.zeros(2))
         starts, shared = list(map(cuda.address, arrays)), defaultdict(list)
-        for index, (task, nest) in enumerate(self._tasks):
-            job = _Job(nest, task.addresses(starts, cuda.address(zeros)))
-            shared[self._variant(job), index if self._program.reductions else 0].append(job)
+        for offset, (task, nest) in zip(self._offsets, self._tasks, strict=True):
+            addresses = task.addresses(starts, cuda.address(zeros))
+            job = _Job(nest, cuda.address(scratch) + offset, addresses)
+            shared[self._variant(job)].append(job)
         return [
             call
-            for (variant, _), jobs in shared.items()
-            for call in self._launches(variant, jobs, scratch, keep=(arrays, scratch, zeros))
+            for variant, jobs in shared.items()
+            for call in self._launches(variant, jobs, keep=(arrays, scratch, zeros))
         ]
 
     def _variant(self, job: _Job) -> Variant:
@@ -102,33 +103,42 @@ class Launch:
         width = _widest(nest) if all(is_aligned(i) for i, how in accesses if how == "dense") else 1
         return Variant(nest.planes, accesses, len(nest.batch), len(nest.outer), width)
 
-    def _launches(
-        self, variant: Variant, jobs: Sequence[_Job], scratch: Any, keep: object
-    ) -> list[Call]:
+    def _launches(self, variant: Variant, jobs: Sequence[_Job], keep: object) -> list[Call]:
+        needed = phases(self._program)
+        if self._program.reductions and any(_grid(j.nest, variant.width).parts > 1 for j in jobs):
+            # Blocks cannot wait for each other, so if they share a channel, each phase is a launch.
+            return [self._launch(variant, jobs, phase, phase, keep) for phase in needed]
+        return [self._launch(variant, jobs, needed[0], needed[-1], keep)]
+
+    def _launch(
+        self, variant: Variant, jobs: Sequence[_Job], first: int, last: int, keep: object
+    ) -> Call:
+        """One launch, of the phases from `first` to `last`."""
         program, blocks, words = self._program, 0, list[int]()
-        for nest, addresses in jobs:
+        only_channels = first == last and first % 2
+        for nest, scratch, addresses in jobs:
             grid = _grid(nest, variant.width)
-            words += [blocks, *grid, cuda.address(scratch), *addresses]
+            words += [blocks, *grid, scratch, *addresses]
             words += [word for loop in nest.loops for word in (loop.size, *loop.strides)]
-            blocks += grid.groups * grid.parts
+            blocks += grid.groups if only_channels else grid.groups * grid.parts
         if len(jobs) > 1 or len(words) + len(program.parameters) > _MOST_WORDS:
             table = cuda.cupy().asarray(np.array(words, np.int64))
             variant, keep = variant._replace(table=True), (keep, table)
             words = [cuda.address(table), len(jobs)]
         if (program.key, variant) not in _sources:
             _sources[program.key, variant] = render(program, variant)
-        source = _sources[program.key, variant]
-
-        # Blocks cannot wait for each other, so where they share a channel each phase is a launch.
-        needed = phases(program)
-        spans = [(needed[0], needed[-1], blocks)]
-        if program.reductions and grid.parts > 1:
-            spans = [(phase, phase, grid.groups if phase % 2 else blocks) for phase in needed]
         numbers = [node.data for node in program.parameters]
-        return [
-            compiler.launch(source, count, [first, last, *numbers, *words], keep)
-            for first, last, count in spans
-        ]
+        source = _sources[program.key, variant]
+        return compiler.launch(source, blocks, [first, last, *numbers, *words], keep)
+
+
+def _scratch_bytes(program: Program, nest: Nest) -> int:
+    """Room for the saved values and the partial sums of each channel."""
+    if not program.reductions:
+        return 0
+    parts = max(_grid(nest, width).parts for width in {1, _widest(nest)})
+    rows = len(program.saved) + len(program.reductions) * parts
+    return 8 * nest.batch_size * nest.channels.size * rows
 
 
 def _widest(nest: Nest) -> int:

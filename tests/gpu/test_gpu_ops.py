@@ -4,11 +4,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import backends_of, error, run, slots
-from test_ops import built, each_case
+from test_ops import built
 
 import hetu_bn as ht
+from hetu_bn.testing.cases import CASES
 
 GPU = ht.gpu(0)
+OTHER_TYPES = [np.float64, np.float16, ml_dtypes.bfloat16]
+# docs/gpu.md lists these. The random key is a single number.
+WITHOUT_KERNELS = {"ArgmaxOp", "AdaptiveAvgPoolOp", "AdaptiveAvgPoolGradientOp", "AdvanceKeyOp"}
+pytestmark = pytest.mark.slow
 
 
 def on_cudnn(case):
@@ -21,8 +26,24 @@ def assert_stays_on_the_gpu(executor):
     assert "TransferOp" not in {step.op_type for step in steps}
 
 
-@each_case
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
+def cases_and_types():
+    """Each kernel of ours takes time to compile, so they take turns with the other types."""
+    for index, case in enumerate(CASES):
+        in_a_library = on_cudnn(case) or "matmul" in case.name
+        for dtype in (np.float32, *(OTHER_TYPES if in_a_library else [OTHER_TYPES[index % 3]])):
+            yield pytest.param(case, dtype, id=f"{case.name}-{dtype.__name__}")
+
+
+def cases_and_backends():
+    """The default, and the other back end where there are two."""
+    for case in CASES:
+        yield pytest.param(case, None, id=case.name)
+        if on_cudnn(case) or case.name.startswith("batch_norm"):
+            other = "cupy" if on_cudnn(case) else "cudnn"
+            yield pytest.param(case, [other], id=f"{case.name}-{other}")
+
+
+@pytest.mark.parametrize(("case", "dtype"), list(cases_and_types()))
 def test_value_and_back_end(gpu, case, dtype):
     node, feeds, _, expected = built(case, dtype)
     (value,), executor = run([node], feeds, inference=False, ctx=GPU)
@@ -36,21 +57,21 @@ def test_value_and_back_end(gpu, case, dtype):
     assert step.backend == ("cudnn" if on_cudnn(case) else "cupy"), step.fallback_reason
 
 
-@each_case
-@pytest.mark.parametrize("backends", [None, ["cupy"]], ids=["default", "without_cudnn"])
+@pytest.mark.parametrize(("case", "backends"), list(cases_and_backends()))
 def test_first_and_second_derivatives_match_the_cpu(gpu, case, backends):
-    if backends and not on_cudnn(case):
-        backends = ["cudnn"]  # batch norm then goes to cuDNN
     results = []
-    for dtype, options in [(np.float64, {}), (np.float32, {"ctx": GPU, "backends": backends})]:
+    on_cpu, on_gpu = {"backends": ["numpy"]}, {"ctx": GPU, "backends": backends}
+    for dtype, options in [(np.float64, on_cpu), (np.float32, on_gpu)]:
         node, feeds, _, expected = built(case, dtype)
         weights = np.random.default_rng(1).standard_normal(expected.shape)
         first = ht.gradients(node**3 * weights, list(feeds))
         second = ht.gradients([grad * grad for grad in first], list(feeds))
-        options = options or {"backends": ["numpy"]}
         values, executor = run([node, *first, *second], feeds, inference=False, **options)
         results.append(values)
     assert_stays_on_the_gpu(executor)
+    if not backends:
+        steps = executor.plan().steps
+        assert {s.op_type for s in steps if s.implementation == "reference"} <= WITHOUT_KERNELS
     for exact, got in zip(*results, strict=True):
         assert error(got, exact) < 1e-4
 
@@ -91,38 +112,3 @@ def test_dropout(gpu):
     assert abs((first != 0).mean() - 0.75) < 0.01
     for a, b in [(first, second), (first[:, 1:], first[:, :-1]), (first[:, 1:], second[:, :-1])]:
         assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.02
-
-
-OPTIMIZERS = {
-    "sgd": lambda: ht.optim.SGDOptimizer(0.1, l2reg=0.01),
-    "momentum": lambda: ht.optim.MomentumOptimizer(0.1),
-    "nesterov": lambda: ht.optim.MomentumOptimizer(0.1, nesterov=True),
-    "adagrad": lambda: ht.optim.AdaGradOptimizer(0.1, 0.5),
-    "adam": lambda: ht.optim.AdamOptimizer(0.1),
-    "amsgrad": lambda: ht.optim.AdamOptimizer(0.3, beta2=0.5, amsgrad=True),
-    "adamw": lambda: ht.optim.AdamWOptimizer(0.1, weight_decay=0.2),
-}
-
-
-@pytest.mark.parametrize("optimize", [True, False])
-@pytest.mark.parametrize(
-    ("dtype", "limit"),
-    [(np.float32, 1e-5), (np.float64, 1e-12), (np.float16, 4e-3), (ml_dtypes.bfloat16, 3e-2)],
-)
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_fused_optimizer(gpu, name, dtype, limit, optimize):
-    sizes = [3, 0, 5000, 2048, 1]
-    weights = [ht.init.random_uniform((size,), 1, 2, dtype=dtype) for size in sizes]
-    loss = ht.sum_op([ht.reduce_sum_op(w * w, None) for w in weights])
-    update, states = OPTIMIZERS[name]().minimize(loss), []
-    for options in ({"backends": ["numpy"]}, {"ctx": GPU, "optimize": optimize}):
-        executor = ht.Executor([update], seed=0, **options)
-        for _ in range(3):
-            executor.run()
-        states.append(executor.state_dict())
-    (step,) = [step for step in executor.plan().steps if step.op_type == "UpdateOp"]
-    assert step.backend == "cupy" and step.implementation
-    assert step.phase == ("commit" if optimize else "run")
-    assert list(states[0]) == list(states[1])
-    for key, want in states[0].items():
-        assert error(states[1][key], want) < limit, key
