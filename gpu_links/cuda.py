@@ -15,6 +15,7 @@ _GPU_DLPACK_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 
 def cupy() -> Any:
+    """The CuPy module, or an ImportError that says how to install it."""
     try:
         return sys.modules.get("cupy") or importlib.import_module("cupy")
     except ImportError as error:
@@ -22,6 +23,7 @@ def cupy() -> Any:
 
 
 def current_device() -> int:
+    """The number of this thread's current GPU."""
     device_id: int = cupy().cuda.runtime.getDevice()
     return device_id
 
@@ -32,6 +34,7 @@ def libraries_take_bfloat16() -> bool:
 
 
 def address(array: Any) -> int:
+    """Where a CuPy array starts in device memory; 0 for None."""
     return 0 if array is None else int(array.data.ptr)
 
 
@@ -46,13 +49,14 @@ def as_device_array(value: Any) -> Any:
 
 
 def dense(array: Any, dtype: Any) -> Any:
-    """Contiguous, aligned and of this type; copied only if need be."""
+    """The array as contiguous, aligned memory of this type. It is copied only if need be."""
     if array.dtype == dtype and array.flags.c_contiguous and not address(array) % ALIGNMENT:
         return array
     return array.astype(dtype, order="C")
 
 
 def nothing() -> None:
+    """A call that does no work."""
     pass
 
 
@@ -61,7 +65,7 @@ def _results(call: Call) -> Iterator[Any]:
 
 
 def chain(calls: Sequence[Call]) -> Call:
-    """These calls as one. It runs no Python code between them, so Ctrl-C cannot part them."""
+    """Joins calls into one. No Python code runs between them, so Ctrl-C cannot split them."""
     if len(calls) < 2:
         return calls[0] if calls else nothing
     return zip(*map(_results, calls), strict=False).__next__

@@ -153,7 +153,21 @@ def CuDNN_Batch_Normalization(
     eps: float = 1e-5,
     stream: Any = None,
 ) -> None:
-    """Training. `momentum` weighs the new batch; `save_var` is biased and `running_var` is not."""
+    """Batch norm in training mode, on GPU arrays. It queues the work and returns.
+
+    Args:
+        input: Of shape (N, C, ...), with rank 2 to 5 and any floating-point type.
+        bn_scale: C factors, or None for ones.
+        bn_bias: C offsets, or None for zeros.
+        output: Gets the result. It has the input's shape, and may be the input.
+        running_mean: C values, moved towards the batch's mean.
+        running_var: C values, moved towards the batch's unbiased variance.
+        save_mean: Gets the batch's mean, for the gradient call.
+        save_var: Gets the batch's biased variance, for the gradient call.
+        momentum: The weight of this batch in the running statistics.
+        eps: Added to the variance.
+        stream: A CuPy stream; by default the current one.
+    """
     momentum, eps = _within("momentum", momentum, 1), _within("eps", eps)
     with _operands("input", input, stream) as given:
         arrays = {**_forward_arrays(given, bn_scale, bn_bias, output), "stats": given.stats}
@@ -178,6 +192,11 @@ def CuDNN_Batch_Normalization_inference(
     eps: float = 1e-5,
     stream: Any = None,
 ) -> None:
+    """Batch norm with given statistics, on GPU arrays. It queues the work and returns.
+
+    `mean` and `var` hold C values each, usually the running statistics. The other arguments are
+    those of `CuDNN_Batch_Normalization`.
+    """
     eps = _within("eps", eps)
     with _operands("input", input, stream) as given:
         arrays = _forward_arrays(given, bn_scale, bn_bias, output)
@@ -201,7 +220,20 @@ def CuDNN_Batch_Normalization_gradient(
     eps: float = 1e-5,
     stream: Any = None,
 ) -> None:
-    """The gradients of training, from the `save_mean` and `save_var` of the forward call."""
+    """The gradients of `CuDNN_Batch_Normalization`. It queues the work and returns.
+
+    Args:
+        gradient_Y: The gradient of the forward call's output.
+        input_X: The forward call's input.
+        bn_scale: Its scale, or None.
+        gradient_X: Gets the input's gradient.
+        gradient_bn_scale: Gets the scale's gradient: C values.
+        gradient_bn_bias: Gets the bias's gradient: C values.
+        mean: The forward call's `save_mean`.
+        var: Its `save_var`.
+        eps: Its `eps`.
+        stream: A CuPy stream; by default the current one.
+    """
     eps = _within("eps", eps)
     with _operands("input_X", input_X, stream) as given:
         stats = given.stats

@@ -91,15 +91,15 @@ class Driver(Device):
         return array
 
     def copier(self, target: Any, source: Any) -> Call:
-        """`copy`, as a call to make later."""
+        """Returns a call that does `copy` later."""
         return functools.partial(self.copy, target, source)
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
-        """Inside, work on this device's arrays goes to this device."""
+        """A context manager, inside which kernels and copies go to this device."""
         return contextlib.nullcontext()
 
     def confine(self, call: Call) -> Call:
-        """The same for one call, without any Python code around it."""
+        """Wraps a call so that it runs as inside `current`, without any Python code around it."""
         return call
 
     def host_source(self, array: Any) -> Array | None:
@@ -130,9 +130,11 @@ class NumPyStyleDriver(Driver):
     copies_in_python = False
 
     def copier(self, target: Any, source: Any) -> Call:
+        """An assignment, as a call that runs no Python code."""
         return self.confine(functools.partial(operator.setitem, target, Ellipsis, source))
 
     def copy(self, target: Any, source: Any) -> None:
+        """Assigns `source` to `target`."""
         self.copier(target, source)()
 
 
@@ -152,6 +154,7 @@ class Host(NumPyStyleDriver):
     """The CPU's memory, as NumPy arrays."""
 
     def capacity(self) -> int:
+        """The physical memory, or the container's limit if that is lower."""
         limits = [2**47]
         with contextlib.suppress(AttributeError, ValueError):
             limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -160,6 +163,7 @@ class Host(NumPyStyleDriver):
         return min(limits)
 
     def allocate(self, nbytes: int) -> Array:
+        """An aligned array of bytes."""
         # NumPy's large arrays start just into a page. A kernel that reads one takes up to a fifth
         # longer if its result starts a cache line or two further in.
         alignment = _PAGE if nbytes > 16 * _PAGE else ALIGNMENT
@@ -168,9 +172,11 @@ class Host(NumPyStyleDriver):
         return raw[start : start + nbytes]
 
     def view(self, buffer: Array, offset: int, shape: Shape, dtype: DType, strides: Shape) -> Array:
+        """A NumPy array in the buffer."""
         return np.ndarray(shape, dtype, buffer, offset, strides)
 
     def accept(self, value: object, dtype: DType) -> Array:
+        """A contiguous, aligned NumPy array. One that is so already is not copied."""
         if type(value) is np.ndarray and value.dtype == dtype:
             array = value
         else:
@@ -180,15 +186,19 @@ class Host(NumPyStyleDriver):
         return array.astype(dtype, order="C")
 
     def from_host(self, target: Array, source: Array) -> None:
+        """A plain copy."""
         target[...] = source
 
     def to_host(self, array: Array) -> Array:
+        """A C-contiguous copy."""
         return array.copy(order="C")
 
     def host_source(self, array: Array) -> Array | None:
+        """The array itself."""
         return array
 
     def report(self, arrays: Sequence[Array], reader: Reader) -> None:
+        """Calls the reader at once, without a copy."""
         reader(arrays)
 
 
@@ -215,9 +225,11 @@ class Adapter(Driver):
         self._ctx = ctx
 
     def capacity(self) -> int:
+        """What the device says."""
         return self._device.capacity()
 
     def allocate(self, nbytes: int) -> ForeignArray:
+        """A buffer of the device. Its MemoryError becomes an `OutOfMemoryError`."""
         try:
             buffer = self._device.allocate(nbytes)
         except MemoryError as error:
@@ -229,19 +241,23 @@ class Adapter(Driver):
     def view(
         self, buffer: ForeignArray, offset: int, shape: Shape, dtype: DType, strides: Shape
     ) -> ForeignArray:
+        """The device's view, wrapped with its shape and type."""
         start = buffer.offset + offset
         native = self._device.view(buffer.buffer, start, shape, dtype, strides)
         return ForeignArray(native, buffer.buffer, start, shape, dtype, self)
 
     def accept(self, value: object, dtype: DType) -> Any:
+        """Uploads the value, unless it is on this device and has this type."""
         if isinstance(value, ForeignArray) and value.driver is self and value.dtype == dtype:
             return value
         return super().accept(value, dtype)
 
     def from_host(self, target: ForeignArray, source: Array) -> None:
+        """Passes the upload on to the device."""
         self._device.from_host(target.native, source)
 
     def to_host(self, array: ForeignArray) -> Array:
+        """The device's download, after checking its shape and type."""
         result = np.asarray(self._device.to_host(array.native), order="C")
         if (result.shape, result.dtype) != (array.shape, array.dtype):
             raise DeviceError(
@@ -251,6 +267,7 @@ class Adapter(Driver):
         return result
 
     def copy(self, target: ForeignArray, source: ForeignArray) -> None:
+        """The device's copy. A source that has to be broadcast goes through the host."""
         if source.shape != target.shape:  # a variable's first value may be one number
             spread = np.broadcast_to(self.to_host(source), target.shape)
             self.from_host(target, spread.copy(order="C"))
@@ -281,6 +298,7 @@ def register_device(kind: str, opener: Callable[[int], Device]) -> None:
 
 @functools.cache
 def open_device(ctx: Context) -> Driver:
+    """The driver of this device, opened on first use. Raises `DeviceError` if it cannot be."""
     if ctx.kind not in _openers:
         raise DeviceError(f"{ctx} is of no known kind; expected one of {', '.join(_openers)}")
     try:

@@ -38,11 +38,13 @@ class Convolution:
 
     @property
     def math(self) -> int:
+        """cuDNN's math type, which says whether tensor cores may be used."""
         if self.element == "float32":  # the default allows TF32
             return Constant.DEFAULT_MATH if self.allow_tf32 else Constant.FMA_MATH
         return Constant.DEFAULT_MATH if self.element == "float64" else Constant.TENSOR_OP_MATH
 
     def descriptors(self, math: int) -> dict[str, Object]:
+        """New descriptors of the tensors and the window, by cuDNN's parameter names."""
         makers = library.tensor, library.filters, library.tensor
         described = {
             f"{name}Desc": make(shape, self.element, self.channels_last)
@@ -70,13 +72,15 @@ class Convolution:
 
 @dataclass(frozen=True)
 class Algorithm:
+    """One of cuDNN's algorithms for a convolution, with the workspace that it needs."""
+
     problem: Convolution
     number: int
     descriptors: dict[str, Object]
     scratch_bytes: int
 
     def bind(self, source: Any, weight: Any, result: Any, scratch: Any) -> Call:
-        """The arrays come in the forward pass's order, whichever of them this pass writes."""
+        """Binds the pass. The arrays are the forward pass's, whichever of them this one writes."""
         direction = self.problem.direction
         alpha, beta = library.factors(self.problem.element)
         return library.bind(
@@ -92,6 +96,7 @@ class Algorithm:
 
 
 def search(problem: Convolution) -> list[AlgoPerf]:
+    """Has cuDNN time its algorithms, and returns the results, fastest first."""
     results, count = (AlgoPerf * _MOST_RESULTS)(), ctypes.c_int()
     library.bind(
         f"FindConvolution{problem.direction}Algorithm",
@@ -104,6 +109,7 @@ def search(problem: Convolution) -> list[AlgoPerf]:
 
 
 def workspace_size(problem: Convolution, number: int, descriptors: dict[str, Object]) -> int:
+    """The bytes of scratch memory that this algorithm needs."""
     size = ctypes.c_size_t()
     named = {"gradDesc" if name == "dwDesc" else name: d for name, d in descriptors.items()}
     function = f"GetConvolution{problem.direction}WorkspaceSize"

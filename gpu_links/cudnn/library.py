@@ -46,7 +46,7 @@ def _open() -> Any:
 
 @functools.cache
 def load() -> Any:
-    """The library, or an ImportError that says how to get it."""
+    """Opens cuDNN, or raises an ImportError that says how to install it."""
     try:
         library = _open()
         for name, parameters in PARAMETERS.items():
@@ -78,6 +78,7 @@ def _in_order(name: str, arguments: dict[str, Any]) -> list[Any]:
 
 
 def call(name: str, **arguments: Any) -> None:
+    """Calls `cudnn<name>` now, and raises if it fails."""
     _check(name, getattr(load(), f"cudnn{name}")(*_in_order(name, arguments)))
 
 
@@ -152,7 +153,7 @@ def _sizes(shape: Sequence[int], element: str) -> list[int]:
 
 
 def tensor(shape: Sequence[int], element: str, channels_last: bool) -> Object:
-    """`shape` is (N, C, ...) in either layout."""
+    """A tensor descriptor. `shape` is (N, C, ...) in either layout."""
     sizes, result = _sizes(shape, element), Object("TensorDescriptor")
     axes = range(len(sizes))
     order = [0, *axes[2:], 1] if channels_last else list(axes)
@@ -169,6 +170,7 @@ def tensor(shape: Sequence[int], element: str, channels_last: bool) -> Object:
 
 
 def filters(shape: Sequence[int], element: str, channels_last: bool) -> Object:
+    """A filter descriptor. `shape` is (outputs, inputs per group, ...) in either layout."""
     sizes, result = _sizes(shape, element), Object("FilterDescriptor")
     call(
         "SetFilterNdDescriptor",

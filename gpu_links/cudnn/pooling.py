@@ -13,6 +13,8 @@ AVERAGE_WITHOUT_PADDING = Constant.POOLING_AVERAGE_COUNT_EXCLUDE_PADDING
 
 
 class Pooling:
+    """The descriptors of one pooling. `mode` is one of this module's three constants."""
+
     def __init__(
         self,
         mode: int,
@@ -39,9 +41,10 @@ class Pooling:
         self._shared = dict(poolingDesc=window, alpha=alpha, beta=beta, xDesc=source, yDesc=result)
 
     def forward(self, x: Any, y: Any) -> Call:
+        """Binds the pooling of x into y."""
         return library.bind("PoolingForward", **self._shared, x=x, y=y)
 
     def backward(self, x: Any, y: Any, dy: Any, dx: Any) -> Call:
-        """The average reads neither x nor y: any arrays of their shapes will do."""
+        """Binds the gradient. An average reads neither x nor y: any arrays of their shapes do."""
         alike = {"dxDesc": self._shared["xDesc"], "dyDesc": self._shared["yDesc"]}
         return library.bind("PoolingBackward", **self._shared, **alike, x=x, y=y, dy=dy, dx=dx)

@@ -9,6 +9,7 @@ from hetu_bn.kernels.ir import arithmetic_type
 
 
 def source(dtype: str) -> str:
+    """The CUDA C that draws a mask of this type."""
     types = f"#define Element {dtype}\n#define Real {arithmetic_type(dtype)}\n"
     return types + compiler.read("dropout.cu")
 

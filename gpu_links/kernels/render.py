@@ -19,7 +19,7 @@ _OPERATORS |= {"xor": "^", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq"
 
 
 class Variant(NamedTuple):
-    """All that the code depends on, beside the program."""
+    """Everything that the CUDA C depends on, apart from the program."""
 
     planes: bool
     accesses: tuple[tuple[int, str], ...]
@@ -30,7 +30,7 @@ class Variant(NamedTuple):
 
 
 def phases(program: Program) -> list[int]:
-    """Those that have work."""
+    """The numbers of the phases that have work, in order."""
     passes = [2 * d for d, stage in enumerate(program.stages) if stage.pass_roots]
     by_channel = [2 * d + 1 for d in range(len(program.stages) - 1)]
     return sorted(passes + (by_channel or [1] * bool(program.stages[0].channel_stores)))

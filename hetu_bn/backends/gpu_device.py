@@ -20,6 +20,7 @@ from hetu_bn.placement import gpu
 
 
 def open_gpu(device_id: int) -> Device:
+    """The GPU with this number, or a `DeviceError` that says why it cannot be used."""
     name = f"gpu:{device_id}"
     try:
         runtime = cuda.cupy().cuda.runtime
@@ -64,6 +65,8 @@ class _Checks(threading.local):
 
 
 class Gpu(NumPyStyleDriver):
+    """One NVIDIA GPU. `alone` says that the process sees no other, so it is always current."""
+
     def __init__(self, device_id: int, alone: bool) -> None:
         self._cupy = cuda.cupy()
         self._id = device_id
@@ -76,12 +79,15 @@ class Gpu(NumPyStyleDriver):
         self._checks = _Checks()
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
+        """Makes this GPU current inside a `with` block."""
         return contextlib.nullcontext() if self._alone else self._cupy.cuda.Device(self._id)
 
     def confine(self, call: Call) -> Call:
+        """Wraps a call so that this GPU is current during it."""
         return call if self._alone else cuda.on_device(self._id, call)
 
     def capacity(self) -> int:
+        """The GPU's total memory in bytes."""
         with self.current():
             return int(self._cupy.cuda.runtime.memGetInfo()[1])
 
@@ -95,13 +101,16 @@ class Gpu(NumPyStyleDriver):
                 raise OutOfMemoryError(f"gpu:{self._id} is out of memory: {problem}") from error
 
     def allocate(self, nbytes: int) -> Any:
+        """A buffer from CuPy's memory pool."""
         return self._fitting(nbytes, lambda: self._cupy.empty(nbytes, np.uint8))
 
     def view(self, buffer: Any, offset: int, shape: Shape, dtype: DType, strides: Shape) -> Any:
+        """A CuPy array in the buffer."""
         start = buffer.data + offset if math.prod(shape) else buffer.data
         return self._cupy.ndarray(shape, dtype, start, strides)
 
     def accept(self, value: object, dtype: DType) -> Any:
+        """Uploads a host value. An array on this GPU is used in place if it is dense."""
         with conversion_of(value):
             array = cuda.as_device_array(value)
         if array is not None and array.device.id == self._id:
@@ -139,24 +148,29 @@ class Gpu(NumPyStyleDriver):
                 self._borrowed.popleft()
 
     def from_host(self, target: Any, source: Array) -> None:
+        """Queues an upload, by way of pinned memory."""
         self.copy(target, self.accept(source, target.dtype))
 
     def host_source(self, array: Any) -> Array | None:
+        """The host array that `accept` uploaded this one from, if there is one."""
         return self._sources.get(id(array))
 
     def to_host(self, array: Any) -> Array:
+        """Waits for the stream, downloads the array, and delivers the reports."""
         with self.current():
             result: Array = array.get(order="C")
         self.deliver_reports()
         return result
 
     def report(self, arrays: Sequence[Any], reader: Reader) -> None:
+        """Queues a download, which a later `deliver_reports` gives to the reader."""
         # Nothing is delivered here: a reader that raised would stop the run that is under way, or
         # not, depending on how far the GPU has got.
         with self.current():
             self._reports.append(_Download(arrays, reader))
 
     def deliver_reports(self) -> None:
+        """Calls the readers of the downloads that have arrived. It does not wait."""
         self._release_borrowed()
         while True:
             with self._lock:
@@ -166,10 +180,12 @@ class Gpu(NumPyStyleDriver):
             download.deliver()
 
     def check(self, arrays: Sequence[Any], reader: Reader) -> None:
+        """Queues a download, which `finish_checks` gives to the reader."""
         with self.current():
             self._checks.waiting.append(_Download(arrays, reader))
 
     def finish_checks(self) -> None:
+        """Waits for this thread's checks, and calls their readers."""
         waiting, self._checks.waiting = self._checks.waiting, []
         if waiting:  # for all at once: if one raises, no copy may still be bound for freed memory
             waiting[-1].arrival.synchronize()

@@ -20,18 +20,22 @@ class Nccl:
             self._stream = cupy.cuda.Stream(non_blocking=True)
 
     def sum(self, array: Any) -> None:
+        """Replaces the array by its sum over all ranks."""
         self.start_sum(array)
         self.finish()
 
     def start_sum(self, array: Any) -> None:
+        """Starts `sum` on the collectives' stream. Call `finish` before reading the array."""
         at = array.data.ptr
         self._launch(self._comm.allReduce, at, at, *self._elements(array), self._nccl.NCCL_SUM)
 
     def finish(self) -> None:
+        """Makes the current stream wait for the collectives started so far."""
         with self._device:
             self._cupy.cuda.get_current_stream().wait_event(self._stream.record())
 
     def gather(self, array: Any) -> Any:
+        """Every rank's array, stacked on a new first axis."""
         with self._device:
             everyone = self._cupy.empty((self.size, *array.shape), array.dtype)
         self._launch(
@@ -67,6 +71,7 @@ def connect(device: Context) -> bool:
 
 
 def connection(device: Context) -> Nccl:
+    """The communicator that `connect` made for this GPU."""
     return _connections[device]
 
 

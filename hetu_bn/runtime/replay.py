@@ -54,6 +54,7 @@ def overwritten(step: Step) -> set[int]:
 
 
 def widest(dtype: DType) -> DType:
+    """float64 for any floating-point type; other types stay."""
     return FLOAT64 if dtype in FLOATS else dtype
 
 

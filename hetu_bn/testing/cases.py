@@ -20,6 +20,8 @@ Input = Shape | Callable[[np.random.Generator], Array]
 
 @dataclass(frozen=True)
 class Case:
+    """One row of the table. `build` gets a node for each input, and `expected` a float64 array."""
+
     name: str
     build: Callable[..., Op]
     expected: Callable[..., Array]
@@ -30,6 +32,7 @@ class Case:
     wrt: tuple[int, ...] | None = None
 
     def arrays(self, dtype: Any) -> list[Array]:
+        """The row's inputs in this type, the same on every call."""
         rng = np.random.default_rng(0)
         made = (make(rng) if callable(make) else rng.standard_normal(make) for make in self.inputs)
         return [np.asarray(array).astype(dtype) for array in made]

@@ -37,12 +37,14 @@ def _kernel(
 
 @rule(BatchNormOp)
 def forward(op: BatchNormOp, step: Step, options: Options) -> Kernel:
+    """Batch norm without a mask, in training or in inference."""
     method = BatchNorm.training if op.settings.training else BatchNorm.inference
     return _kernel(op, step, method, "x scale bias mean var", ("y", "stats"))
 
 
 @rule(BatchNormGradientOp)
 def backward(op: BatchNormGradientOp, step: Step, options: Options) -> Kernel:
+    """The gradient of batch norm on the batch's own statistics."""
     require(op.settings.training, "it has no gradient for frozen statistics")
     require(not op.inverted, "it cannot recover x from y")
     return _kernel(op, step, BatchNorm.backward, "x dy scale stats", ("dx", "dscale", "dbias"))

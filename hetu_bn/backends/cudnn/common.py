@@ -38,12 +38,14 @@ def rule(*op_classes: type) -> Callable[[Rule], Rule]:
 
 
 def element_of(step: Step) -> str:
+    """The name of the type that all of the step's tensors have. It declines mixed types."""
     dtypes = {value.dtype.name for value in (*step.inputs, *step.outputs)}
     require(len(dtypes) == 1, f"the types differ: {', '.join(sorted(dtypes))}")
     return dtypes.pop()
 
 
 def image_order(shape: Shape, channels_last: bool) -> Order:
+    """The order in memory of an image's axes."""
     return window.channels_last(len(shape)) if channels_last and len(shape) > 2 else plain(shape)
 
 

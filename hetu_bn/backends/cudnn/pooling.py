@@ -46,6 +46,7 @@ class _Problem:
 
 @rule(MaxPool2dOp, MaxPool2dGradientOp)
 def maximum(op: PoolingPass, step: Step, options: Options) -> Kernel:
+    """Max pooling and its gradient."""
     problem = _Problem(op, step, step.inputs[0])
     pooling, image = problem.pooling(MAX), problem.image
 
@@ -67,6 +68,7 @@ def maximum(op: PoolingPass, step: Step, options: Options) -> Kernel:
 
 @rule(AvgPool2dOp, AvgPool2dGradientOp)
 def average(op: AvgPoolingPass, step: Step, options: Options) -> Kernel:
+    """Average pooling and its gradient."""
     is_forward = isinstance(op, AvgPool2dOp)
     problem = _Problem(op, step, step.inputs[0] if is_forward else step.outputs[0])
     image = problem.image

@@ -22,6 +22,8 @@ BACKEND.rule(TransferOp)(copies.transfer)
 
 @BACKEND.rule(DropoutMaskOp)
 def dropout_mask(op: DropoutMaskOp, step: Step, options: Options) -> Kernel:
+    """Draws the mask on the device, from the run's random key."""
+
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         return dropout.draw_mask(outputs[0], inputs[0], op.keep_prob)
 
