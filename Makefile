@@ -23,7 +23,7 @@ bench: $(VENV)/bench.installed
 
 # These two install nothing, so that they run with no network: $(PYTHON) must have CuPy and cuDNN.
 test-gpu:
-	REQUIRE_GPU=1 $(PYTHON) -m pytest -q --tb=short -rfEs -m real_gpu tests/gpu
+	$(PYTHON) tests/gpu/run_on_gpu.py
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu

@@ -1,6 +1,10 @@
-"""Batch norm and a ResNet-50 step on gpu:0, beside eager PyTorch and the copy bandwidth."""
+"""Batch norm and training steps on gpu:0, beside PyTorch and the speed of a plain copy.
+
+The most telling parts come first, and each row is printed as soon as it is measured.
+"""
 
 import argparse
+import functools
 import itertools
 import statistics
 import time
@@ -11,24 +15,26 @@ import torch
 import torch.nn.functional as F
 
 import hetu_bn as ht
+from benchmarks import deadline, networks, torch_models
 from gpu_links import cuda
 
 GPU = ht.gpu(0)
 # Beyond the cache, each pass has to move the tensor this many times.
 MOVES = {"forward": 3, "backward": 5, "double backward": 8}
+# Far beyond any cache, and enough work to hide the time that Python takes to start a run.
+SHAPES = [(256, 256, 56, 56), (256, 64, 112, 112), (2048, 2048, 7, 7)]
+NETWORKS = ["MobileNetV2", "EfficientNet-B0", "U-Net"]  # beside ResNet-50
+BATCH, RATE, MOMENTUM = 64, 1e-3, 0.9
+BATCH_NORM_COLUMNS = "pass | ms | of copy speed | host busy | cuDNN ms | PyTorch ms | speed-up"
+STEP_COLUMNS = "ms | host busy | PyTorch ms | in layout | speed-up"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Setup:
-    # Far beyond any cache, and enough work to hide the time that Python takes to start a run.
-    shapes: tuple = ((256, 256, 56, 56), (256, 64, 112, 112), (2048, 2048, 7, 7))
-    batch: int = 64
-    image: int = 224
-    width: int = 64
-    blocks: tuple = (3, 4, 6, 3)
     repeats: int = 10
-    rounds: int = 5
+    rounds: int = 3
     torch_device: str = "cuda"
+    compiler: str = "inductor"
 
 
 def wait():
@@ -36,33 +42,30 @@ def wait():
 
 
 def seconds(work, setup):
-    """The median time of one call, and the part of it that the host took to issue it."""
+    """The median time of one call, and the time that the host takes to queue one."""
     totals, issues = [], []
     for _ in range(1 + setup.rounds):  # the first round plans, compiles and searches
+        # One call into an empty queue: CUDA blocks the host once about 1,000 launches wait.
         wait()
         start = time.perf_counter()
-        for _ in range(setup.repeats):
-            work()
+        work()
         issues.append(time.perf_counter() - start)
+        for _ in range(setup.repeats - 1):
+            work()
         wait()
-        totals.append(time.perf_counter() - start)
-    return tuple(statistics.median(times[1:]) / setup.repeats for times in (totals, issues))
+        totals.append((time.perf_counter() - start) / setup.repeats)
+    return statistics.median(totals[1:]), statistics.median(issues[1:])
 
 
-def copy_bandwidth(setup):
+def copy_bandwidth(nbytes, setup):
     """Bytes read and written in a second."""
-    size = 4 * int(np.prod(setup.shapes[0]))
-    source, target = (cuda.cupy().empty(size, np.uint8) for _ in range(2))
-    return 2 * size / seconds(lambda: target.__setitem__(..., source), setup)[0]
-
-
-def from_torch(tensor):
-    return tensor if tensor.is_cuda else ht.array(tensor, GPU, tensor.numpy().dtype)
+    source, target = (cuda.cupy().empty(nbytes, np.uint8) for _ in range(2))
+    return 2 * nbytes / seconds(lambda: target.__setitem__(..., source), setup)[0]
 
 
 def our_batch_norm(tensors, channels_last, **options):
     """For each pass, a call that runs it and all before it, and returns its first result."""
-    arrays = [from_torch(t.permute(0, 2, 3, 1) if channels_last else t) for t in tensors]
+    arrays = [(t.permute(0, 2, 3, 1) if channels_last else t).float() for t in tensors]
     dtype, channels = str(tensors[0].dtype).removeprefix("torch."), tensors[0].shape[1]
     x, dy, u = slots = [ht.placeholder_op(name, dtype=dtype) for name in ("x", "dy", "u")]
     scale, bias = ht.init.ones((channels,)), ht.init.zeros((channels,))
@@ -108,120 +111,62 @@ def each_pass(calls, setup):
     return np.diff([0, *(total for total, _ in times)]), [issue / total for total, issue in times]
 
 
-def batch_norm_rows(setup, bandwidth):
-    yield "shape | type | layout | pass | ms | of copy speed | host busy | cuDNN ms | torch ms | x"
-    types, layouts = (torch.float32, torch.float16), (torch.contiguous_format, torch.channels_last)
-    for shape, dtype, layout in itertools.product(setup.shapes, types, layouts):
-        last = layout == torch.channels_last
-        tensors = [torch.randn(shape, device=setup.torch_device).to(dtype) for _ in range(3)]
-        tensors = [tensor.contiguous(memory_format=layout) for tensor in tensors]
-        ours, theirs = our_batch_norm(tensors, last), their_batch_norm(tensors)
-        same = [agree(a(), b(), last) for a, b in zip(ours, theirs, strict=True)]
-        (own, host), (eager, _) = each_pass(ours, setup), each_pass(theirs, setup)
-        cudnn, _ = each_pass(our_batch_norm(tensors, last, backends=["cudnn"])[:2], setup)
-        for i, (name, moves) in enumerate(MOVES.items()):
-            share = moves * tensors[0].nbytes / own[i] / bandwidth
-            cells = ["x".join(map(str, shape)), str(dtype)[6:], "NHWC" if last else "NCHW", name]
-            cells += [f"{own[i] * 1e3:.3f}", f"{share:.0%}", f"{host[i]:.0%}"]
-            cells += [f"{cudnn[i] * 1e3:.3f}" if i < 2 else "", f"{eager[i] * 1e3:.3f}"]
-            yield " | ".join([*cells, speedup(own[i], eager[i], same[i])])
-
-
-def resnet50(x, net, setup):
-    """The logits, from either framework's `net`."""
-    x = net.pool(net.relu(net.conv_bn(x, 3, setup.width, 7, 2)))
-    channels = setup.width
-    for stage, count in enumerate(setup.blocks):
-        width = setup.width * 2**stage
-        for index in range(count):
-            stride = 2 if stage and not index else 1
-            y = net.relu(net.conv_bn(x, channels, width, 1, 1))
-            y = net.relu(net.conv_bn(y, width, width, 3, stride))
-            y = net.conv_bn(y, width, 4 * width, 1, 1)
-            x = net.relu(y + (x if index else net.conv_bn(x, channels, 4 * width, 1, stride)))
-            channels = 4 * width
-    return net.head(x, channels)
-
-
-def initial(*shape):
-    """The same weights for both frameworks."""
-    values = np.random.default_rng(shape).standard_normal(shape, np.float32)
-    return values / np.float32(np.sqrt(np.prod(shape[1:])))
-
-
-class OurNet:
-    relu = staticmethod(ht.relu_op)
-
-    def conv_bn(self, x, channels, width, size, stride):
-        weight = ht.Variable("w", initial(width, channels, size, size))
-        y = ht.conv2d_op(x, weight, size // 2, stride)
-        return ht.batch_normalization_op(y, ht.init.ones((width,)), ht.init.zeros((width,)))
-
-    def pool(self, x):
-        return ht.max_pool2d_op(x, 3, 3, 1, 2)
-
-    def head(self, x, channels):
-        weight = ht.Variable("head", initial(1000, channels))
-        return ht.linear_op(
-            ht.reduce_mean_op(x, [2, 3]), weight, ht.init.zeros((1000,)), False, True
+def batch_norm_rows(shape, dtype, layout, setup):
+    """A row of cells for each pass."""
+    last = layout == "NHWC"
+    tensors = [
+        torch.randn(shape, device=setup.torch_device).to(
+            getattr(torch, dtype), memory_format=memory_format(last)
         )
+        for _ in range(3)
+    ]
+    bandwidth = copy_bandwidth(tensors[0].nbytes, setup)
+    ours, theirs = our_batch_norm(tensors, last), their_batch_norm(tensors)
+    same = [agree(a(), b(), last) for a, b in zip(ours, theirs, strict=True)]
+    (own, host), (eager, _) = each_pass(ours, setup), each_pass(theirs, setup)
+    cudnn, _ = each_pass(our_batch_norm(tensors, last, backends=["cudnn"])[:2], setup)
+    rows = []
+    for i, (name, moves) in enumerate(MOVES.items()):
+        share = moves * tensors[0].nbytes / own[i] / bandwidth
+        cells = [name, f"{own[i] * 1e3:.3f}", f"{share:.0%} of {bandwidth / 1e9:.0f} GB/s"]
+        cells += [f"{host[i]:.0%}", f"{cudnn[i] * 1e3:.3f}" if i < 2 else ""]
+        rows.append([*cells, f"{eager[i] * 1e3:.3f}", speedup(own[i], eager[i], same[i])])
+    return rows
 
 
-class TheirNet:
-    """Makes each layer on the first pass, and meets them again in order on later ones."""
-
-    relu = staticmethod(torch.relu_)
-
-    def __init__(self, **placement):
-        self.layers, self.met, self.placement = torch.nn.ModuleList(), 0, placement
-
-    def _layer(self, make):
-        if self.met == len(self.layers):
-            layer = make()
-            layer[0].weight.data = torch.from_numpy(initial(*layer[0].weight.shape))
-            self.layers.append(layer.to(**self.placement))
-        self.met += 1
-        return self.layers[self.met - 1]
-
-    def conv_bn(self, x, channels, width, size, stride):
-        def make():
-            conv = torch.nn.Conv2d(channels, width, size, stride, size // 2, bias=False)
-            return torch.nn.Sequential(conv, torch.nn.BatchNorm2d(width))
-
-        return self._layer(make)(x)
-
-    def pool(self, x):
-        return F.max_pool2d(x, 3, 2, 1)
-
-    def head(self, x, channels):
-        def make():
-            linear = torch.nn.Linear(channels, 1000)
-            torch.nn.init.zeros_(linear.bias)
-            return torch.nn.Sequential(linear)
-
-        logits, self.met = self._layer(make)(x.mean((2, 3))), 0
-        return logits
+def memory_format(channels_last):
+    return torch.channels_last if channels_last else torch.contiguous_format
 
 
-def our_step(images, labels, setup, allow_tf32):
-    x, y = ht.placeholder_op("x"), ht.placeholder_op("labels")
-    loss = ht.reduce_mean_op(ht.softmaxcrossentropy_sparse_op(resnet50(x, OurNet(), setup), y), [0])
-    update = ht.optim.MomentumOptimizer(1e-3).minimize(loss)
-    executor = ht.Executor([loss, update], ctx=GPU, allow_tf32=allow_tf32)
-    feeds = {x: ht.array(images, GPU), y: ht.array(labels, GPU)}
-    return lambda: executor.run(feed_dict=feeds)[0]
+def our_step(network, images, labels, precision):
+    """A call that takes one step and returns the loss, and the weights that it starts from."""
+    x, y = ht.placeholder_op("x"), ht.placeholder_op("labels", dtype=np.int64)
+    with ht.autocast("bfloat16" if precision == "bfloat16" else "float32"):
+        loss = networks.loss(network.define(networks.HetuLayers(), x), y, network.per_pixel)
+    update = ht.optim.MomentumOptimizer(RATE, MOMENTUM).minimize(loss)
+    executor = ht.Executor([loss, update], ctx=GPU, seed=0, allow_tf32=precision == "TF32")
+    feeds = {x: ht.array(images, GPU), y: ht.array(labels, GPU, np.int64)}
+    return (lambda: executor.run(feed_dict=feeds)[0]), executor.state_dict()
 
 
-def their_step(images, labels, setup, layout):
-    placement = {"device": setup.torch_device, "memory_format": layout}
-    net, x = TheirNet(**placement), torch.from_numpy(images).to(**placement)
-    y = torch.from_numpy(labels).to(setup.torch_device)
-    resnet50(x, net, setup)
-    optimizer = torch.optim.SGD(net.layers.parameters(), 1e-3, momentum=0.9)
+def their_step(network, images, labels, precision, state, layout, wrap, setup):
+    device, last = setup.torch_device, layout == "NHWC"
+    weights = {
+        name: tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+        for name, tensor in torch_models.tensors(state, last).items()
+    }
+    x = torch.from_numpy(images).to(device, memory_format=memory_format(last))
+    y = torch.from_numpy(labels).to(device)
+    optimizer = torch.optim.SGD(torch_models.parameters(weights), RATE, MOMENTUM)
+
+    @wrap
+    def compute_loss(x, y):
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
+            return F.cross_entropy(network.define(torch_models.TorchLayers(weights), x), y)
 
     def step():
         optimizer.zero_grad()
-        loss = F.cross_entropy(resnet50(x, net, setup), y)
+        loss = compute_loss(x, y)
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -229,51 +174,87 @@ def their_step(images, labels, setup, layout):
     return step
 
 
-def resnet_rows(setup):
-    yield "precision | ms | host busy | torch NCHW ms | torch NHWC ms | x the faster"
-    rng = np.random.default_rng(0)
-    images = rng.standard_normal((setup.batch, 3, setup.image, setup.image), np.float32)
-    data = images, rng.integers(1000, size=setup.batch), setup
-    for tf32 in (False, True):
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
-        steps = [our_step(*data, tf32)]
-        steps += [their_step(*data, f) for f in (torch.contiguous_format, torch.channels_last)]
-        losses = [float(step()) for step in steps]
-        (own, issue), *eager = (seconds(step, setup) for step in steps)
-        cells = ["TF32" if tf32 else "float32", f"{own * 1e3:.2f}", f"{issue / own:.0%}"]
-        cells += [f"{total * 1e3:.2f}" for total, _ in eager]
-        yield " | ".join([*cells, speedup(own, min(eager)[0], np.ptp(losses) <= 1e-3 * losses[0])])
+def step_rows(network, precision, peer, setup, batch=BATCH):
+    """One row. Eager PyTorch gets the faster of both layouts; the compiler picks its own."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "TF32"
+    rng, shape = np.random.default_rng(0), (batch, *network.shape[1:])
+    labels = rng.integers(2, size=(batch, *shape[2:] * network.per_pixel))
+    work = network, rng.standard_normal(shape, np.float32), labels, precision
+    ours, state = our_step(*work)
+    losses, (own, issue), theirs = [float(ours())], seconds(ours, setup), []
+    torch.compiler.reset()
+    wrap = functools.partial(torch.compile, backend=setup.compiler, disable=peer == "eager")
+    for layout in ("NCHW", "NHWC") if peer == "eager" else ("NHWC",):
+        step = their_step(*work, state, layout, wrap, setup)
+        losses.append(float(step()))
+        theirs.append((seconds(step, setup)[0], layout))
+    best, layout = min(theirs)
+    same = np.ptp(losses) <= (0.03 if precision == "bfloat16" else 0.003) * losses[0]
+    cells = [f"{own * 1e3:.2f}", f"{issue / own:.0%}", f"{best * 1e3:.2f}", layout]
+    return [[*cells, speedup(own, best, same)]]
 
 
-def show(title, rows):
-    header = next(rows)
-    print(f"\n{title}\n\n| {header} |\n{'|---' * (header.count('|') + 1)}|", flush=True)
-    for row in rows:
-        print(f"| {row} |", flush=True)
-
-
-def report(setup, parts):
+def measure(rows, *arguments):
+    """What the worker process runs for each entry of a table."""
     torch.backends.cudnn.benchmark = True  # we time cuDNN's algorithms too
-    bandwidth = copy_bandwidth(setup)
-    print(f"A copy moves {bandwidth / 1e9:.0f} GB/s, counting reads and writes.")
-    if "batch-norm" in parts:
-        title = "Batch norm. Targets: 80% of copy speed; double backward 5x PyTorch."
-        show(title, batch_norm_rows(setup, bandwidth))
-    if "resnet" in parts:
-        show(f"A ResNet-50 step, batch {setup.batch}. Target: 1x PyTorch.", resnet_rows(setup))
+    cuda.cupy().get_default_memory_pool().free_all_blocks()
+    torch.cuda.empty_cache()
+    return rows(*arguments, Setup())
+
+
+def batch_norm_table(shapes):
+    """The header, and each entry's first cells with the job that measures the others."""
+    entries = itertools.product(shapes, ("float32", "bfloat16"), ("NCHW", "NHWC"))
+    return f"shape | type | layout | {BATCH_NORM_COLUMNS}", [
+        (entry, functools.partial(measure, batch_norm_rows, *entry)) for entry in entries
+    ]
+
+
+def step_table(names, precisions, peer):
+    """The same for training steps."""
+    return f"network, batch {BATCH} | precision | peer | {STEP_COLUMNS}", [
+        ((name, *entry), functools.partial(measure, step_rows, networks.NETWORKS[name], *entry))
+        for name in names
+        for entry in itertools.product(precisions, [peer])
+    ]
+
+
+PARTS = {
+    "batch-norm": batch_norm_table(SHAPES[:1]),
+    "resnet": step_table(["ResNet-50"], ["float32", "bfloat16", "TF32"], "eager"),
+    "networks": step_table(NETWORKS, ["bfloat16", "float32"], "eager"),
+    "more-shapes": batch_norm_table(SHAPES[1:]),
+    "compiled-resnet": step_table(["ResNet-50"], ["bfloat16", "float32"], "torch.compile"),
+    "compiled-networks": step_table(NETWORKS, ["bfloat16", "float32"], "torch.compile"),
+}
+
+
+def report(tables, minutes):
+    """Prints the tables in Markdown, and returns whether no measurement failed."""
+    jobs = [job for _, entries in tables for _, job in entries]
+    results, failed = deadline.results(jobs, 60 * minutes, seconds_each=24 * minutes), False
+    for header, entries in tables:
+        print(f"\n| {header} |\n{'|---' * (header.count('|') + 1)}|", flush=True)
+        for (first_cells, _), (rows, problem) in zip(entries, results, strict=False):
+            failed |= bool(problem and problem.startswith("failed"))
+            for cells in rows or [[problem]]:
+                print(f"| {' | '.join(map(str, [*first_cells, *cells]))} |", flush=True)
+    results.close()
+    return not failed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["batch-norm", "resnet"])
-    only = parser.parse_args().only
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--minutes", type=float, default=7.5, help="what is left then is skipped")
+    given = parser.parse_args()
     try:
         ht.empty((1,), GPU)
     except ht.DeviceError as error:
         raise SystemExit(str(error)) from None
     versions = f"CuPy {cuda.cupy().__version__}, PyTorch {torch.__version__}"
     print(f"{torch.cuda.get_device_name(0)}, {versions}, cuDNN {torch.backends.cudnn.version()}")
-    report(Setup(), [only] if only else ["batch-norm", "resnet"])
+    raise SystemExit(not report([PARTS[name] for name in given.only], given.minutes))
 
 
 if __name__ == "__main__":

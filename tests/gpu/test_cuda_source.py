@@ -59,6 +59,7 @@ def compiled(nvrtc, source, options):
         nvrtc.destroyProgram(program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "architecture"), [*zip(TYPES, ["sm_80", "sm_90"] * 2, strict=True)]
 )

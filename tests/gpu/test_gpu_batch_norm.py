@@ -28,6 +28,7 @@ def assert_own_kernels(executor, *op_types):
     assert {step.backend for step in steps} == {"cupy"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", TABLE, ids=lambda check: check.__name__)
 def test_table(gpu, check):
     if check is cases.long_sums and not gpu.real and not os.environ.get("LONG_SIMULATION"):
@@ -35,11 +36,13 @@ def test_table(gpu, check):
     check(OWN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_random_problems(gpu, seed):
     cases.random_problem(OWN, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F32, np.float64, np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_tiling_and_type(gpu, shape, dtype):
@@ -48,6 +51,7 @@ def test_every_tiling_and_type(gpu, shape, dtype):
     assert_own_kernels(layer.executor, "BatchNormOp", "BatchNormGradientOp")
 
 
+@pytest.mark.slow
 def test_outliers_and_extreme_magnitudes(gpu):
     outlier, x = normal(64, 3, 32, 32), normal(8, 3, 9, 9)
     outlier[0, :, 0, 0] = 1e6  # the value that the sums are taken about
@@ -71,6 +75,7 @@ def test_plain_average_of_batches(gpu):
     np.testing.assert_allclose(layer.running(), [[3], [10]], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["training", "frozen", "masked"])
 @pytest.mark.parametrize("incoming", subsets(3), ids=str)
 def test_second_order_takes_and_gives_any_subset(gpu, incoming, mode):
@@ -88,6 +93,7 @@ def test_second_order_takes_and_gives_any_subset(gpu, incoming, mode):
             np.testing.assert_allclose(value, want[index], rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F32, np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
 def test_second_order_accuracy_under_a_large_mean(gpu, dtype, data_format):
@@ -105,6 +111,7 @@ def test_second_order_accuracy_under_a_large_mean(gpu, dtype, data_format):
         assert error(got, want) < max(1e-6, 2 * rounding(dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(6, 4, 3), (3, 2, 132)], ids=str)
 def test_kernels_take_the_statistics_and_sums_of_all_ranks(gpu, shape):
     rng, channels = np.random.default_rng(0), shape[1]
@@ -129,6 +136,7 @@ def test_kernels_take_the_statistics_and_sums_of_all_ranks(gpu, shape):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [None, False])
 @pytest.mark.parametrize("slope", [0, 0.2])
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
@@ -168,6 +176,7 @@ def test_in_place_overwrites_and_recovers_x(gpu):
         assert error(a, b) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("dtype", [F32, np.float64, np.float16])
 @pytest.mark.parametrize("shape", [(6, 5, 4), (4, 5, 3, 5), (2, 5, 2, 3, 5)], ids=len)
@@ -184,6 +193,7 @@ def test_cudnn_keeps_our_conventions(gpu, shape, dtype, data_format):
         assert error(got, want) < limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check",
     [cases.large_mean, cases.half_precision_with_large_variance, cases.non_finite_batch],
@@ -193,6 +203,7 @@ def test_cudnn_on_hard_rows(gpu, check):
     check(CUDNN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "keywords", "reason"),
     [

@@ -31,6 +31,7 @@ def test_profile_health_and_recomputing(gpu):
     assert ht.debug.batch_norm_health(executor, feed_dict=feeds).healthy
 
 
+@pytest.mark.slow
 def test_the_case_table_passes_and_finds_a_planted_kernel(gpu):
     assert ht.testing.check_backend(ctx=ht.gpu(0), cases=["conv", "tanh"]) == ["tanh", "conv"]
 

@@ -56,6 +56,7 @@ def test_the_plan_of_a_resnet_is_fused(gpu, allow_tf32):
     assert not backends_of(model.executor, "BatchNormOp", "test")  # folded into the convolutions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_random_graphs_agree_with_the_cpu(gpu, seed):
     rng = np.random.default_rng(seed)
@@ -73,11 +74,13 @@ def test_random_graphs_agree_with_the_cpu(gpu, seed):
         assert error(got, want) < limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_random_graphs_over_all_ops(gpu, seed):
     assert agrees_with_the_plain_graph(seed, largest=20_000, ctx=GPU) <= {"cupy", "cudnn"}
 
 
+@pytest.mark.slow
 def test_the_debugging_tools_watch_each_step(gpu):
     model = Training(ctx=GPU)
     before = model.executor.state_dict()
@@ -148,6 +151,7 @@ def test_a_users_op_runs_on_the_host_between_transfers(gpu, size):
     assert "gpu:0 to cpu:0" in str(executor.plan())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("graph", "weights"), [(GPU, ht.cpu()), (ht.cpu(), GPU)], ids=str)
 def test_parameters_train_on_another_device_than_their_graph(gpu, graph, weights):
     states = []
@@ -182,6 +186,7 @@ def test_a_graph_spans_two_gpus(gpu):
     assert gpu.cupy.cuda.runtime.getDevice() == 0
 
 
+@pytest.mark.slow
 def test_training_on_a_gpu_that_is_not_current(gpu):
     if gpu.cupy.cuda.runtime.getDeviceCount() < 2:
         pytest.skip("needs two GPUs")
@@ -337,6 +342,7 @@ def test_running_out_of_memory_later_loses_nothing(simulated):
     assert float(model.step()) == float(Training(ctx=GPU).step())
 
 
+@pytest.mark.slow
 def test_true_float32_unless_tf32_is_allowed(gpu):
     images, filters = (32, 64, 16, 16), (64, 64, 3, 3)
     (x, w, dy), feeds = slots(normal(*images), normal(*filters, seed=1), normal(*images, seed=2))

@@ -18,6 +18,7 @@ def vectors(gpu, *values, dtype=F32):
     return [gpu.cupy.asarray(np.full(3, value, dtype)) for value in values]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(9, 3), (4, 3, 5), (4, 3, 2, 5), (2, 3, 2, 2, 3)], ids=len)
 @pytest.mark.parametrize(
     ("dtype", "limit"),

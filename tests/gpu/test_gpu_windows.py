@@ -24,6 +24,7 @@ def assert_on_cudnn(executor):
         assert step.backend == ("cupy" if dilated or irregular else "cudnn"), step.fallback_reason
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize("seed", range(24))
 def test_to_second_order(gpu, kind, seed):
@@ -34,6 +35,7 @@ def test_to_second_order(gpu, kind, seed):
         assert error(got, want) < 1e-11
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize("seed", range(12))
 def test_half_precision_with_channels_last(gpu, kind, seed):
