@@ -32,19 +32,23 @@ FLOATS = _Family("float16", "bfloat16", "float32", "float64")
 
 
 def bfloat16() -> DType:
+    """The type itself, for which this imports ml_dtypes."""
     dtype: DType = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
     return dtype
 
 
 def is_bfloat16(dtype: DType) -> bool:
+    """Whether it is bfloat16, without importing ml_dtypes."""
     return dtype.type.__name__ == "bfloat16"
 
 
 def is_number(dtype: DType) -> bool:
+    """Whether it is a real number's type, or bool."""
     return dtype.kind in "fiub" or is_bfloat16(dtype)
 
 
 def as_dtype(dtype: Any) -> DType:
+    """A user's type or its name as a NumPy type. One that no op takes raises GraphTypeError."""
     if isinstance(dtype, str) and dtype == "bfloat16":
         return bfloat16()
     try:
@@ -70,6 +74,7 @@ def promote(dtypes: Iterable[DType]) -> DType:
 
 
 def floating(dtype: DType) -> DType:
+    """The type itself if it is a float, and float32 otherwise."""
     return dtype if dtype in FLOATS else FLOAT32
 
 

@@ -36,7 +36,8 @@ class Factory(Protocol):
         trainable: bool = True,
         dtype: Any = np.float32,
         ctx: Ctx = None,
-    ) -> Leaf: ...
+    ) -> Leaf:
+        """Returns the new variable."""
 
 
 def _normal(mean: float, stddev: float, rng: np.random.Generator, shape: Shape) -> Array:

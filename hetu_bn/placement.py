@@ -53,6 +53,7 @@ def is_gpu_ctx(ctx: Ctx) -> bool:
 
 
 def as_context(ctx: object) -> Context:
+    """A device, from itself or from text such as "gpu:0"."""
     if isinstance(ctx, Context):
         return ctx
     match = re.fullmatch(r"(\w+)(?::(\d+))?", ctx.lower()) if isinstance(ctx, str) else None

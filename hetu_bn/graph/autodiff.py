@@ -13,7 +13,22 @@ def gradients(
     node_list: Sequence[Op],
     insert_grad: Op | Sequence[Op | None] | None = None,
 ) -> list[Op]:
-    """The gradient of the outputs' sum, each weighted by its `insert_grad`, for each node."""
+    """Builds a node for the gradient of `output_node` with respect to each node of `node_list`.
+
+    The results are ordinary nodes, which can be differentiated again. A node that the output does
+    not depend on gets zeros.
+
+    Args:
+        output_node: A node or a list of them. All of their elements are added up.
+        insert_grad: The output's own gradient, which weighs its elements in that sum: a node, or
+            a list with a node or None for each output. By default, ones.
+
+    >>> x = ht.Variable("x", [1, 2])
+    >>> (slope,) = ht.gradients(x**3, [x])
+    >>> (curvature,) = ht.gradients(slope, [x])
+    >>> [value.asnumpy().tolist() for value in ht.Executor([slope, curvature]).run()]
+    [[3.0, 12.0], [6.0, 12.0]]
+    """
     outputs = as_nodes(output_node, "output_node")
     targets = as_nodes(node_list, "node_list")
     given = list(insert_grad) if isinstance(insert_grad, list | tuple) else [insert_grad]

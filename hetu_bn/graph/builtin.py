@@ -18,7 +18,7 @@ input_filter: "ContextVar[Callable[[Builtin, Sequence[Op], Ctx], Sequence[Op]] |
 
 
 class Builtin(Op):
-    """Keywords become attributes, which a subclass declares by annotation.
+    """A built-in op. Keywords become attributes, which a subclass declares by annotation.
 
     Shapes are checked here as far as they are known, and again by the planner.
     """
@@ -49,11 +49,13 @@ class Builtin(Op):
         object.__setattr__(self, name, value)
 
     def static_input_shapes(self) -> list[Shape] | None:
+        """The inputs' shapes as far as they are known, or None if some rank is not."""
         shapes = [node.static_shapes for node in self.inputs]
         known = [(found or ((),))[0] for found in shapes if found is not None]
         return known if len(known) == len(shapes) else None
 
     def by_role(self, values: Sequence[_T]) -> dict[str, _T]:
+        """One value for each input, by the input's name in `roles`."""
         return dict(zip(self.roles, values, strict=True))
 
     def variant(self, inputs: Sequence[Op] | None = None, **attributes: Any) -> Self:

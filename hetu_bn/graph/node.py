@@ -107,23 +107,27 @@ class Op:
     # What a subclass defines.
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        """The output's shape, from the shape of each input."""
         raise self.error(GraphError, "the class must define infer_shape(input_shapes)")
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        """A node, or None, for each input."""
+        """Builds each input's gradient from the output's: a list with a node or None for each."""
         raise self.error(GraphError, "the class must define gradient(output_grad)")
 
     def compute(
         self, input_vals: Sequence[Any], output_val: Any, stream_handle: Any = None
     ) -> None:
+        """Writes the result into `output_val`. It and the `input_vals` are NDArrays."""
         raise self.error(GraphError, "the class must define compute(input_vals, output_val)")
 
     # The same rules in their general form, for ops with several outputs or none.
 
     def output_dtypes(self) -> tuple[DType, ...]:
+        """The type of each output. By default there is one, of the inputs' widest type."""
         return (promote(node.dtype for node in self.value_inputs),)
 
     def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        """The shape of each output."""
         return (self.infer_shape(input_shapes),)
 
     def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
@@ -135,10 +139,12 @@ class Op:
 
     @property
     def dtype(self) -> DType:
+        """The NumPy type of the elements."""
         return self.dtypes[0]
 
     @property
     def value_inputs(self) -> list[Op]:
+        """The inputs whose values are read, and not only their shapes."""
         return [node for i, node in enumerate(self.inputs) if i not in self.shape_inputs]
 
     @property
@@ -159,6 +165,7 @@ class Op:
         return len(self.static_shapes[0]) if self.static_shapes else None
 
     def checked_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        """`output_shapes`, with this node's name and line in any ShapeError."""
         try:
             return self.output_shapes(input_shapes)
         except ShapeError as error:

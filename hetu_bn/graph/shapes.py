@@ -38,10 +38,12 @@ FREE: Any = _Free()
 
 
 def is_known(shape: Shape | None) -> bool:
+    """Whether the rank and every size are known."""
     return shape is not None and all(size is not FREE for size in shape)
 
 
 def is_one(size: int) -> bool:
+    """Whether the size is known to be 1. A free size equals any number."""
     return size is not FREE and size == 1
 
 
@@ -60,23 +62,27 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def require_broadcasts_to(shape: Shape, target: Shape, what: str) -> None:
+    """Raises ShapeError, about `what`, unless `shape` broadcasts to `target`."""
     pairs = zip(reversed(shape), reversed(target), strict=False)
     if len(shape) > len(target) or any(size != 1 and size != full for size, full in pairs):
         raise ShapeError(f"{what} must broadcast to {target}, got {shape}")
 
 
 def require_rank(shape: Shape, rank: int, what: str) -> None:
+    """Raises ShapeError, about `what`, unless the shape has this many axes."""
     if len(shape) != rank:
         raise ShapeError(f"{what} must have rank {rank}, got shape {shape}")
 
 
 def axis_index(axis: int, rank: int) -> int:
+    """The axis counted from the front. One that is out of range raises ShapeError."""
     if not -rank <= axis < rank:
         raise ShapeError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
 
 
 def axis_indices(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """`axis_index` for several axes, which must not repeat."""
     indices = tuple(axis_index(axis, rank) for axis in axes)
     if len(set(indices)) != len(indices):
         raise ShapeError(f"axes must not repeat, got {list(axes)}")

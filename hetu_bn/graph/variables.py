@@ -32,6 +32,7 @@ class ConstantSampler:
     value: Any
 
     def __call__(self, rng: np.random.Generator, shape: Shape) -> Any:
+        """Returns `value`, which broadcasts to the shape."""
         return self.value
 
 
@@ -59,12 +60,15 @@ class Leaf(Builtin):
     declared_shape: Shape | None = None
 
     def output_dtypes(self) -> tuple[DType, ...]:
+        """The declared type."""
         return (self.element_type,)
 
     def static_input_shapes(self) -> list[Shape] | None:
+        """None until a feed tells the shape, unless one was declared."""
         return None if self.declared_shape is None else []
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        """The declared shape."""
         assert self.declared_shape is not None
         return self.declared_shape
 
@@ -122,9 +126,11 @@ class PerChannelVariableOp(VariableOp):
     axis: int
 
     def static_input_shapes(self) -> list[Shape] | None:
+        """The input's shape is needed only if none was declared."""
         return Builtin.static_input_shapes(self) if self.declared_shape is None else []
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        """The declared shape, or else the length of the input's `axis`."""
         if self.declared_shape is not None:
             return self.declared_shape
         (shape,) = input_shapes

@@ -21,6 +21,10 @@ class BatchNorm(BaseLayer):
 
     `scale` and `bias` say whether to have them. Other keywords are `batch_normalization_op`'s;
     those given in a call hold for that call. A string in place of `scale` is the name.
+
+    Attributes:
+        scale_var, bias_var: The variables `<name>_weight` and `<name>_bias`, or None.
+        running_mean, running_var: The statistics that all calls share. The first call makes them.
     """
 
     def __init__(

@@ -115,10 +115,12 @@ class Conv2d(_Conv):
             (out_channels, in_channels / groups, *kernel_size).
         bias: Whether to add one. It starts at 0.
         activation: None, "relu", or a function of a node.
-        name: The variables are `<name>_weight` and `<name>_bias`. By default "conv2d".
+        name: By default "conv2d". The variables `<name>_weight` and `<name>_bias` are the
+            attributes `weight_var` and `bias_var`.
 
-    Example:
-        y = layers.Conv2d(3, 16, 3, padding="same", activation="relu")(images)
+    >>> images = ht.placeholder_op("images", shape=(None, 3, 8, 8))
+    >>> ht.layers.Conv2d(3, 16, 3, padding="same", activation="relu")(images).shape
+    (None, 16, 8, 8)
     """
 
     _axes = 2
@@ -136,8 +138,9 @@ class ConvTranspose2d(_Conv):
     The arguments are `Conv2d`'s and `output_padding`. The filter's shape is
     (in_channels, out_channels / groups, *kernel_size).
 
-    Example:
-        doubled = layers.ConvTranspose2d(16, 8, 4, stride=2, padding=1)(images)
+    >>> images = ht.placeholder_op("images", shape=(None, 16, 5, 5))
+    >>> ht.layers.ConvTranspose2d(16, 8, 4, stride=2, padding=1)(images).shape
+    (None, 8, 10, 10)
     """
 
     _axes = 2

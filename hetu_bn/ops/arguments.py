@@ -13,11 +13,13 @@ from hetu_bn.graph.origin import current_origin
 
 
 def bad_argument(name: str, expected: str, value: object, wrong_type: bool = False) -> GraphError:
+    """The error for an argument that is not as `expected`. It quotes the user's line."""
     kind = GraphTypeError if wrong_type else GraphError
     return kind(f"{name} must be {expected}, got {value!r}\n  {current_origin()}")
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """The argument as a float from `low` to `high`. NaN is refused."""
     if not isinstance(value, (float, numbers.Real)):  # the second test alone is slow
         raise bad_argument(name, "a number", value, wrong_type=True)
     if not low <= float(value) <= high:
@@ -26,6 +28,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
 
 
 def integer(name: str, value: Any, low: float = -math.inf) -> int:
+    """The argument as an int that is `low` or more."""
     try:
         result = operator.index(value)
     except TypeError:
@@ -36,12 +39,14 @@ def integer(name: str, value: Any, low: float = -math.inf) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
+    """The argument as a bool. 0 and 1 also pass."""
     if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
         raise bad_argument(name, "True or False", value, wrong_type=True)
     return bool(value)
 
 
 def integers(name: str, values: Any, low: float = -math.inf) -> tuple[int, ...]:
+    """One integer or several, each `low` or more, as a tuple."""
     items = values if isinstance(values, Iterable) else [values]
     return tuple(integer(name, value, low) for value in items)
 

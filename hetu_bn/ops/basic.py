@@ -20,6 +20,8 @@ class SameShapeOp(Builtin):
 
 
 class IdentityOp(SameShapeOp):
+    """Its input. It costs no kernel and no copy."""
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [output_grad]
 
@@ -28,11 +30,15 @@ class IdentityOp(SameShapeOp):
 
 
 class StopGradientOp(IdentityOp):
+    """Its input, with no gradient."""
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [None]
 
 
 class CastOp(SameShapeOp, DescribedOp):
+    """The input converted to the type `to`."""
+
     to: DType
 
     def output_dtypes(self) -> tuple[DType, ...]:
@@ -114,10 +120,14 @@ class SelectOp(Builtin):
 
 
 class SecondOutputOp(SelectOp):
+    """Output 1 of its input."""
+
     output_index = 1
 
 
 class ThirdOutputOp(SelectOp):
+    """Output 2 of its input."""
+
     output_index = 2
 
 

@@ -33,7 +33,9 @@ class Peers(Protocol):
 
 
 class CollectiveOp(Builtin):
-    # What is exchanged, in words that are the same on every rank.
+    """An op that exchanges data between ranks, so that all of them must run it."""
+
+    # Names what is exchanged. The ranks compare these texts to find out whether they agree.
     subject: str = "a node"
 
     def exchange(self, peers: Peers, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
@@ -42,6 +44,8 @@ class CollectiveOp(Builtin):
 
 
 class AllReduceOp(CollectiveOp, SameShapeOp):
+    """The sum of the input over all ranks or, if `averages`, its mean."""
+
     averages: bool
 
     def output_dtypes(self) -> tuple[DType, ...]:

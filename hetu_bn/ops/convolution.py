@@ -32,6 +32,8 @@ from hetu_bn.placement import Ctx
 
 
 class ConvolutionPass(Builtin):
+    """The base of the convolutions and their gradients, in 1 to 3 spatial axes."""
+
     window: Window
     groups: int
 
@@ -39,6 +41,7 @@ class ConvolutionPass(Builtin):
         return (floating(super().output_dtypes()[0]),)
 
     def sibling(self, kind: type["ConvolutionPass"], *inputs: Op) -> Op:
+        """A node of another kind, with the same window and groups."""
         return kind(*inputs, window=self.window, groups=self.groups)
 
     def _matrices(self, image: Array) -> Array:
@@ -197,6 +200,8 @@ class _ConvolutionGradient(ConvolutionPass):
 
 
 class Conv2dGradientOfDataOp(_ConvolutionGradient):
+    """The gradient of a convolution's input. Inputs: dy, the filter, and x for its shape."""
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         grad, weight, _ = self.inputs
         grad_weight = self.sibling(Conv2dGradientOfFilterOp, output_grad, grad, weight)
@@ -207,6 +212,8 @@ class Conv2dGradientOfDataOp(_ConvolutionGradient):
 
 
 class Conv2dGradientOfFilterOp(_ConvolutionGradient):
+    """The gradient of a convolution's filter. Inputs: x, dy, and the filter for its shape."""
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         x, grad, _ = self.inputs
         grad_x = self.sibling(Conv2dGradientOfDataOp, grad, output_grad, x)

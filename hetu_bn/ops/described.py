@@ -31,14 +31,18 @@ class Domain(NamedTuple):
 
     @property
     def channel_size(self) -> int:
+        """How many elements each reduction combines."""
         return self.repeats * math.prod(self.shape[axis] for axis in self.reduced or ())
 
 
 def per_channel(shape: Shape, reduced: Sequence[int]) -> Shape:
+    """The shape with size 1 on the `reduced` axes."""
     return tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
 
 
 class DescribedOp(Builtin):
+    """An op whose `describe` gives its formula, from which every back end makes its kernel."""
+
     # A fused step holds at most one such op, and goes by its name.
     leads: ClassVar[bool] = False
     reduces: ClassVar[bool] = False

@@ -13,10 +13,13 @@ from hetu_bn.ops.reduction import SumToOp
 
 
 def a_float(dtypes: Sequence[DType]) -> DType:
+    """The widest float among the types, or float32 if none is a float."""
     return floating(promote(dtypes))
 
 
 class ElementwiseOp(DescribedOp):
+    """The base of the classes that `row` makes. Its arguments become their attributes."""
+
     expression: ClassVar[Callable[..., Expr]]
     derivative: ClassVar[Callable[..., Any] | None]
     inverse: ClassVar[Callable[..., tuple[Op, float] | None] | None] = None

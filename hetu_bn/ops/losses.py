@@ -50,6 +50,8 @@ class _OverClasses(DescribedOp):
 
 
 class SoftmaxOp(_OverClasses):
+    """The softmax over the last axis."""
+
     formula = losses.softmax
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
@@ -57,6 +59,8 @@ class SoftmaxOp(_OverClasses):
 
 
 class LogSoftmaxOp(_OverClasses):
+    """The logarithm of the softmax over the last axis."""
+
     formula = losses.log_softmax
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
@@ -64,6 +68,8 @@ class LogSoftmaxOp(_OverClasses):
 
 
 class SoftmaxCrossEntropyOp(_OverClasses):
+    """One loss for each row. Inputs: the logits, and labels of the same shape."""
+
     formula = losses.cross_entropy
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -85,6 +91,8 @@ class SoftmaxCrossEntropyOp(_OverClasses):
 
 
 class SoftmaxCrossEntropyGradientOp(_OverClasses):
+    """The gradient of the logits. Inputs: the logits, the labels, and each loss's gradient."""
+
     formula = losses.cross_entropy_gradient
 
     def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
@@ -100,6 +108,8 @@ class SoftmaxCrossEntropyGradientOp(_OverClasses):
 
 
 class OneHotOp(Builtin):
+    """Class indices as rows of zeros with a single 1."""
+
     num_classes: int
     ignored_index: int | None = None
 
@@ -113,11 +123,13 @@ class OneHotOp(Builtin):
         return [None] * len(self.inputs)
 
     def bad_label(self, label: float, classes: int) -> LabelError:
+        """The error that names this label."""
         return self.error(
             LabelError, f"labels must be integers from 0 to {classes - 1}, got {label:g}"
         )
 
     def check(self, labels: Array, classes: int) -> None:
+        """Raises LabelError unless each label is a class, or the ignored index."""
         values = labels.astype(np.float64)
         valid = (values >= 0) & (values < classes) & (values == np.floor(values))
         if self.ignored_index is not None:
@@ -126,6 +138,7 @@ class OneHotOp(Builtin):
             raise self.bad_label(float(values[~valid][0]), classes)
 
     def encode(self, out: Array, labels: Array) -> None:
+        """Fills `out` without checking. A bad label gives a row of zeros."""
         labels = labels.reshape(*out.shape[:-1], 1)
         hits = labels == np.arange(out.shape[-1], like=labels)
         if self.ignored_index is not None and self.ignored_index >= 0:
@@ -154,6 +167,8 @@ class SparseLabelsOp(OneHotOp):
 
 
 class BinaryCrossEntropyWithLogitsOp(DescribedOp):
+    """One loss for each element. Inputs: the logits and the targets."""
+
     def output_dtypes(self) -> tuple[DType, ...]:
         return (floating(self.inputs[0].dtype),)
 

@@ -57,6 +57,8 @@ class BatchMatMulOp(Builtin):
 
 
 class MatMulOp(BatchMatMulOp):
+    """`BatchMatMulOp` for two matrices."""
+
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         require_rank(input_shapes[0], 2, "node_A")
         require_rank(input_shapes[1], 2, "node_B")
@@ -66,16 +68,19 @@ class MatMulOp(BatchMatMulOp):
 def matmul_op(
     node_A: Op, node_B: Op, trans_A: bool = False, trans_B: bool = False, ctx: Ctx = None
 ) -> Op:
+    """The product of two matrices. `trans_A` and `trans_B` transpose them first, without a copy."""
     return MatMulOp(node_A, node_B, trans_A=bool(trans_A), trans_B=bool(trans_B), ctx=ctx)
 
 
 def batch_matmul_op(
     node_A: Op, node_B: Op, trans_A: bool = False, trans_B: bool = False, ctx: Ctx = None
 ) -> Op:
+    """`matmul_op` over the last two axes, as `A @ B` gives it. The other axes broadcast."""
     return BatchMatMulOp(node_A, node_B, trans_A=bool(trans_A), trans_B=bool(trans_B), ctx=ctx)
 
 
 def linear_op(
     node_A: Op, node_B: Op, bias: Op, trans_A: bool = False, trans_B: bool = False, ctx: Ctx = None
 ) -> Op:
+    """`matmul_op`, plus a bias that broadcasts to the product."""
     return MatMulOp(node_A, node_B, bias, trans_A=bool(trans_A), trans_B=bool(trans_B), ctx=ctx)

@@ -71,6 +71,11 @@ def _standardized(x: Op, axes: tuple[int, ...], eps: float) -> Op:
 def layer_normalization_op(
     node_in: Op, ln_scale: Op, ln_bias: Op, eps: float = 0.01, ctx: Ctx = None
 ) -> Op:
+    """Gives each row along the last axis mean 0 and variance 1, then scales and shifts it.
+
+    `ln_scale` and `ln_bias` have one value for each place on that axis. `eps` is added to the
+    variance; its default is Hetu's, where PyTorch has 1e-5.
+    """
     as_nodes([node_in, ln_scale, ln_bias], "the first three arguments")
     with context(ctx or get_current_context()):
         y = _standardized(node_in, (-1,), eps) * ln_scale + ln_bias
@@ -78,6 +83,11 @@ def layer_normalization_op(
 
 
 def instance_normalization2d_op(node_in: Op, eps: float = 0.01, ctx: Ctx = None) -> Op:
+    """Gives each channel of each image (N, C, H, W) mean 0 and variance 1.
+
+    `eps` is added to the variance; its default is Hetu's, where PyTorch has 1e-5. For other ranks,
+    or for a scale and a bias, use `group_normalization_op` with C groups.
+    """
     as_nodes(node_in, "node_in")
     with context(ctx or get_current_context()):
         return cast_op(_standardized(node_in, (2, 3), eps), floating(node_in.dtype))

@@ -45,10 +45,13 @@ def _require_pixels(x: Shape) -> None:
 
 
 class PoolingPass(_Pooling):
+    """The base of pooling with a sliding window, and of its gradients."""
+
     window: Window
     kernel: Shape
 
     def axes(self, x: Shape) -> list[Axis]:
+        """The window along each spatial axis of an input of this shape."""
         return self.window.resolve(x, self.kernel)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -58,6 +61,8 @@ class PoolingPass(_Pooling):
 
 
 class MaxPoolingPass(PoolingPass):
+    """The base of max pooling and its derivatives."""
+
     def _winners(self, x: Array) -> Iterator[tuple[Index, Index, Array]]:
         """For each tap: its outputs, its pixels, and which of those are their window's maximum.
 
@@ -78,6 +83,8 @@ class MaxPoolingPass(PoolingPass):
 
 
 class MaxPool2dOp(MaxPoolingPass):
+    """The largest value of each window, in 1 to 3 spatial axes."""
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [self.sibling(MaxPool2dGradientOp, self.inputs[0], output_grad)]
 
@@ -90,6 +97,8 @@ class MaxPool2dOp(MaxPoolingPass):
 
 
 class MaxPool2dGradientOp(MaxPoolingPass):
+    """Sends each window's gradient to the place of its maximum. Inputs: x, dy."""
+
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         return input_shapes[0]
 
@@ -129,6 +138,8 @@ def counts(axes: Sequence[Axis], with_padding: bool, like: Any = None) -> Array:
 
 
 class AvgPoolingPass(PoolingPass):
+    """The base of average pooling and its gradient."""
+
     count_include_pad: bool
 
     def _divisors(self, axes: Sequence[Axis], like: Array) -> Any:
@@ -151,6 +162,8 @@ class AvgPoolingPass(PoolingPass):
 
 
 class AvgPool2dOp(AvgPoolingPass):
+    """The mean of each window, in 1 to 3 spatial axes."""
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [self.sibling(AvgPool2dGradientOp, output_grad, self.inputs[0])]
 
@@ -168,6 +181,8 @@ class AvgPool2dOp(AvgPoolingPass):
 
 
 class AvgPool2dGradientOp(AvgPoolingPass):
+    """Spreads each window's gradient over the window. Inputs: dy, and x for its shape."""
+
     shape_inputs = (1,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -196,9 +211,12 @@ def bins(size: int, count: int) -> list[tuple[int, int]]:
 
 
 class AdaptivePoolingPass(_Pooling):
+    """The base of adaptive average pooling and its gradient."""
+
     output_size: tuple[int | None, ...]  # None keeps the input's size
 
     def pooled(self, x: Shape) -> Shape:
+        """The output's spatial sizes, for an input of this shape."""
         wanted = per_axis(self.output_size, spatial_axes(x, len(self.output_size)))
         return tuple(size if n is None else n for size, n in zip(x[2:], wanted, strict=True))
 
@@ -223,6 +241,8 @@ def _along(axis: int, start: int, stop: int) -> Index:
 
 
 class AdaptiveAvgPoolOp(AdaptivePoolingPass):
+    """The means of as many windows as `output_size` asks for."""
+
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         (x,) = input_shapes
         _require_pixels(x)
@@ -247,6 +267,8 @@ class AdaptiveAvgPoolOp(AdaptivePoolingPass):
 
 
 class AdaptiveAvgPoolGradientOp(AdaptivePoolingPass):
+    """Spreads each window's gradient over the window. Inputs: dy, and x for its shape."""
+
     shape_inputs = (1,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:

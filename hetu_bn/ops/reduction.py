@@ -34,6 +34,8 @@ class _OverAxes(DescribedOp):
 
 
 class Reduction(_OverAxes):
+    """The base of the ops that combine the elements along `axes`. None means all axes."""
+
     reduces = True
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -56,6 +58,8 @@ class Reduction(_OverAxes):
 
 
 class ReduceSumOp(Reduction):
+    """The sum, taken in float64 or int64."""
+
     averages = False
 
     def output_dtypes(self) -> tuple[DType, ...]:
@@ -73,6 +77,8 @@ class ReduceSumOp(Reduction):
 
 
 class ReduceMeanOp(ReduceSumOp):
+    """The mean, taken in float64."""
+
     averages = True
 
 
@@ -93,10 +99,14 @@ class _Extreme(Reduction):
 
 
 class ReduceMaxOp(_Extreme):
+    """The largest value. NaN wins."""
+
     kind = "max"
 
 
 class ReduceMinOp(_Extreme):
+    """The smallest value. NaN wins."""
+
     kind = "min"
 
 
@@ -128,6 +138,8 @@ class SpreadOp(_OverAxes):
 
 
 class BroadcastToOp(DescribedOp):
+    """The first input, repeated to the shape of the second."""
+
     shape_inputs = (1,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -165,6 +177,8 @@ class SumToOp(Builtin):
 
 
 class ArgmaxOp(Builtin):
+    """The position of the first largest value along `dim`. NaN wins."""
+
     dim: int
     index_type: DType = np.dtype(np.int64)
     scalar_shape: Shape = ()

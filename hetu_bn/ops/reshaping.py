@@ -12,6 +12,8 @@ from hetu_bn.placement import Ctx
 
 
 class ReshapeOp(Builtin):
+    """The same values in the shape `to`, where one size may be -1."""
+
     to: Shape
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -28,6 +30,8 @@ class ReshapeOp(Builtin):
 
 
 class ReshapeLikeOp(ReshapeOp):
+    """The first input in the shape of the second."""
+
     shape_inputs = (1,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -73,9 +77,12 @@ class AlongAxisOp(ReshapeOp):
 
 
 class TransposeOp(Builtin):
+    """The axes in the order `perm`, or reversed if that is None."""
+
     perm: tuple[int, ...] | None
 
     def permutation(self, rank: int) -> tuple[int, ...]:
+        """For each axis of the output, the input's axis, counted from the front."""
         if self.perm is None:
             return tuple(reversed(range(rank)))
         if len(self.perm) != rank:
@@ -110,6 +117,7 @@ class MoveAxisOp(TransposeOp):
 
 
 def move_axis(node: Op, source: int, destination: int, ctx: Ctx = None) -> Op:
+    """NumPy's `moveaxis`, for one axis."""
     if source == destination == -1:
         return node
     return MoveAxisOp(node, source=source, destination=destination, ctx=ctx)

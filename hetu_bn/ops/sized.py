@@ -14,6 +14,7 @@ class ReshapeBySizesOp(ReshapeOp):
     factors: tuple[tuple[tuple[int, int], ...], ...]  # (input, axis) pairs
 
     def target(self, input_shapes: Sequence[Shape]) -> Shape:
+        """The shape to reshape to, which may still hold a -1."""
         return tuple(
             size * math.prod(input_shapes[index][axis] for index, axis in pairs)
             for size, pairs in zip(self.to, self.factors, strict=True)

@@ -60,10 +60,12 @@ class Axis:
 
     @property
     def reach(self) -> int:
+        """How many input positions a window spans, with its dilation."""
         return (self.kernel - 1) * self.dilation + 1
 
     @property
     def output(self) -> int:
+        """The number of windows."""
         return (self.low + self.size + self.high + self.slack - self.reach) // self.stride + 1
 
     @property

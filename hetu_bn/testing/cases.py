@@ -104,6 +104,10 @@ def _smoothed_cross_entropy(x: Array, labels: Array) -> Any:
     return -(0.75 * picked + 0.25 * logs.mean(1)).mean()
 
 
+def _logic(a: Any, b: Any) -> Any:
+    return (a != b) & ~(a < -1) | (b >= 1) & (a == 1)
+
+
 _DNN, _BOTH = ("onednn",), ("numba", "onednn")
 _M, _IMAGE = (5, 7), (2, 6, 7, 5)
 _WIDE = _uniform(-8, 8, *_M)  # beyond the kinks of every activation
@@ -157,6 +161,8 @@ CASES = [
     Case("power", lambda x: ht.power_op(x, 3), lambda x: x * x * x, [_M]),
     Case("clamp", lambda x: ht.clamp_op(x, min=-0.5, max=1), lambda x: x.clip(-0.5, 1), [_M]),
     Case("where", ht.where_op, np.where, [_indices(0, 2, 5, 1), _M, (7,)], wrt=(1, 2)),
+    Case("comparisons", lambda a, b: _logic(a, b).astype(a.dtype), _logic,
+         [_indices(-3, 3, *_M), _indices(-2, 2, 7)], wrt=()),
     Case("cast", lambda x: ht.cast_op(x, np.int32), np.trunc, [_M], wrt=()),
     Case("stop_gradient", lambda x: ht.stop_gradient_op(x) + 1, lambda x: x + 1, [_M], _BOTH, ()),
     Case("ones_like", ht.oneslike_op, np.ones_like, [_M]),

@@ -20,6 +20,7 @@ from hetu_bn.ops.unary import clamp_op, rsqrt_op
 
 
 def forward(settings: Settings, given: Mapping[str, Op]) -> list[Op | None]:
+    """y, and the rows of mean, variance and count."""
     x = cast_op(given["x"], FLOAT64)
 
     def per_channel(role: str) -> Op:
@@ -61,6 +62,8 @@ def _flat(node: Op | None) -> Op | None:
 
 
 def backward(settings: Settings, given: Mapping[str, Op]) -> list[Op | None]:
+    """The gradients of x, scale and bias."""
+
     def y(inputs: list[Op]) -> list[Op | None]:
         return forward(settings, {**given, "x": inputs[0], "scale": inputs[1], "bias": inputs[2]})
 
@@ -71,6 +74,8 @@ def backward(settings: Settings, given: Mapping[str, Op]) -> list[Op | None]:
 
 
 def double_backward(settings: Settings, given: Mapping[str, Op]) -> list[Op | None]:
+    """The gradients of x, scale and dy, from those of `backward`'s outputs."""
+
     def first_order(inputs: list[Op]) -> list[Op | None]:
         return backward(settings, {**given, "x": inputs[0], "scale": inputs[1], "dy": inputs[2]})
 

@@ -32,6 +32,8 @@ _RUNNING_ROLES = ("mean", "var", "mean_batches", "var_batches")
 
 
 class BatchNormPass(DescribedOp):
+    """The base of batch norm and its first two derivatives."""
+
     leads = reduces = True
     settings: Settings
     output_roles: ClassVar[tuple[str, ...]]
@@ -42,6 +44,7 @@ class BatchNormPass(DescribedOp):
 
     @property
     def given(self) -> dict[str, Op]:
+        """The inputs, by role."""
         return self.by_role(self.inputs)
 
     def _checked(self, input_shapes: Sequence[Shape]) -> tuple[Shape, int]:
@@ -123,7 +126,7 @@ class BatchNormPass(DescribedOp):
 
 
 class BatchNormOp(BatchNormPass):
-    """Outputs: y, stats. Built by `batch_normalization_op`."""
+    """The node that `batch_normalization_op` builds. Outputs: y, stats."""
 
     output_roles = ("y", "stats")
     decompose = decomposition.forward
@@ -135,27 +138,33 @@ class BatchNormOp(BatchNormPass):
 
     @property
     def eps(self) -> float:
+        """The number that is added to the variance."""
         return self.settings.eps
 
     @property
     def running_mean(self) -> Op:
+        """The variable that holds the running mean of each channel."""
         return self.given["mean"]
 
     @property
     def running_var(self) -> Op:
+        """The variable that holds the running variance of each channel."""
         return self.given["var"]
 
     @functools.cached_property
     def stats(self) -> Op:
+        """A float64 node (3, C) of the mean, biased variance and count that the run used."""
         with self.deriving():
             return SecondOutputOp(self)
 
     @functools.cached_property
     def save_mean(self) -> Op:
+        """A node (C,) of the mean that the run used: the batch's, or the running one."""
         return self._saved(0)
 
     @functools.cached_property
     def save_var(self) -> Op:
+        """Like `save_mean`, for the variance. The batch's is the biased one."""
         return self._saved(1)
 
     def _saved(self, row: int) -> Op:
@@ -244,7 +253,7 @@ class BatchNormOp(BatchNormPass):
 
 
 class BatchNormGradientOp(BatchNormPass):
-    """Outputs: dx, dscale, dbias, dy again, and the float64 sums.
+    """Batch norm's backward pass. Outputs: dx, dscale, dbias, dy again, and the float64 sums.
 
     No plan needs the fourth, but back ends count on its place. With `inverted`, role x holds the
     forward output, which had `bias`. Given `sums`, dx uses those in place of the node's own.
@@ -296,7 +305,10 @@ class BatchNormGradientOp(BatchNormPass):
 
 
 class BatchNormDoubleGradientOp(BatchNormPass):
-    """From any of `ddx`, `ddscale` and `ddbias`, the gradients of x, scale and dy, and sums."""
+    """The gradient of batch norm's backward pass, as a gradient penalty needs it.
+
+    From any of `ddx`, `ddscale` and `ddbias`, it gives the gradients of x, scale and dy, and sums.
+    """
 
     output_roles = ("dx", "dscale", "dy", "sums")
     decompose = decomposition.double_backward
@@ -333,14 +345,20 @@ class _GradientSelector(SelectOp):
 
 
 class BatchNormGradientOfDataOp(_GradientSelector):
+    """The input's gradient, from a `BatchNormGradientOp`."""
+
     output_index = 0
 
 
 class BatchNormGradientOfScaleOp(_GradientSelector):
+    """The scale's gradient, from a `BatchNormGradientOp`."""
+
     output_index = 1
 
 
 class BatchNormGradientOfBiasOp(_GradientSelector):
+    """The bias's gradient, from a `BatchNormGradientOp`."""
+
     output_index = 2
 
 
@@ -366,6 +384,7 @@ class BatchNormMaskOp(DescribedOp):
 def gradient_node(
     forward: BatchNormOp, dy: Op, x: Op, scale: Op | None, settings: Settings
 ) -> BatchNormGradientOp:
+    """The backward pass of `forward`, with its mask and its statistics."""
     shared = {role: forward.given.get(role) for role in ("mask", "mean", "var")}
     given = present(x=x, dy=dy, scale=scale, stats=forward.stats, **shared)
     bias_dtype = forward._parameter_dtype("bias")

@@ -60,6 +60,7 @@ def _stack(rows: list[Array]) -> Array:
 
 
 def forward(settings: Settings, given: Mapping[str, Array]) -> list[Array]:
+    """The outputs of `BatchNormOp`, from its inputs by role."""
     data = _Operands(settings, given)
     x = data.get("x")
     if "stats" in given:
@@ -73,6 +74,7 @@ def forward(settings: Settings, given: Mapping[str, Array]) -> list[Array]:
 
 
 def backward(settings: Settings, given: Mapping[str, Array], inverted: bool = False) -> list[Array]:
+    """The outputs of `BatchNormGradientOp`, from its inputs by role."""
     data = _Operands(settings, given)
     x, scale, bias = data.get("x"), data.get("scale", 1), data.get("bias", 0)
     mean, r, share = data.saved()
@@ -87,6 +89,7 @@ def backward(settings: Settings, given: Mapping[str, Array], inverted: bool = Fa
 
 
 def double_backward(settings: Settings, given: Mapping[str, Array]) -> list[Array]:
+    """The outputs of `BatchNormDoubleGradientOp`, from its inputs by role."""
     data = _Operands(settings, given)
     mean, r, share = data.saved()
     xhat, dy, gain = (data.get("x") - mean) * r, data.get("dy"), data.get("scale", 1) * r

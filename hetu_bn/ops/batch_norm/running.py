@@ -16,6 +16,7 @@ from hetu_bn.ops.described import DescribedOp, Domain
 
 
 def statistic(x: Op, axis: int, channels: int | None, start: float, **keywords: Any) -> VariableOp:
+    """A running statistic that starts at `start`. Without `channels`, x tells its length."""
     return PerChannelVariableOp(
         x,
         axis=axis,

@@ -29,6 +29,8 @@ ARGUMENT_NAMES = {
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of a batch norm that its derivatives need too."""
+
     data_format: str
     eps: float
     training: bool | None  # None follows the run, until the planner resolves it
@@ -37,6 +39,7 @@ class Settings:
 
     @property
     def axis(self) -> int:
+        """The channel axis: 1 or -1."""
         return FORMATS[self.data_format][0]
 
     @property
@@ -46,6 +49,7 @@ class Settings:
         return Blocks(self.axis, self.virtual_batch_size)
 
     def channels(self, x: Shape) -> int:
+        """The number of channels, once the rank is found to suit the data format."""
         if not 2 <= len(x) <= 5:
             raise ShapeError(f"node_in must have rank 2 to 5, got rank {len(x)}, shape {x}")
         if FORMATS[self.data_format][1] not in (None, len(x)):
