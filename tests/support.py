@@ -28,5 +28,11 @@ def run(nodes, feeds=None, inference=None, **options):
     ), executor
 
 
+def large_numpy_steps(executor, name, size):
+    """The steps of a group's latest plan that NumPy runs on this many values or more."""
+    steps = [step for step in executor.plan(name).steps if step.backend == "numpy"]
+    return [step for step in steps if any(v.size >= size for v in step.inputs + step.results)]
+
+
 def backends_of(executor, op_type, name="default"):
     return {step.backend for step in executor.plan(name).steps if step.op_type == op_type}
