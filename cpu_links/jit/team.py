@@ -25,6 +25,11 @@ def team_size(elements: int, threads: int) -> int:
     return max(1, min(threads, elements // _GRAIN))
 
 
+def is_even(count: int, threads: int) -> bool:
+    """Whether so many items keep all threads about equally busy."""
+    return -(-count // threads) * threads <= 1.15 * count
+
+
 def share(count: Expr, part: Expr, parts: Operand) -> tuple[Expr, Expr]:
     """The range of one of several even parts."""
     return count * part // parts, count * (part + 1) // parts

@@ -9,7 +9,7 @@ Saved values and running reductions have a slot in the scratch for each channel 
 import math
 from typing import NamedTuple
 
-from cpu_links.jit.team import team_size
+from cpu_links.jit.team import is_even, team_size
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Loop, Nest
 from hetu_bn.kernels.program import Program
@@ -52,10 +52,6 @@ def threads_for(program: Program, elements: int, threads: int) -> int:
     return team_size(elements * (1 + 3 * costly), threads)
 
 
-def _is_even(count: int, threads: int) -> bool:
-    return math.ceil(count / threads) * threads <= 1.15 * count
-
-
 def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Tiling:
     threads, operands = threads_for(program, nest.size, threads), program.element_operands
     itemsize = max((ir.size_of(program.types[i]) for i in operands), default=4)
@@ -67,8 +63,8 @@ def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Ti
         chunk = max(
             math.ceil(_RUN_BYTES / plane), _CHUNK_BYTES // (rows * plane) if rows > 1 else 1
         )
-        if not _is_even(batch * channels, threads):
-            by_row = _is_even(rows, threads) or nest.inner.size < 64 * threads
+        if not is_even(batch * channels, threads):
+            by_row = is_even(rows, threads) or nest.inner.size < 64 * threads
             row_parts, inner_parts = (threads, 1) if by_row else (1, threads)
     else:
         # A short row is joined with the next ones until it fills whole vectors.
@@ -78,11 +74,11 @@ def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Ti
         reduce_rows = max(8, 2 * _PAGE // row_bytes)
         # Rows whole pages apart share a cache set, where loads and stores hold each other up.
         apply_rows, chunk = reduce_rows // 2 if row_bytes % _PAGE else 2, channels
-        if not _is_even(batch, threads) and rows >= 8 * threads * copies:
+        if not is_even(batch, threads) and rows >= 8 * threads * copies:
             row_parts = threads
     chunks = math.ceil(channels / min(chunk, _MOST_SLOTS // spread))
     parts = row_parts * inner_parts
-    if parts == 1 and not _is_even(batch * chunks, threads):
+    if parts == 1 and not is_even(batch * chunks, threads):
         chunks = min(math.ceil(chunks / threads) * threads, channels)
     copies = copies if chunks == 1 else 1
     # An odd number of cache lines keeps the rows of slots out of each other's cache sets.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from hetu_bn.kernels.program import Program
 
 # In an epilogue's program: the convolution's own result.
 RESULT = Expr("result", "float32", level=ir.Level.ELEMENT)
+
+_Variant = TypeVar("_Variant", bound=Hashable)
 
 
 class Epilogue(NamedTuple):
@@ -37,21 +39,22 @@ class Epilogue(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        return self.program.key, self._moves()
+        return self.program.key, self.moves
 
-    def _moves(self) -> tuple[tuple[bool, str], ...]:
+    @property
+    def moves(self) -> tuple[tuple[bool, str], ...]:
         """For each operand: whether it moves with the pixel, and how with the channel."""
-        accesses = (loops.access(self.program, i, self.channels) for i in self._operands)
-        by_pixel = (self.pixels.size == 1 or self.pixels.strides[i] != 0 for i in self._operands)
+        accesses = (loops.access(self.program, i, self.channels) for i in self.operands)
+        by_pixel = (self.pixels.size == 1 or self.pixels.strides[i] != 0 for i in self.operands)
         return tuple(zip(by_pixel, accesses, strict=True))
 
     @property
-    def _operands(self) -> list[int]:
+    def operands(self) -> list[int]:
         return sorted(self.program.types)
 
     def words(self, arrays: Sequence[Array | None]) -> list[int]:
         words: list[int] = np.array([p.data for p in self.program.parameters]).view(int).tolist()
-        for i in self._operands:
+        for i in self.operands:
             array, _, offset = self.task.operands[i]
             words += [
                 address(arrays[array]) + offset,
@@ -60,71 +63,90 @@ class Epilogue(NamedTuple):
             ]
         return words
 
-    def writer(self, code: Emitter, words: Expr) -> Callable[[Expr, Expr, Expr], None]:
-        """Gives `finish(vector, pixel, channel)`, which maps a vector of results and stores it."""
-        program, count = self.program, len(self.program.parameters)
-        for index, node in enumerate(program.parameters):
+
+class Writer:
+    """An epilogue inside a kernel, whose words are at the given address."""
+
+    def __init__(self, code: Emitter, epilogue: Epilogue, words: Expr) -> None:
+        self._code, self._program = code, epilogue.program
+        for index, node in enumerate(self._program.parameters):
             code.bind(node, code.load(words + 8 * index, "float64"))
-        for node in program.nodes:
+        for node in self._program.nodes:
             if node.level == ir.Level.UNIFORM:
                 code.let(node)
-        moves = dict(zip(self._operands, self._moves(), strict=True))
-        places = {
-            operand: [code.load(words + 8 * (count + 3 * index + k)) for k in range(3)]
-            for index, operand in enumerate(self._operands)
+        self._moves = dict(zip(epilogue.operands, epilogue.moves, strict=True))
+        words += 8 * len(self._program.parameters)
+        self._places = {
+            operand: [code.load(words + 8 * (3 * index + k)) for k in range(3)]
+            for index, operand in enumerate(epilogue.operands)
         }
+
+    @property
+    def streams(self) -> list[Sequence[Expr]]:
+        """The address, and bytes for each pixel, of all that lies like the result."""
+        return [self._places[i][:2] for i, move in self._moves.items() if move == (True, "dense")]
+
+    def finish(self, vector: Expr, pixel: Expr, channel: Expr, ahead: int = 0) -> None:
+        """Maps a vector of results and stores it. It prefetches so many pixels `ahead`."""
+        code, program, width = self._code, self._program, self._code.width_of(vector)
         (store,) = program.stages[0].stores
-
-        def finish(vector: Expr, pixel: Expr, channel: Expr) -> None:
-            def at(operand: int) -> Expr:
-                (start, per_pixel, per_channel), (moving, access) = places[operand], moves[operand]
+        with code.block():
+            code.bind(RESULT, vector)
+            addresses = {}
+            for operand, (start, per_pixel, per_channel) in self._places.items():
+                moving, access = self._moves[operand]
                 step = ir.size_of(program.types[operand]) if access == "dense" else per_channel
-                return (start + pixel * per_pixel if moving else start) + channel * step
-
-            width = code.width_of(vector)
-            with code.block():
-                code.bind(RESULT, vector)
-                for node in (node for node in program.nodes if node.op == "load"):
-                    stride, access = places[node.data][2], moves[node.data][1]
-                    code.bind(node, code.read(at(node.data), node.dtype, width, access, stride))
-                code.store(at(store.operand), store.value, width)
-
-        return finish
+                addresses[operand] = (
+                    start + pixel * per_pixel if moving else start
+                ) + channel * step
+                if ahead and moving and access == "dense":
+                    code.prefetch(addresses[operand] + per_pixel * ahead, 2)
+            for node in (node for node in program.nodes if node.op == "load"):
+                stride, access = self._places[node.data][2], self._moves[node.data][1]
+                code.bind(node, code.read(addresses[node.data], node.dtype, width, access, stride))
+            code.store(addresses[store.operand], store.value, width)
 
 
-Body = Callable[[Emitter, Team, Any], None]
 _functions: dict[Hashable, int] = {}
 
 
 def bind(
-    body: Body,
-    lanes: int,
+    body: Callable[[Emitter, Team, Any, _Variant], None],
+    variant: _Variant,
     fields: Mapping[str, int],
     threads: int,
     epilogue: Epilogue | None = None,
     arrays: Sequence[Array | None] = (),
+    table: Sequence[int] = (),
 ) -> Call:
-    """A launch of `body(code, team, job)`. The job has the fields, `lanes` and `finish`."""
-    key = body, lanes, tuple(fields), epilogue and epilogue.key
+    """A launch of `body(code, team, job, variant)`, which is compiled once for each variant.
+
+    The job has the fields, the epilogue's `writer`, and the address of the `table`.
+    """
+    key = body, variant, tuple(fields), epilogue and epilogue.key
+    words = [*fields.values(), *(epilogue.words(arrays) if epilogue else ())]
     if key not in _functions:
         code = Emitter()
         own = Team(code)
         job = SimpleNamespace(
             **{name: code.load(own.words + 8 * i) for i, name in enumerate(fields)}
         )
-        job.lanes, job.finish = (
-            lanes,
-            epilogue and epilogue.writer(code, own.words + 8 * len(fields)),
-        )
-        body(code, own, job)
-        _functions[key] = compiler.compile_function(code.source(), reduce_strength=True)
-    record = team.record([*fields.values(), *(epilogue.words(arrays) if epilogue else ())])
-    return team.launch(_functions[key], record, threads)
+        job.writer = epilogue and Writer(code, epilogue, own.words + 8 * len(fields))
+        job.table = own.words + 8 * len(words)
+        body(code, own, job, variant)
+        _functions[key] = compiler.compile_function(code.source(), reduce_strength=not table)
+    return team.launch(_functions[key], team.record([*words, *table]), threads)
 
 
-def lanes_for(*channels: int) -> int:
+def lanes_for(channels: int) -> int:
     """The last vector of a pixel overlaps the one before it, so none may be longer than a pixel."""
-    return compiler.LANES if min(channels) >= compiler.LANES else 8
+    return min(compiler.LANES, 1 << channels.bit_length() - 1)
+
+
+def fetch(code: Emitter, start: Expr, nbytes: Expr) -> None:
+    """Prefetches a range of bytes."""
+    with code.loop(start, start + nbytes, 64) as line:
+        code.prefetch(line.index, 2)
 
 
 def round_up(count: Any, multiple: int) -> Any:

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cpu_links.calls import Array, Call, address, aligned
 from cpu_links.jit.convolution import matmul, records, transforms
@@ -21,6 +21,18 @@ from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 _CACHE_BYTES = 200_000  # for a block's inputs and outputs together
 _SUMS_BYTES = 1 << 28  # for all threads' own filter gradients
+
+
+class Lanes(NamedTuple):
+    """The widths of vectors: over a pixel's channels, over its filters, and in products."""
+
+    channels: int
+    filters: int
+    product: int
+
+    @classmethod
+    def of(cls, channels: int, filters: int) -> "Lanes":
+        return cls(*map(records.lanes_for, (channels, filters, 2 * filters - 1)))
 
 
 @dataclass(frozen=True)
@@ -40,17 +52,20 @@ class Problem:
         return self.batch * math.ceil(self.out_height / 4) * math.ceil(self.out_width / 4)
 
     @property
-    def lanes(self) -> int:
-        return records.lanes_for(self.channels, self.filters)
+    def lanes(self) -> Lanes:
+        return Lanes.of(self.channels, self.filters)
 
     @property
     def columns(self) -> int:
-        return int(round_up(self.filters, self.lanes))
+        return int(round_up(self.filters, self.lanes.product))
 
     def transposed(self) -> "Problem":
         """The convolution that gives this one's gradient for its data."""
         sizes = self.out_height, self.out_width, self.filters, self.height, self.width
         return Problem(self.batch, *sizes, self.channels, 2 - self.top, 2 - self.left)
+
+    def filter(self, for_data: bool) -> "TransformedFilter":
+        return TransformedFilter(self.channels, self.filters, for_data)
 
     def pays(self, threads: int, gradient: bool = False) -> bool:
         """Whether this beats direct convolution. A rule, so that every run rounds alike."""
@@ -81,7 +96,7 @@ class _OverTiles:
         planes = [aligned(4 * block * depth) | 64 for depth in (problem.channels, problem.columns)]
         sums = 144 * problem.channels * problem.columns * gradient
         # Each worker's scratch: a half-transformed tile, six pixels of zeros, and these.
-        sizes = [144 * problem.lanes, 24 * widest, 36 * planes[0], 36 * planes[1], sums]
+        sizes = [144 * max(problem.lanes), 24 * widest, 36 * planes[0], 36 * planes[1], sums]
         offsets = list(itertools.accumulate(map(aligned, sizes)))
         self.scratch_bytes = threads * offsets[-1]
         self._fields = {
@@ -97,6 +112,7 @@ class Convolve(_OverTiles):
     def __init__(self, problem: Problem, threads: int, epilogue: Epilogue) -> None:
         super().__init__(problem, threads, gradient=False)
         self._epilogue = epilogue
+        self.writes_once = problem.filters % problem.lanes.filters == 0
 
     def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
         """The source and the transformed filter come first among the epilogue's arrays."""
@@ -127,11 +143,11 @@ class TransformedFilter:
 
     @property
     def nbytes(self) -> int:
-        return 144 * self.channels * int(round_up(self.filters, self._lanes))
+        return 144 * self.channels * int(round_up(self.filters, self._lanes.product))
 
     @property
-    def _lanes(self) -> int:
-        return records.lanes_for(self.channels, self.filters)
+    def _lanes(self) -> Lanes:
+        return Lanes.of(self.channels, self.filters)
 
     def bind(self, weight: Array, result: Array, threads: int) -> Call:
         source = weight.swapaxes(0, 1)[:, :, ::-1, ::-1] if self.for_data else weight
@@ -152,20 +168,21 @@ def _both_ways(transform: Transform, rows: Sequence[Sequence[Expr]]) -> list[Exp
     return [value for row in zip(*columns, strict=True) for value in transform(*row)]
 
 
-def _transform_filter(code: Emitter, team: Team, job: Any) -> None:
-    columns = round_up(job.filters, job.lanes)
+def _transform_filter(code: Emitter, team: Team, job: Any, widths: Lanes) -> None:
+    lanes = widths.product
+    columns = round_up(job.filters, lanes)
     with (
-        code.loop(0, columns, job.lanes) as k,
+        code.loop(0, columns, lanes) as k,
         code.loop(*share(job.channels, team.thread, team.threads)) as c,
     ):
         start = job.source + c.index * job.per_channel
-        filters = [minimum(k.index + lane, job.filters - 1) for lane in range(job.lanes)]
+        filters = [minimum(k.index + lane, job.filters - 1) for lane in range(lanes)]
         starts = [code.let(start + each * job.per_filter) for each in filters]
         offsets = [[job.per_row * i + job.per_column * j for j in range(3)] for i in range(3)]
         taps = [
             [code.gather([at + tap for at in starts], "float32") for tap in row] for row in offsets
         ]
-        target = job.result + matmul.packed(c.index, k.index, job.channels, columns, job.lanes)
+        target = job.result + matmul.packed(c.index, k.index, job.channels, columns, lanes)
         for position, value in enumerate(_both_ways(transforms.from_filter, taps)):
             code.store(target + job.channels * columns * (4 * position), value)
 
@@ -175,8 +192,8 @@ def _blocks(code: Emitter, team: Team, job: Any, clear: bool) -> Iterator[tuple[
     with code.loop(team.thread, job.workers, team.threads) as worker:
         own = code.let(job.scratch + worker.index * job.stride)
         for start, stop in [(job.zeros, job.inputs), (job.sums, job.stride)][: 1 + clear]:
-            with code.loop(own + start, own + stop, 4 * job.lanes) as at:
-                code.store(at.index, matmul.zeros(code, 1, job.lanes)[0])
+            with code.loop(own + start, own + stop, 32) as at:
+                code.store(at.index, matmul.zeros(code, 1, 8)[0])
         first, last = map(code.let, share(job.tiles, worker.index, job.workers))
         with code.loop(first, last, job.block) as block:
             yield own, block.index, code.let(minimum(last - block.index, job.block))
@@ -195,15 +212,15 @@ def _tiles(code: Emitter, job: Any, first: Expr, count: Expr) -> Iterator[Sequen
         tile.carried = [select(in_image, sample, sample + 1), next_y, select(in_row, x + 4, 0)]
 
 
-def _vectors(code: Emitter, job: Any, count: Expr) -> Iterator[Expr]:
+def _vectors(code: Emitter, count: Expr, lanes: int) -> Iterator[Expr]:
     """Yields in a loop: the first channel of each vector. The last may overlap the one before."""
-    with code.loop(0, count, job.lanes) as channel:
-        yield code.let(minimum(channel.index, count - job.lanes))
+    with code.loop(0, count, lanes) as channel:
+        yield code.let(minimum(channel.index, count - lanes))
 
 
 def _gather(code: Emitter, job: Any, own: Expr, first: Expr, count: Expr, of_result: bool) -> None:
     """Transforms a block of tiles of the source or, for the filter's gradient, of the result."""
-    lanes, vector = job.lanes, 4 * job.lanes
+    lanes = job.lanes.filters if of_result else job.lanes.channels
     transform: Transform = transforms.from_output if of_result else transforms.from_input
     if of_result:
         image, height, width, depth = job.result, job.out_height, job.out_width, job.filters
@@ -211,7 +228,7 @@ def _gather(code: Emitter, job: Any, own: Expr, first: Expr, count: Expr, of_res
     else:
         image, height, width, depth = job.source, job.height, job.width, job.channels
         target, plane, pitch, size = own + job.inputs, job.input_plane, job.channels * 4, 6
-    step = code.let(depth * 4)
+    step, vector = code.let(depth * 4), 4 * lanes
     for tile, sample, y, x in _tiles(code, job, first, count):
         top, left = (y, x) if of_result else (y - job.top, x - job.left)
         corner, rows = image + ((sample * height + top) * width + left) * step, []
@@ -224,7 +241,7 @@ def _gather(code: Emitter, job: Any, own: Expr, first: Expr, count: Expr, of_res
             with code.loop(*span) as j:
                 for i, zero in enumerate(matmul.zeros(code, 6, lanes)):
                     code.store(own + (j.index + 6 * i) * vector, zero)
-        for channel in _vectors(code, job, depth):
+        for channel in _vectors(code, depth, lanes):
             with code.loop(low, high) as j:
                 offset = code.let(j.index * step + channel * 4)
                 column = [code.load(row + offset, "float32", lanes) for row in rows]
@@ -239,10 +256,10 @@ def _gather(code: Emitter, job: Any, own: Expr, first: Expr, count: Expr, of_res
 
 
 def _scatter(code: Emitter, job: Any, own: Expr, first: Expr, count: Expr) -> None:
-    lanes, vector, plane = job.lanes, 4 * job.lanes, job.output_plane
+    lanes, vector, plane = job.lanes.filters, 4 * job.lanes.filters, job.output_plane
     for tile, sample, y, x in _tiles(code, job, first, count):
         corner = code.let((sample * job.out_height + y) * job.out_width + x)
-        for channel in _vectors(code, job, job.filters):
+        for channel in _vectors(code, job.filters, lanes):
             with code.loop(0, 6) as j:
                 start = own + job.outputs + (tile * job.columns + channel) * 4 + j.index * plane
                 column = [code.load(start + plane * (6 * i), "float32", lanes) for i in range(6)]
@@ -253,7 +270,39 @@ def _scatter(code: Emitter, job: Any, own: Expr, first: Expr, count: Expr) -> No
                 row = [code.load(at + k * vector, "float32", lanes) for k in range(6)]
                 for k, value in enumerate(map(code.let, transforms.to_output(*row))):
                     with code.when(x + k < job.out_width):
-                        job.finish(value, corner + each.index * job.out_width + k, channel)
+                        job.writer.finish(value, corner + each.index * job.out_width + k, channel)
+
+
+class _Ahead(NamedTuple):
+    """What is prefetched, bit by bit, while a block's products are computed."""
+
+    code: Emitter
+    ranges: Sequence[tuple[Expr, Expr]]  # each one's start, and bytes for 65,536 products
+    size: Expr  # of a position's product
+    position: Expr
+
+    @classmethod
+    def of(
+        cls,
+        code: Emitter,
+        job: Any,
+        images: Sequence[Sequence[Expr]],
+        first: Expr,
+        count: Expr,
+        rows: Expr,
+    ) -> "_Ahead":
+        """An image is its address, bytes for each pixel, height, width, and blocks ahead."""
+        ranges, size = [], code.let(rows * job.columns)
+        for start, pixel, height, width, blocks in images:
+            pace = job.batch * height * width * pixel // job.tiles
+            start += (first + count * blocks) * pace + width * pixel * 4
+            ranges.append((code.let(start), code.let((count * pace << 16) // (size * 36))))
+        return cls(code, ranges, size, size)
+
+    def fetch(self, done: Expr, count: int) -> None:
+        for start, rate in self.ranges:
+            at = start + ((self.position * self.size + done) * rate >> 16)
+            records.fetch(self.code, at, rate * count >> 16)
 
 
 def _product(
@@ -264,11 +313,13 @@ def _product(
     right: Callable[[Expr, Expr, int], Expr],
     result: Expr,
     adds: bool,
+    ahead: "_Ahead",
 ) -> None:
     """For (rows, depth); `left(row, k)` and `right(k, column, panel's vectors)` give addresses."""
-    lanes, (rows, depth) = job.lanes, sizes
+    lanes, (rows, depth) = job.lanes.product, sizes
     for column, vectors in matmul.panels(code, job.columns, lanes):
         for row, height in matmul.strips(code, rows, vectors):
+            ahead.fetch(column * rows + row * (vectors * lanes), height * vectors * lanes)
             corner = result + (row * job.columns + column) * 4
             places = itertools.product(range(height), range(vectors))
             targets = [corner + job.columns * (4 * i) + 4 * lanes * j for i, j in places]
@@ -286,15 +337,23 @@ def _product(
                 code.store(at, value)
 
 
-def _convolve(code: Emitter, team: Team, job: Any) -> None:
+def _convolve(code: Emitter, team: Team, job: Any, lanes: Lanes) -> None:
+    job.lanes = lanes
     for own, first, count in _blocks(code, team, job, clear=False):
         _gather(code, job, own, first, count, of_result=False)
+        images = [(*stream, job.out_height, job.out_width, 0) for stream in job.writer.streams]
+        images.append((job.source, job.channels * 4, job.height, job.width, 1))
+        ahead = _Ahead.of(code, job, images, first, count, count)
         with code.loop(0, 36) as position:
-            _multiply(code, job, own, position.index, count)
+            _multiply(
+                code, job, own, position.index, count, ahead._replace(position=position.index)
+            )
         _scatter(code, job, own, first, count)
 
 
-def _multiply(code: Emitter, job: Any, own: Expr, position: Expr, count: Expr) -> None:
+def _multiply(
+    code: Emitter, job: Any, own: Expr, position: Expr, count: Expr, ahead: _Ahead
+) -> None:
     inputs = own + job.inputs + position * job.input_plane
     weights = job.weight + position * job.channels * job.columns * 4
     _product(
@@ -303,14 +362,17 @@ def _multiply(code: Emitter, job: Any, own: Expr, position: Expr, count: Expr) -
         (count, job.channels),
         lambda tile, k: inputs + tile * job.channels * 4 + k * 4,
         lambda k, column, vectors: (
-            weights + column * job.channels * 4 + k * (4 * job.lanes * vectors)
+            weights + column * job.channels * 4 + k * (4 * job.lanes.product * vectors)
         ),
         own + job.outputs + position * job.output_plane,
         adds=False,
+        ahead=ahead,
     )
 
 
-def _add_gradient(code: Emitter, job: Any, own: Expr, position: Expr, count: Expr) -> None:
+def _add_gradient(
+    code: Emitter, job: Any, own: Expr, position: Expr, count: Expr, ahead: _Ahead
+) -> None:
     inputs = own + job.inputs + position * job.input_plane
     outputs = own + job.outputs + position * job.output_plane
     _product(
@@ -321,23 +383,30 @@ def _add_gradient(code: Emitter, job: Any, own: Expr, position: Expr, count: Exp
         lambda tile, column, vectors: outputs + column * 4 + tile * job.columns * 4,
         own + job.sums + position * job.channels * job.columns * 4,
         adds=True,
+        ahead=ahead,
     )
 
 
-def _filter_gradient(code: Emitter, team: Team, job: Any) -> None:
+def _filter_gradient(code: Emitter, team: Team, job: Any, widths: Lanes) -> None:
+    job.lanes = widths
     for own, first, count in _blocks(code, team, job, clear=True):
         for of_result in (False, True):
             _gather(code, job, own, first, count, of_result)
+        images = [(job.result, job.filters * 4, job.out_height, job.out_width, 1)]
+        images.append((job.source, job.channels * 4, job.height, job.width, 1))
+        ahead = _Ahead.of(code, job, images, first, count, job.channels)
         with code.loop(0, 36) as position:
-            _add_gradient(code, job, own, position.index, count)
+            _add_gradient(
+                code, job, own, position.index, count, ahead._replace(position=position.index)
+            )
     team.barrier()
     lanes, plane, own = (
-        job.lanes,
+        job.lanes.filters,
         job.channels * job.columns * 4,
         job.scratch + team.thread * job.stride,
     )
     with code.loop(*share(job.channels, team.thread, team.threads)) as c:
-        for k in _vectors(code, job, job.filters):
+        for k in _vectors(code, job.filters, lanes):
             with code.loop(0, 36) as position:
                 start = (
                     job.scratch

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cpu_links.jit.convolution import winograd
+from cpu_links.jit.convolution import direct, panels, patches, winograd
 from cpu_links.jit.convolution.records import RESULT, Epilogue
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import NO_KERNEL, Declined, require
@@ -16,7 +16,7 @@ from hetu_bn.graph.node import Op
 from hetu_bn.ir import Kernel, Layout, Opaque, Options, Step
 from hetu_bn.ops.convolution import Conv2dGradientOfFilterOp, Conv2dOp, ConvolutionPass
 from hetu_bn.ops.planned import ReorderOp
-from hetu_bn.ops.window import channels_last
+from hetu_bn.ops.window import Axis, channels_last
 
 
 def fused(op: Op, step: Step, options: Options) -> Kernel:
@@ -27,41 +27,52 @@ def fused(op: Op, step: Step, options: Options) -> Kernel:
 BACKEND.fused = fused
 
 
-def _winograd(op: ConvolutionPass, step: Step) -> winograd.Problem:
-    """Of the forward convolution."""
+def _method(op: ConvolutionPass, step: Step, options: Options) -> tuple[Any, Any]:
+    """The module whose kernels suit this pass, and the problem for them."""
     (first, second, *_), out = step.unfused[0].inputs, step.outputs[0]
     x, weight, y = first, second, out
-    if isinstance(op, Conv2dGradientOfFilterOp):
+    if gradient := isinstance(op, Conv2dGradientOfFilterOp):
         weight, y = out, second
     elif not isinstance(op, Conv2dOp):
         x, y = out, first
-    require({x.dtype, weight.dtype, y.dtype} == {FLOAT32}, NO_KERNEL)
-    require(weight.shape[2:] == (3, 3) and op.groups == 1, NO_KERNEL)
-    axes = op.window.resolve(x.shape, (3, 3))
-    require(all(a.stride == a.dilation == 1 and max(a.low, a.high) <= 2 for a in axes), NO_KERNEL)
-    sizes = *x.shape[2:], x.shape[1], *y.shape[2:], y.shape[1], *(axis.low for axis in axes)
-    return winograd.Problem(x.shape[0], *sizes)
+    for_data = not gradient and not isinstance(op, Conv2dOp)
+    (batch, channels, *_), filters = x.shape, y.shape[1]
+    depthwise = op.groups == channels == filters > 1
+    require(options.optimize and (op.groups == 1 or depthwise), NO_KERNEL)
+    require({x.dtype, weight.dtype, y.dtype} == {FLOAT32} and 0 not in (x.size, y.size), NO_KERNEL)
+    axes = op.window.resolve(x.shape, weight.shape[2:])
+    fits = all(a.stride == a.dilation == 1 and 0 <= a.high <= 2 >= a.low for a in axes)
+    if weight.shape[2:] == (3, 3) and fits and not depthwise:
+        sizes = *x.shape[2:], channels, *y.shape[2:], filters, *(axis.low for axis in axes)
+        tiled = winograd.Problem(batch, *sizes)
+        tiled = tiled.transposed() if for_data else tiled
+        if tiled.pays(options.threads, gradient):
+            return winograd, tiled
+    problem = direct.Problem(batch, tuple(map(_axis, axes)), channels, filters, depthwise)
+    return direct, problem.transposed() if for_data else problem
+
+
+def _axis(axis: Axis) -> patches.Axis:
+    taps = ((tap, range(axis.size)[at], range(axis.output)[to]) for tap, to, at in axis.taps())
+    return patches.Axis(axis.size, axis.output, axis.kernel, tuple(taps))
 
 
 @BACKEND.rule(ConvolutionPass)
 def convolve(op: Any, step: Step, options: Options) -> Kernel:
-    require(options.optimize, NO_KERNEL)
-    problem, images = _winograd(op, step), channels_last(4)
+    method, problem = _method(op, step, options)
+    images = channels_last(len(step.outputs[0].shape))
     if isinstance(op, Conv2dGradientOfFilterOp):
-        require(problem.pays(options.threads, gradient=True), NO_KERNEL)
-        return _kernel(winograd.FilterGradient(problem, options.threads), {0: images, 1: images})
-    for_data = not isinstance(op, Conv2dOp)
-    problem = problem.transposed() if for_data else problem
-    require(problem.pays(options.threads), NO_KERNEL)
+        return _kernel(method.FilterGradient(problem, options.threads), {0: images, 1: images})
     composer = epilogue(step, images, images, RESULT)
     program, task = composer.program()
     if (finish := Epilogue.of(program, task)) is None:
         return GENERATOR.after(convolve, step, options)
-    weights = winograd.TransformedFilter(problem.channels, problem.filters, for_data)
-    layouts = {**composer.layouts_of(step.inputs), 1: Opaque("winograd", weights.nbytes, weights)}
-    kernel = _kernel(winograd.Convolve(problem, options.threads, finish), layouts)
+    own = method.Convolve(problem, options.threads, finish)
+    weights = problem.filter(for_data=not isinstance(op, Conv2dOp))
+    packed = Opaque(own.implementation, weights.nbytes, weights)
+    kernel = _kernel(own, {**composer.layouts_of(step.inputs), 1: packed})
     kernel.output_layouts = {0: images}
-    if problem.filters % problem.lanes == 0:  # or the last vector of a pixel is written twice
+    if own.writes_once:
         # The source is read around each pixel too.
         kernel.overwrites = {0: [i for i in overwrites(step, program, task)[0] if i > 1]}
     return kernel
@@ -80,7 +91,7 @@ def reorder(op: ReorderOp, step: Step, options: Options) -> Kernel:
     (x,), (out,) = step.inputs, step.outputs
     if isinstance(out.layout, Opaque):
         packed = out.layout.details
-        if not isinstance(packed, winograd.TransformedFilter):
+        if not isinstance(packed, winograd.TransformedFilter | panels.PackedFilter):
             raise Declined(NO_KERNEL)
         return Kernel(lambda i, o, _: packed.bind(i[0], o[0], options.threads), out.layout.name)
     # oneDNN transposes in blocks, and knows its own formats.

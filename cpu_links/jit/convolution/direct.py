@@ -1,0 +1,345 @@
+"""Direct convolution, dense or depthwise, as products of `patches` and `panels`.
+
+Channels lie last. While a tile is summed, what later tiles will read is prefetched: without that,
+a layer with few channels spends half of its time waiting for memory.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cpu_links.calls import Array, Call, address, aligned
+from cpu_links.jit.convolution import matmul, patches, records
+from cpu_links.jit.convolution.panels import PackedFilter, Panel, strips
+from cpu_links.jit.convolution.patches import PATCH_BYTES, POINT_BYTES, Axis, Box, Run
+from cpu_links.jit.convolution.records import Epilogue
+from cpu_links.jit.emitter import Emitter, integer
+from cpu_links.jit.team import Team, is_even, share, team_size
+from hetu_bn.kernels.ir import Expr, maximum, minimum
+
+_BLOCK = 240  # pixels that are listed at a time
+_CACHE_BYTES = 300_000  # for what is used over and over: part of a filter, or a few samples
+_PANEL_BYTES = 24_000  # for a block of the result's gradient, in the first level of cache
+_DEPTHWISE_BLOCK, _DEPTHWISE_TAPS = 32, 9  # the sides of a depthwise gradient's tile
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: int
+    axes: tuple[Axis, ...]
+    channels: int
+    filters: int
+    depthwise: bool
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * math.prod(axis.targets for axis in self.axes)
+
+    @property
+    def sample_bytes(self) -> int:
+        return 4 * self.channels * math.prod(axis.sources for axis in self.axes)
+
+    def transposed(self) -> "Problem":
+        """The convolution that gives this one's gradient for its data."""
+        axes = tuple(axis.transposed() for axis in self.axes)
+        return Problem(self.batch, axes, self.filters, self.channels, self.depthwise)
+
+    def filter(self, for_data: bool = False) -> PackedFilter:
+        taps, depthwise = math.prod(axis.kernel for axis in self.axes), self.depthwise
+        sizes = taps, 1 if depthwise else self.channels, self.filters
+        return PackedFilter(*sizes, Panel.of(self.filters, depthwise), for_data and not depthwise)
+
+
+class _OverPatches:
+    def __init__(self, problem: Problem, threads: int, block: int, gradient: bool) -> None:
+        self.implementation = "depthwise" if problem.depthwise else "direct"
+        self._problem, self._filter = problem, problem.filter()
+        packed, row = self._filter, 4 * self._filter.panel.width
+        # A filter's gradient has its rows in the order in which it is written out.
+        per_channel, per_tap = (packed.taps, 1) if gradient else (1, packed.channels)
+        images = problem.batch, problem.axes, 4 * problem.channels
+        rows = Run(packed.channels, 4, row * per_channel), row * per_tap
+        self._table = patches.table(*images, *rows, not (gradient or problem.depthwise))
+        count = 8 * len(self._table) // PATCH_BYTES
+
+        work = problem.pixels * problem.filters * (8 + packed.rows) // 16
+        self._threads = threads = team_size(work, threads)
+        # Threads share the panels, the samples, or each patch's pixels.
+        is_small = problem.sample_bytes * problem.batch < packed.nbytes * (1 + gradient)
+        parts = {"panel_parts": 1, "sample_parts": 1, "pixel_parts": 1}
+        if (is_small or problem.pixels < 32 * threads) and is_even(packed.panels, threads):
+            parts["panel_parts"] = threads
+        elif count > 1 and is_even(problem.batch, threads):
+            parts["sample_parts"] = threads
+        else:
+            parts["pixel_parts"] = threads
+        self._panels = math.ceil(packed.panels / parts["panel_parts"])
+        # Patches read much the same source, but the fewer the samples, the more tiles are short.
+        group = max(_CACHE_BYTES // problem.sample_bytes, packed.nbytes // 50_000, 1)
+
+        # Each worker's scratch: the lists of pixels and of taps, a tile, and where prefetching is.
+        sizes = [
+            POINT_BYTES * block,
+            POINT_BYTES * packed.rows,
+            row * (block if gradient else 8),
+            16,
+        ]
+        offsets = list(itertools.accumulate(map(aligned, sizes)))
+        self.scratch_bytes = threads * offsets[-1]
+        self._fields = {
+            **parts,
+            **dict(zip(("taps", "tile", "cursors", "stride"), offsets, strict=True)),
+            **{"batch": problem.batch, "group": group if count > 1 else problem.batch},
+            **{"filters": problem.filters, "panels": packed.panels, "block": block},
+            **{"panel_bytes": packed.panel_bytes, "patches": count, "workers": threads},
+        }
+
+    def _prefetch(self, steps: float, pixels: int) -> None:
+        """The source is fetched in order, so many pixels ahead, in so many steps for each."""
+        problem, reach, line = self._problem, 0, 4 * self._problem.channels
+        pace = math.ceil(problem.sample_bytes * problem.batch / problem.pixels)
+        is_skipped = self._filter.taps == 1 and pace > line
+        for axis in reversed(problem.axes):
+            reach, line = reach + axis.kernel // 2 * line, line * axis.sources
+        self._fields |= {"pace": pace, "lead": reach + max(pixels * pace, 2048)}
+        self._fields["source_step"] = 0 if is_skipped else math.ceil(pace / steps)
+
+
+class Convolve(_OverPatches):
+    def __init__(self, problem: Problem, threads: int, epilogue: Epilogue) -> None:
+        super().__init__(problem, threads, _BLOCK, gradient=False)
+        packed, self._epilogue = self._filter, epilogue
+        self.writes_once = problem.filters % packed.panel.written == 0
+        self._fields["chunk"] = chunk = min(self._panels, _CACHE_BYTES // packed.panel_bytes or 1)
+        steps = chunk * (1 if problem.depthwise else packed.rows) / packed.panel.height
+        self._prefetch(steps, 2 * packed.panel.height)
+
+    def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
+        """The source and the packed filter come first among the epilogue's arrays."""
+        places = {"source": arrays[0], "weight": arrays[1], "scratch": scratch}
+        fields = self._fields | {name: address(array) for name, array in places.items()}
+        launch = self._filter.panel, fields, self._threads, self._epilogue, arrays
+        return records.bind(_convolve, *launch, table=self._table)
+
+
+class FilterGradient(_OverPatches):
+    def __init__(self, problem: Problem, threads: int) -> None:
+        panel = problem.filter().panel
+        block = min(_BLOCK, _PANEL_BYTES // (4 * panel.width))
+        block = _DEPTHWISE_BLOCK if problem.depthwise else block
+        super().__init__(problem, threads, block, gradient=True)
+        steps = self._panels * math.ceil(self._filter.rows / _gradient_height(panel))
+        self._prefetch(steps, block)
+        copies = self._threads // self._fields["panel_parts"]
+        self._fields |= {"sums": self.scratch_bytes, "copies": copies}
+        self._fields["result_step"] = min(64, math.ceil(4 * problem.filters / steps))
+        self.scratch_bytes += copies * self._filter.nbytes
+
+    def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
+        """Binds the source, the result's gradient, and the filter's, which is plain."""
+        names = "source", "result", "weight", "scratch"
+        fields = self._fields | dict(zip(names, map(address, [*arrays, scratch]), strict=True))
+        launch = self._filter.panel, fields, self._threads
+        return records.bind(_filter_gradient, *launch, table=self._table)
+
+
+def _part(code: Emitter, count: Expr, worker: Expr, parts: Expr) -> Sequence[Expr]:
+    return list(map(code.let, share(count, worker % parts, parts)))
+
+
+def _blocks(code: Emitter, job: Any, worker: Expr, own: Expr) -> Iterator[tuple[Expr, Box]]:
+    """Yields in a loop over a worker's pixels: how many are listed in its scratch, and the taps."""
+    first, last = _part(code, job.batch, worker, job.sample_parts)
+    with (
+        code.loop(first, last, job.group) as group,
+        code.loop(job.table, job.table + job.patches * PATCH_BYTES, PATCH_BYTES) as patch,
+    ):
+        pixels, taps = Box(code, patch.index, 0), Box(code, patch.index, 1)
+        each = code.let(pixels.count // job.batch)
+        ends = _part(code, minimum(last - group.index, job.group) * each, worker, job.pixel_parts)
+        low, high = (code.let(group.index * each + end) for end in ends)
+        with code.when(low < high):
+            taps.list_points(integer(0), taps.count, integer(0), own + job.taps)
+        with code.loop(low, high, job.block) as block:
+            end = code.let(minimum(block.index + job.block, high))
+            pixels.list_points(block.index, end, job.source, own)
+            yield code.let(end - block.index), taps
+
+
+def _convolve(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
+    with code.loop(team.thread, job.workers, team.threads) as worker:
+        own = code.let(job.scratch + worker.index * job.stride)
+        first, last = _part(code, job.panels, worker.index, job.panel_parts)
+        with code.loop(first, last, job.chunk) as chunk:
+            end = code.let(minimum(chunk.index + job.chunk, last))
+            for count, taps in _blocks(code, job, worker.index, own):
+                for points in strips(code, own, count, panel.height):
+                    ahead = job.source + code.load(points[0] + 8) * job.pace + job.lead
+                    with code.loop(chunk.index, end, 1, [ahead]) as each:
+                        place = own, points, each.index
+                        *sums, ahead = _sum_tile(code, job, panel, *place, taps, *each.carried)
+                        _finish_tile(code, job, panel, *place, sums)
+                        each.carried = [ahead]
+
+
+def _sum_tile(
+    code: Emitter,
+    job: Any,
+    panel: Panel,
+    own: Expr,
+    points: Sequence[Expr],
+    index: Expr,
+    taps: Box,
+    ahead: Expr,
+) -> list[Expr]:
+    """The tile's vectors by rows, and last how far the source is prefetched."""
+    if panel.depthwise:
+        records.fetch(code, ahead, job.source_step)
+        ahead += job.source_step
+    rows, weights = list(map(code.load, points)), code.let(job.weight + index * job.panel_bytes)
+    carried = [*matmul.zeros(code, len(rows) * panel.vectors, panel.lanes), ahead]
+    listed, (column, _) = own + job.taps, panel.columns(code, index, job.filters)
+    with code.loop(listed, listed + taps.count * POINT_BYTES, POINT_BYTES, carried) as tap:
+        offset, vectors = code.load(tap.index), weights + code.load(tap.index + 8)
+        if panel.depthwise:
+            offset, (*sums, ahead) = code.let(offset + column * 4), tap.carried
+            sums = panel.multiply_add(code, sums, [row + offset for row in rows], vectors)
+            tap.carried = [*sums, ahead]
+        else:
+            with code.loop(offset, offset + taps.depth * 4, 4, [*tap.carried, vectors]) as step:
+                *sums, ahead, vectors = step.carried
+                sums = panel.multiply_add(code, sums, [row + step.index for row in rows], vectors)
+                code.prefetch(ahead, 2)
+                step.carried = [*sums, ahead + job.source_step, vectors + 4 * panel.width]
+            tap.carried = step.carried[:-1]
+    return tap.carried
+
+
+def _finish_tile(
+    code: Emitter,
+    job: Any,
+    panel: Panel,
+    own: Expr,
+    points: Sequence[Expr],
+    index: Expr,
+    sums: Sequence[Expr],
+) -> None:
+    """By way of memory, so that the epilogue's code is not repeated for each row."""
+    tile, (first, last) = code.let(own + job.tile), panel.columns(code, index, job.filters)
+    for place, value in enumerate(sums):
+        code.store(tile + 4 * panel.lanes * place, value)
+    with code.loop(points[0], points[-1] + 1, POINT_BYTES, [tile - first * 4]) as row:
+        pixel, (start,) = code.load(row.index + 8), row.carried
+        for column in panel.starts:
+            with code.when(first + column < last):
+                channel = minimum(first + column, last - panel.written)
+                value = code.load(start + channel * 4, "float32", panel.written)
+                job.writer.finish(value, pixel, channel, ahead=16)
+        row.carried = [start + 4 * panel.width]
+
+
+def _gradient_height(panel: Panel) -> int:
+    return _DEPTHWISE_TAPS if panel.depthwise else panel.height
+
+
+def _filter_gradient(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
+    with code.loop(team.thread, job.workers, team.threads) as worker:
+        own = code.let(job.scratch + worker.index * job.stride)
+        copy = job.scratch + job.sums + worker.index % job.copies * job.panels * job.panel_bytes
+        first, last = _part(code, job.panels, worker.index, job.panel_parts)
+        start, stop = (copy + index * job.panel_bytes for index in (first, last))
+        with code.loop(start, stop, 4 * panel.lanes) as at:
+            code.store(at.index, matmul.zeros(code, 1, panel.lanes)[0])
+        for count, taps in _blocks(code, job, worker.index, own):
+            pixel = code.load(own + 8)
+            code.store(own + job.cursors, job.source + pixel * job.pace + job.lead)
+            code.store(own + job.cursors + 8, job.result + (pixel + job.block) * job.filters * 4)
+            with code.loop(first, last) as each:
+                columns = panel.columns(code, each.index, job.filters)
+                if not panel.depthwise:
+                    _copy_panel(code, job, panel, own, count, *columns)
+                totals = code.let(copy + each.index * job.panel_bytes)
+                for points in strips(code, own + job.taps, taps.count, _gradient_height(panel)):
+                    _add_tile(code, job, panel, own, points, count, columns[0], totals)
+    team.barrier()
+    _write_gradient(code, team, job, panel)
+
+
+def _copy_panel(
+    code: Emitter, job: Any, panel: Panel, own: Expr, count: Expr, first: Expr, last: Expr
+) -> None:
+    """Side by side, the pixels of the result's gradient stay in the first level of cache."""
+    with code.loop(0, count) as pixel:
+        source = job.result + code.load(own + pixel.index * POINT_BYTES + 8) * job.filters * 4
+        target = own + job.tile + (pixel.index * panel.width - first) * 4
+        for column in panel.starts:
+            at = minimum(first + column, last - panel.written) * 4
+            code.store(target + at, code.load(source + at, "float32", panel.written))
+
+
+def _add_tile(
+    code: Emitter,
+    job: Any,
+    panel: Panel,
+    own: Expr,
+    points: Sequence[Expr],
+    count: Expr,
+    column: Expr,
+    totals: Expr,
+) -> None:
+    """Adds a block of pixels to a tile of the filter's gradient."""
+    rows = [code.let(code.load(at) + column * (4 * panel.depthwise)) for at in points]
+    places = itertools.product([totals + code.load(at + 8) for at in points], range(panel.vectors))
+    targets = [row + 4 * panel.lanes * j for row, j in places]
+    with code.block():
+        for at in targets:
+            code.prefetch(at, 2)
+    cursors, pitch = [own + job.cursors + 8 * i for i in range(2)], code.let(job.filters * 4)
+    start = job.result + column * 4 if panel.depthwise else own + job.tile
+    carried = [*map(code.load, cursors), start, *matmul.zeros(code, len(targets), panel.lanes)]
+    with code.loop(own, own + count * POINT_BYTES, POINT_BYTES, carried) as pixel:
+        source_ahead, result_ahead, vectors, *sums = pixel.carried
+        code.prefetch(result_ahead, 2)
+        if panel.depthwise:
+            records.fetch(code, source_ahead, job.source_step)
+            following, vectors = vectors, vectors + code.load(pixel.index + 8) * pitch
+        else:
+            code.prefetch(source_ahead, 2)
+            following = vectors + 4 * panel.width
+        source = code.load(pixel.index)
+        sums = panel.multiply_add(code, sums, [source + row for row in rows], vectors)
+        ahead = source_ahead + job.source_step, result_ahead + job.result_step
+        pixel.carried = [*ahead, following, *sums]
+    # All are read before any is written, since a row may repeat.
+    pairs = zip(targets, pixel.carried[3:], strict=True)
+    sums = [code.let(code.load(at, "float32", panel.lanes) + value) for at, value in pairs]
+    for at, value in zip([*cursors, *targets], [*pixel.carried[:2], *sums], strict=True):
+        code.store(at, value)
+
+
+def _write_gradient(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
+    """Adds up the workers' copies, and turns each panel's columns into rows of the result."""
+    pitch, lanes = integer(4 * panel.width), panel.lanes
+    rows, copy_bytes = code.let(job.panel_bytes // pitch), job.panels * job.panel_bytes
+    bands = code.let((rows + 15) // 16)
+    with code.loop(*share(job.panels * bands, team.thread, team.threads)) as band:
+        index, top = band.index // bands, code.let(band.index % bands * 16)
+        start = code.let(job.scratch + job.sums + index * job.panel_bytes + top * pitch)
+        height = code.let(minimum(rows - top, 16))
+        with (
+            code.loop(1, job.copies) as copy,
+            code.loop(start, start + height * pitch, 4 * lanes) as at,
+        ):
+            other = code.load(at.index + copy.index * copy_bytes, "float32", lanes)
+            code.store(at.index, code.load(at.index, "float32", lanes) + other)
+        first, last = panel.columns(code, index, job.filters)
+        with code.loop(maximum(first, index * panel.width), last) as k:
+            source = code.let(start + (k.index - first) * 4)
+            target = code.let(job.weight + (k.index * rows + top) * 4)
+            with code.when(height.eq(16)):
+                code.prefetch(target + 128, 2)
+                code.store(target, code.read(source, "float32", 16, "strided", pitch))
+            with code.loop(0, height % 16) as row:
+                code.store(target + row.index * 4, code.load(source + row.index * pitch, "float32"))

@@ -1,0 +1,127 @@
+"""A convolution's pixels, in patches within which every pixel meets the same taps of the filter.
+
+So no kernel tests for padding or multiplies by it, and one kernel serves every stride, dilation
+and number of axes, forward and transposed. A patch is two boxes, of pixels and of taps. Each point
+of a box has an offset in the source, in bytes, and one in the target: a pixel, or a filter's row.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cpu_links.jit.emitter import Emitter
+from hetu_bn.kernels.ir import Expr, maximum, minimum
+
+_LOOPS = 4
+_BOX_WORDS = 4 + 3 * _LOOPS
+PATCH_BYTES = 16 * _BOX_WORDS
+POINT_BYTES = 16
+
+
+class Axis(NamedTuple):
+    sources: int
+    targets: int
+    kernel: int
+    # Each tap that meets the image: its place in the kernel, the sources it reads, their targets.
+    taps: tuple[tuple[int, range, range], ...]
+
+    def transposed(self) -> "Axis":
+        taps = tuple((tap, targets, sources) for tap, sources, targets in self.taps)
+        return Axis(self.targets, self.sources, self.kernel, taps)
+
+
+class Run(NamedTuple):
+    """One loop of a box."""
+
+    size: int
+    source_step: int
+    target_step: int
+    source: int = 0
+    target: int = 0
+
+    def scaled(self, source: int, target: int) -> "Run":
+        steps = self.source_step * source, self.target_step * target
+        return Run(self.size, *steps, self.source * source, self.target * target)
+
+
+def _segments(axis: Axis) -> Iterator[tuple[Run, Run]]:
+    """Runs of pixels, each with the run of taps that they meet."""
+    source_step, step = next(((at.step, to.step) for _, at, to in axis.taps), (1, 1))
+    for phase in range(min(step, axis.targets)):
+        taps = [tap for tap in axis.taps if tap[2].start % step == phase]
+        spans = [range(phase, axis.targets, step), *(targets for _, _, targets in taps)]
+        cuts = sorted({end for span in spans for end in (span[0], span[-1] + step)})
+        for first, stop in itertools.pairwise(cuts):
+            met = [(at[to.index(first)], tap) for tap, at, to in taps if first in to]
+            (source, tap), (next_source, next_tap) = [*met, (0, 0), (0, 0)][:2]
+            pixels = Run((stop - first) // step, source_step, step, 0, first)
+            yield pixels, Run(len(met), next_source - source, next_tap - tap, source, tap)
+
+
+def _box(runs: Sequence[Run], has_depth: bool = False) -> list[int]:
+    """Its count of points, depth, first offsets, and loops. The depth is an innermost dense run."""
+    *outer, last = runs
+    loops = [last]
+    for run in reversed([run for run in outer if run.size != 1]):
+        size, source_step, target_step, *_ = loops[0]
+        if run[1:3] == (size * source_step, size * target_step):
+            loops[0] = loops[0]._replace(size=size * run.size)
+        elif size == 1 and not (has_depth and len(loops) == 1):
+            loops[0] = run
+        else:
+            loops.insert(0, run)
+    depth = loops.pop().size if has_depth else 1
+    loops = [Run(1, 0, 0)] * (_LOOPS - len(loops)) + loops
+    starts = sum(run.source for run in runs), sum(run.target for run in runs)
+    sizes = math.prod(run.size for run in loops), depth
+    return [*sizes, *starts, *(word for n, *steps in loops for word in (max(n, 1), *steps[:2]))]
+
+
+@functools.lru_cache(256)
+def table(
+    batch: int, axes: Sequence[Axis], pixel_bytes: int, channels: Run, tap_step: int, dense: bool
+) -> tuple[int, ...]:
+    """The patches' words. `channels` is the loop within each tap, and with `dense` its depth."""
+    per_axis, source, target = [], pixel_bytes, 1
+    for axis in reversed(axes):
+        scaled = [
+            (p.scaled(source, target), t.scaled(source, tap_step)) for p, t in _segments(axis)
+        ]
+        per_axis.insert(0, scaled)
+        source, target, tap_step = (
+            source * axis.sources,
+            target * axis.targets,
+            tap_step * axis.kernel,
+        )
+    samples = Run(batch, source, target)
+    words = []
+    for parts in itertools.product(*per_axis):
+        words += _box([samples, *(pixels for pixels, _ in parts)])
+        words += _box([*(taps for _, taps in parts), channels], dense)
+    return tuple(words)
+
+
+class Box:
+    """Inside a kernel: the pixels (0) or the taps (1) of the patch at an address."""
+
+    def __init__(self, code: Emitter, patch: Expr, which: int) -> None:
+        self._code, self._at = code, code.let(patch + 8 * _BOX_WORDS * which)
+        self.count, self.depth = code.load(self._at), code.load(self._at + 8)
+
+    def list_points(self, first: Expr, last: Expr, start: Expr, points: Expr) -> None:
+        """Writes at `points` the offsets of each point in a range, the source's from `start`."""
+        code = self._code
+        source, target, *words = (code.load(self._at + 8 * i) for i in range(2, _BOX_WORDS))
+        *outer, (size, source_step, target_step) = zip(*[iter(words)] * 3, strict=True)
+        with code.loop(first // size, (last + size - 1) // size) as row:
+            rest, source = row.index, source + start
+            for loop in reversed(outer):
+                index, rest = rest if loop is outer[0] else rest % loop[0], rest // loop[0]
+                source, target = source + index * loop[1], target + index * loop[2]
+            source, target, before = map(code.let, (source, target, row.index * size - first))
+            with code.loop(maximum(-before, 0), minimum(last - first - before, size)) as each:
+                at = points + (before + each.index) * POINT_BYTES
+                code.store(at, source + each.index * source_step)
+                code.store(at + 8, target + each.index * target_step)

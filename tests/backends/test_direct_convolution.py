@@ -1,0 +1,82 @@
+"""Our direct convolution against the float64 reference, over seeded random geometry."""
+
+import numpy as np
+import pytest
+from support import error, run, slots
+
+import hetu_bn as ht
+
+WIDTHS = [1, 3, 12, 16, 24, 40, 64, 72, 200]
+
+
+def problem(seed):
+    rng, rank = np.random.default_rng(seed), seed % 3 + 1
+    kernel, stride, dilation = (
+        rng.choice(c, rank) for c in ([1, 2, 4, 5], [1, 1, 2, 3], [1, 1, 2])
+    )
+    padding = rng.integers(0, 4, (rank, 2))
+    least = np.maximum((kernel - 1) * dilation + 1 - padding.sum(1), 1)
+    size = least + rng.integers(0, [600, 20, 5][rank - 1], rank)
+    channels, filters = rng.choice(WIDTHS, 2).tolist()
+    groups = 1
+    if seed % 4 == 0:
+        groups = channels = filters = max(channels, 3)
+    shapes = (rng.choice([1, 2, 3]), channels, *size), (filters, channels // groups, *kernel)
+    settings = {"stride": stride.tolist(), "dilation": dilation.tolist(), "groups": groups}
+    settings["padding"] = padding.tolist()
+    outputs = (size + padding.sum(1) - (kernel - 1) * dilation - 1) // stride + 1
+    shapes += ((shapes[0][0], filters, *outputs),)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes], settings
+
+
+def three_passes(arrays, settings, **options):
+    (x, weight, dy), feeds = slots(*arrays)
+    y = ht.conv_op(x, weight, **settings)
+    with np.errstate(invalid="ignore"):
+        values, executor = run([y, *ht.gradients(y, [x, weight], dy)], feeds, **options)
+    return values, [step for step in executor.plan().steps if "Conv" in step.op_type]
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_three_passes_with_and_without_special_values(seed):
+    (arrays, settings), rng = problem(seed), np.random.default_rng(seed)
+    for _ in range(2):
+        wanted, _ = three_passes(map(np.float64, arrays), settings, backends=["numpy"])
+        values, steps = three_passes(arrays, settings, num_threads=1 + seed // 4 % 3)
+        name = "depthwise" if settings["groups"] > 1 else "direct"
+        assert [step.implementation for step in steps] == [name] * 3
+        for got, want in zip(values, wanted, strict=True):
+            finite = np.isfinite(want)
+            np.testing.assert_array_equal(got[~finite], want[~finite])
+            assert error(got[finite], want[finite]) < 2e-6
+        for array in arrays:  # padding is skipped, not multiplied
+            array.flat[rng.integers(array.size)] = rng.choice([np.nan, np.inf, -np.inf])
+
+
+@pytest.mark.parametrize(("filters", "groups"), [(64, 1), (24, 1), (32, 32)])
+def test_an_epilogue_that_may_write_over_its_residual(filters, groups):
+    rng = np.random.default_rng(0)
+    shapes = (3, 32, 9, 7), (filters, 32 // groups, 2, 2), (filters,)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    results = []
+    for dtype in (np.float64, np.float32):
+        (x, weight, bias), feeds = slots(*(array.astype(dtype) for array in arrays))
+        residual = ht.conv_op(x, weight, groups=groups, padding=[(0, 1), (0, 1)])
+        h = ht.conv_op(x, weight, bias, groups=groups, padding=[(1, 0), (1, 0)])
+        y = ht.relu_op(h + residual * residual)
+        (value,), executor = run([y], feeds, num_threads=2)
+        results.append(value)
+    (step,) = (step for step in executor.plan().steps if y in step.nodes)
+    assert step.op_type == "Conv2dOp" and step.backend == "numba"
+    assert error(results[1], results[0]) < 2e-6
+
+
+def test_a_filter_whose_axes_lie_in_another_order():
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in [(2, 12, 6, 7), (2, 16, 4, 12)]]
+    (x, turned), feeds = slots(*arrays)
+    y = ht.conv_op(x, ht.transpose_op(turned, (1, 3, 2, 0)))
+    (want,), _ = run([y], feeds, backends=["numpy"])
+    (got,), executor = run([y], feeds)
+    assert "direct" in {step.implementation for step in executor.plan().steps}
+    assert error(got, want) < 2e-6
