@@ -52,6 +52,11 @@ class Convolution:
             return self.filter_shape
         return (self.groups, filters // self.groups, *rest)
 
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether there are several groups, each from one channel to one channel."""
+        return self.groups > 1 and self.filter_shape[:2] == (self.groups, 1)
+
     def _filter(self) -> Desc:
         return self.reference_filter or any_format(self.grouped_filter_shape, self.dtype)
 
@@ -76,6 +81,8 @@ class Convolution:
     def _passes_over(self, implementation: str) -> bool:
         if self.reference_filter:
             return not implementation.startswith("ref")
+        if self.is_depthwise and implementation.startswith("brgconv_strided"):
+            return True  # it makes a matmul of each channel, and is some 20 times slower
         # With a stride, and fewer channels than a vector holds, the `jit_1x1` kernels write past
         # their scratch: https://github.com/uxlfoundation/oneDNN/issues/6035
         return "jit_1x1" in implementation and max(self.stride) > 1 and self.filter_shape[1] < 16

@@ -97,6 +97,17 @@ def test_a_layer_rounds_as_pytorchs_does(kind, native):
     assert {step.inputs[0].dtype for step in steps} == {bfloat16() if native else np.dtype("f4")}
 
 
+@pytest.mark.parametrize("size, stride", [(3, 2), (5, 1)])
+def test_a_depthwise_layer_in_bfloat16_gets_no_general_kernel(size, stride, native):
+    x, w = ht.placeholder_op("x", shape=(2, 32, 12, 12)), ht.init.ones((32, 1, size, size))
+    with autocast():
+        y = ht.conv_op(x, w, stride=stride, padding=size // 2, groups=32)
+    steps = products(ht.Executor(ht.gradients(y * y, [x, w])))
+    assert len(steps) == 3 and "numpy" not in {step.backend for step in steps}
+    narrow = [s for s in steps if s.backend == "onednn" and s.inputs[0].dtype == bfloat16()]
+    assert all("_dw" in step.implementation for step in narrow)
+
+
 def network(x):
     y = ht.conv_op(x, ht.init.he_normal((16, 16, 3, 3), "w1"), padding=1)
     y = ht.relu_op(ht.layers.BatchNorm(16)(y))

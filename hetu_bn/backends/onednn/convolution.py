@@ -69,6 +69,8 @@ def _kernel(
     if problem.dtype != "float32":  # which has faster kernels than these
         require_fast(primitive)
         require(not multiplies_padding, "only its gemm kernel applies")
+        thin = problem.groups > 1 and problem.filter_shape[1] < 8
+        require(not thin or "_dw" in primitive.implementation, "its groups are too thin")
     if not multiplies_padding:
         return result, layout
     # Zeros of padding times inf or NaN would give NaN, where every other kernel skips the padding.
