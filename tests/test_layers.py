@@ -101,6 +101,7 @@ def test_dropout_takes_the_share_to_drop():
         (lambda: layers.GroupNorm(4, 6), "num_groups must be a divisor of 6"),
         (lambda: layers.Embedding(3, 2, init.ones((2, 3))), r"must be of shape \(3, 2\)"),
         (lambda: layers.MultiHeadAttention(6, 4, 5), "num_heads must be a divisor"),
+        (lambda: layers.LayerNorm(3, 1e-5), "scale must be True or False"),
         (lambda: layers.MSELoss("average"), "reduction must be"),
         (lambda: layers.SumLayers([]), "layers must be"),
         (lambda: layers.SumLayers([ht.relu_op])([init.ones(1)] * 2), "one for each of 1 layers"),

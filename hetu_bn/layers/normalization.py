@@ -37,7 +37,7 @@ class BatchNorm(BaseLayer):
     ) -> None:
         inspect.signature(batch_normalization_op).bind(None, None, None, **options)
         if isinstance(scale, str):  # Early Hetu took the name second.
-            scale, name = True, scale
+            name = scale
         self.num_channels = integer("num_channels", num_channels, 1)
         self.name = name
         shape, ctx = (self.num_channels,), options.get("ctx")
@@ -120,12 +120,12 @@ class LayerNorm(BaseLayer):
         name: str = "layernorm",
         eps: float = 1e-12,
     ) -> None:
-        if isinstance(scale, str):
-            scale, name = True, scale
+        name = scale if isinstance(scale, str) else name
+        trains = isinstance(scale, str) or flag("scale", scale)
         self.num_channels = integer("num_channels", num_channels, 1)
         self.eps, self.name = number("eps", eps, low=0), name
         shape = (self.num_channels,)
-        self.scale_var = init.ones(shape, f"{name}_weight", trainable=flag("scale", scale))
+        self.scale_var = init.ones(shape, f"{name}_weight", trainable=trains)
         self.bias_var = init.zeros(shape, f"{name}_bias", trainable=flag("bias", bias))
 
     def _parts(self) -> Iterable[object]:
