@@ -124,6 +124,42 @@ def test_export(ours, theirs, arrays, tmp_path):
     assert error(got, value) < 1e-5
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_random_geometry(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=rng.integers(1, 6, rng.integers(1, 5)))
+    axis, shift = int(rng.integers(-x.ndim, x.ndim)), int(rng.integers(-9, 9))
+    axes = rng.permutation(x.ndim)[: rng.integers(1, x.ndim + 1)].tolist()
+    reps, size = rng.integers(1, 4, rng.integers(1, 4)).tolist(), x.shape[axis]
+    parts = int(rng.integers(1, size + 1))
+    index, ends = int(rng.integers(parts)), [size // parts * i for i in range(1, parts)]
+    pairs = [
+        (lambda x: ht.tile_op(x, reps), lambda x: x.tile(reps)),
+        (lambda x: ht.roll_op(x, shift, axes), lambda x: x.roll([shift] * len(axes), axes)),
+        (
+            lambda x: ht.split_op(x, [axis], [index], [parts]),
+            lambda x: x.tensor_split(ends, axis)[index],
+        ),
+        (lambda x: ht.reduce_mul_op(x, axis, True), lambda x: x.prod(axis, True)),
+        (lambda x: ht.reduce_min_op(x, axes, True), lambda x: x.amin(axes, True)),
+        (lambda x: ht.norm_op(x, axes, 2.5), lambda x: x.norm(2.5, axes, True)),
+    ]
+    for ours, theirs in pairs:
+        assert_agrees(ours, theirs, [x], backends=["numpy"])
+
+
+def test_an_exported_split_roll_and_tile_follow_the_batch(tmp_path):
+    ort = pytest.importorskip("onnxruntime")
+    x = ht.placeholder_op("x", shape=(None, 2))
+    y = ht.tile_op(ht.roll_op(ht.split_op(x, [0], [1], [2]), -5, 0), (2, 1))
+    ht.onnx.export(ht.Executor([y]), [x], [y], tmp_path / "model.onnx")
+    session = ort.InferenceSession(tmp_path / "model.onnx")
+    for rows in 5, 16:
+        data = np.arange(2 * rows, dtype=np.float32).reshape(rows, 2)
+        expected = np.tile(np.roll(data[rows // 2 :], -5, 0), (2, 1))
+        np.testing.assert_array_equal(session.run(None, {"x": data})[0], expected)
+
+
 def test_every_condition_of_bool_op():
     (x,), feeds = slots(np.float32([-1, 0.5, 2]))
     against_nodes = [ht.bool_op(x, ht.full_like_op(x, 0.5), cond=cond) for cond in range(5)]
