@@ -55,6 +55,7 @@ class Program:
         for reduction in self.reductions:
             self.stages[reduction.depth - 1].reductions.append(reduction)
         self._keep_costly_values()
+        self._put_off_cheap_stores(stores)
         self._find_pass_inputs()
         self._find_saved_values()
         self.saved = [value for stage in self.stages for value in stage.saved]
@@ -106,6 +107,25 @@ class Program:
                     stage.stores.append(Store(room.operand, node))
                     stored.add(node)
                     break
+
+    def _put_off_cheap_stores(self, stores: Sequence[Store]) -> None:
+        """What follows from the last pass's loads is stored there, and so may write over one."""
+        *earlier, last = self.stages
+        for stage in earlier:
+            for store in [each for each in stage.stores if each in stores]:
+                others = {s.value for each in earlier for s in each.stores if s is not store}
+
+                def work(roots: Sequence[Expr], others: set[Expr] = others) -> list[Expr]:
+                    found = ir.walk(roots, lambda n: n.level < Level.ELEMENT or n in others)
+                    return [node for node in found if node.level == Level.ELEMENT]
+
+                own, anyway = work([store.value]), work(last.pass_roots)
+                # With several loads, the last pass reads less by loading the stored value instead.
+                loads = [node for node in own if node.op == "load" or node in others]
+                is_cheap = not any(node.op in ir.TRANSCENDENTAL for node in own)
+                if is_cheap and len(loads) == 1 and loads[0] in anyway:
+                    stage.stores.remove(store)
+                    last.stores.append(store)
 
     def _find_pass_inputs(self) -> None:
         stored: dict[Expr, int] = {}

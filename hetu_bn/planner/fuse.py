@@ -1,8 +1,8 @@
 """Joins steps that run over the same space into one. It knows kinds of step, and no op by name.
 
 Maps and reductions form groups, which move to the place of their last member. A group then
-recomputes what it can from the values that it reads anyway, and a group of maps may become the
-epilogue of the library call before it.
+recomputes what it can from the values that it reads anyway, for itself and for the library calls
+beside it, and a group of maps may become the epilogue of the library call before it.
 """
 
 from collections import defaultdict
@@ -30,6 +30,8 @@ class _Group:
     leader: Step | None = None
     # The steps outside that read its values, as far as the walk has come.
     readers: dict[Step, None] = field(default_factory=dict)
+    # The large values that it reads or recomputes, each with what stands for it there.
+    at_hand: dict[Value, Value] = field(default_factory=dict)
 
 
 def fuse(plan: Plan) -> None:
@@ -38,6 +40,7 @@ def fuse(plan: Plan) -> None:
     for group in groups:
         if group.backend and group.backend.generates:
             fusion.recompute(group)
+    groups = fusion.restore(groups)
     live = set(prune([step for group in groups for step in group.steps], fusion.kept))
     for group in groups:
         group.steps = [step for step in group.steps if step in live]
@@ -124,7 +127,62 @@ class _Fusion:
                 at_hand, copies = others, copies + added
         for step in group.steps:
             step.inputs = [at_hand.get(value, value) for value in step.inputs]
-        group.steps = copies + group.steps
+        group.steps, group.at_hand = copies + group.steps, at_hand
+
+    def restore(self, groups: Sequence[_Group]) -> list[_Group]:
+        """An activation that only a filter's gradient still needs is not kept for it.
+
+        The gradient of the batch norm before it writes it again, and the filter's comes after that.
+        """
+        self._find_readers(groups)
+        moved = set[_Group]()
+        for group in (group for group in groups if group.leader and group.at_hand):
+            end = self._place_of(group)
+            for value in self._followers(group):
+                assert value.producer is not None
+                part = value.producer.op.origin.part
+                late = [step for step in self.readers[value] if step.op.origin.part != part]
+                if not late or value in self.kept or not all(self._can_wait(s, end) for s in late):
+                    continue
+                at_hand, added = dict(group.at_hand), list[Step]()
+                if not self._derive(value, group, at_hand, added, _MOST_RECOMPUTED):
+                    continue
+                group.steps[-1:-1], group.at_hand = added, at_hand
+                for step in late:
+                    step.inputs = [at_hand[value] if x is value else x for x in step.inputs]
+                    self.readers[value].remove(step)
+                    if self.place[step] <= end:
+                        self.place[step] = end
+                        moved.add(self.group_of[step])
+        return sorted(groups, key=lambda group: (self._place_of(group), group in moved))
+
+    def _followers(self, group: _Group) -> list[Value]:
+        """What an earlier pass computed, element by element, from the group's large inputs."""
+        assert group.leader is not None
+        found = [x for x, stand_in in group.at_hand.items() if x is stand_in]
+        count, part = len(found), group.leader.op.origin.part
+        for value in found:  # which grows
+            for step in self.readers[value]:
+                is_earlier = step in self.domains and step.op.origin.part != part
+                if is_earlier and self.place[step] < self.place[group.leader]:
+                    out = step.outputs[0]
+                    is_new = out.shape == value.shape and out not in found
+                    found += [out] * (is_new and len(found) < count + _MOST_RECOMPUTED)
+        return found[count:]
+
+    def _can_wait(self, step: Step, end: int) -> bool:
+        """Whether this is a library call whose results nothing needs up to that place."""
+        if step in self.domains or step not in self.place or writes_of(step):
+            return False
+        readers = (reader for value in step.outputs for reader in self.readers[value])
+        return all(r in self.place and self._place_of(self.group_of[r]) > end for r in readers)
+
+    def _find_readers(self, groups: Sequence[_Group]) -> None:
+        self.readers.clear()
+        for group in groups:
+            for step in group.steps:
+                for value in step.inputs:
+                    self.readers[value].append(step)
 
     def _made_at(self, value: Value) -> int:
         assert value.producer is not None
@@ -166,10 +224,7 @@ class _Fusion:
     # Making steps of the groups.
 
     def finish(self, groups: Sequence[_Group]) -> list[Step]:
-        for group in groups:
-            for step in group.steps:
-                for value in step.inputs:
-                    self.readers[value].append(step)
+        self._find_readers(groups)
         steps: dict[Step, list[Step]] = {}  # what stands in each one's place
         owner: dict[Step, Step] = {}
         for group in groups:

@@ -118,3 +118,15 @@ def test_check_numerics_names_a_node_whose_infinity_a_later_one_absorbs():
     executor = ht.Executor([1 / (1 + grown)], check_numerics=True)
     with pytest.raises(ht.NumericsError, match=f"(?s)^{grown.name}.*one numba kernel computes"):
         executor.run(feed_dict={x: [1, 100]})
+
+
+@pytest.mark.parametrize("activation", [silu, ht.relu_op])
+def test_activations_are_not_kept_for_the_filters_gradients(activation):
+    (x,), feeds = slots(normal(8, 16, 12, 12))
+    h, weights = x, [ht.init.he_normal((16, 16, 1, 1)) for _ in range(12)]
+    for weight in weights:
+        h = activation(ht.batch_normalization_op(ht.conv2d_op(h, weight), None, None))
+    nodes = ht.gradients(ht.reduce_mean_op(h * x, None), weights)
+    steps_of(nodes, feeds)
+    _, executor = run(nodes, feeds, inference=False)
+    assert executor.plan().peak_bytes < (len(weights) + 6) * feeds[x].nbytes
