@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.backends.threads import set_threads, usable_threads
-from hetu_bn.devices import Call
+from hetu_bn.devices import Call, Host
 from hetu_bn.errors import BatchNormWarning, HetuError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
@@ -28,10 +28,10 @@ from hetu_bn.runtime.prepared import Prepared
 from hetu_bn.runtime.program import Observer, Program
 from hetu_bn.runtime.store import Store
 
-# A plan's memory grows with its steps, each of which may hold generated code. An executor keeps
-# the plans used last: up to PLAN_LIMIT of them, and fewer if they pass STEP_LIMIT steps in all.
+# An executor keeps the plans used last: up to PLAN_LIMIT of them, and fewer if they pass STEP_LIMIT
+# steps in all. A bound step takes about 20 kB, so that is an eighth of the machine's memory.
 PLAN_LIMIT = 512
-STEP_LIMIT = 50_000
+STEP_LIMIT = Host().capacity() // 8 // 20_000
 _ALWAYS_KEPT = 32
 
 
