@@ -18,6 +18,9 @@ def gradients(
     The results are ordinary nodes, which can be differentiated again. A node that the output does
     not depend on gets zeros.
 
+    A run that holds the gradient of a batch norm or of dropout is a training run, which moves the
+    running statistics. For a saliency map, pass `inference=True` to `Executor.run`.
+
     Args:
         output_node: A node or a list of them. All of their elements are added up.
         insert_grad: The output's own gradient, which weighs its elements in that sum: a node, or
