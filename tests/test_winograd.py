@@ -19,6 +19,7 @@ def convolutions(executor):
         ((3, 16, 21, 30), 16, 0, 1),
         ((5, 32, 14, 18), 80, (2, 1), 2),
         ((1, 272, 24, 23), 96, 1, 1),
+        ((9, 48, 13, 14), 12, 1, 2),
     ],
 )
 def test_three_passes_with_bias_residual_and_relu(shape, filters, padding, threads):
@@ -37,6 +38,30 @@ def test_three_passes_with_bias_residual_and_relu(shape, filters, padding, threa
     assert fused in convolutions(executor)[0].nodes
     for want, got in zip(*results, strict=True):
         assert error(got, want) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "kernel", "padding"),
+    [((3, 16, 101), 32, 3, (1, 1)), ((5, 40, 70), 12, 5, (4, 0)), ((2, 16, 203), 32, 7, (2, 6))],
+)
+def test_three_passes_in_one_dimension(shape, filters, kernel, padding):
+    rng, length = np.random.default_rng(0), shape[2] + sum(padding) - kernel + 1
+    shapes = shape, (filters, shape[1], kernel), (shape[0], filters, length)
+    arrays = [rng.standard_normal(each, np.float32) for each in shapes]
+    results = []
+    for dtype in (np.float64, np.float32):
+        (x, weight, dy), feeds = slots(*(array.astype(dtype) for array in arrays))
+        y = ht.conv_op(x, weight, padding=[padding])
+        values, executor = run([y, *ht.gradients(y, [x, weight], dy)], feeds, num_threads=2)
+        results.append(values)
+    assert [step.implementation for step in convolutions(executor)] == ["winograd"] * 3
+    for want, got in zip(*results, strict=True):
+        assert error(got, want) < 2e-6
+    # NaN reaches only the tiles of 4 results that read it.
+    feeds[x][0, 0, 50] = np.nan
+    reached = np.isnan(executor.run(feed_dict=feeds)[0].asnumpy()).any(axis=(0, 1)).nonzero()[0]
+    readers = np.arange(50 + padding[0] - kernel + 1, 51 + padding[0])
+    assert set(readers) <= set(reached) and set(reached // 4) == set(readers // 4)
 
 
 @pytest.mark.parametrize("options", [{"optimize": False}, {"backends": ["onednn"]}])

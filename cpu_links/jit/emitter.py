@@ -241,6 +241,8 @@ class Emitter:
     def _compute(self, node: Expr) -> Expr:
         op, dtype, source = node.op, node.dtype, node.args[-1].dtype
         width = max(map(self.width_of, node.args))
+        if (op, dtype, width, compiler.LANES) == ("exp", "float32", 16, 16):
+            return functions.exp(self.let(node.args[0]), has_ldexp=True)
         if op in functions.FUNCTIONS:
             return functions.FUNCTIONS[op](self.let(node.args[0]))
         if op == "cast":
@@ -256,6 +258,10 @@ class Emitter:
                 None
             )
             text = f"call {kind} {function}({', '.join(typed)})"
+        elif op == "ldexp":
+            function = f"{kind} @llvm.x86.avx512.mask.scalef.ps.512"
+            self._declarations[f"declare {function}({kind}, {kind}, {kind}, i16, i32)"] = None
+            text = f"call {function}({', '.join(typed)}, {kind} undef, i16 -1, i32 4)"
         elif op in ("select", "neg"):
             text = f"{'fneg' if op == 'neg' else op} {', '.join(typed)}"
         elif op == "bitcast":

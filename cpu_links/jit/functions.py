@@ -80,10 +80,12 @@ def _power_of_two(biased: Expr, dtype: str) -> Expr:
     return (biased << _FORMATS[dtype].fraction).bitcast(dtype)
 
 
-def exp(x: Expr) -> Expr:
+def exp(x: Expr, has_ldexp: bool = False) -> Expr:
     form = _FORMATS[x.dtype]
     reach = math.log(2) * (form.bias + form.fraction + 2)
     n, p = _split_exp(_clamp(x, -reach, reach))
+    if has_ldexp:  # the same result
+        return Expr("ldexp", x.dtype, (p + 1, n.bitcast("int32").astype(x.dtype)))
     # In two factors, so that results near either end of the range round as they should.
     both = n + 2 * form.bias
     one, other = _power_of_two(both >> 1, x.dtype), _power_of_two(both - (both >> 1), x.dtype)

@@ -14,6 +14,8 @@ def problem(seed):
     kernel, stride, dilation = (
         rng.choice(c, rank) for c in ([1, 2, 4, 5], [1, 1, 2, 3], [1, 1, 2])
     )
+    if rank == 1 and kernel == 5:
+        dilation = np.where(stride == 1, 2, dilation)  # or it may be Winograd's
     padding = rng.integers(0, 4, (rank, 2))
     least = np.maximum((kernel - 1) * dilation + 1 - padding.sum(1), 1)
     size = least + rng.integers(0, [600, 20, 5][rank - 1], rank)

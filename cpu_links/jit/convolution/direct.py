@@ -205,12 +205,12 @@ def _sum_tile(
         offset, vectors = code.load(tap.index), weights + code.load(tap.index + 8)
         if panel.depthwise:
             offset, (*sums, ahead) = code.let(offset + column * 4), tap.carried
-            sums = panel.multiply_add(code, sums, [row + offset for row in rows], vectors)
+            sums = matmul.multiply_add(code, sums, [r + offset for r in rows], vectors, panel.lanes)
             tap.carried = [*sums, ahead]
         else:
             with code.loop(offset, offset + taps.depth * 4, 4, [*tap.carried, vectors]) as step:
                 *sums, ahead, vectors = step.carried
-                sums = panel.multiply_add(code, sums, [row + step.index for row in rows], vectors)
+                sums = matmul.multiply_add(code, sums, [row + step.index for row in rows], vectors)
                 code.prefetch(ahead, 2)
                 step.carried = [*sums, ahead + job.source_step, vectors + 4 * panel.width]
             tap.carried = step.carried[:-1]
@@ -308,8 +308,8 @@ def _add_tile(
         else:
             code.prefetch(source_ahead, 2)
             following = vectors + 4 * panel.width
-        source = code.load(pixel.index)
-        sums = panel.multiply_add(code, sums, [source + row for row in rows], vectors)
+        source, width = code.load(pixel.index), panel.lanes if panel.depthwise else 1
+        sums = matmul.multiply_add(code, sums, [source + row for row in rows], vectors, width)
         ahead = source_ahead + job.source_step, result_ahead + job.result_step
         pixel.carried = [*ahead, following, *sums]
     # All are read before any is written, since a row may repeat.

@@ -4,7 +4,7 @@ The columns are padded to whole vectors and cut into panels: two vectors wide, b
 which has three or one if the count is odd. A packed matrix lies panel after panel.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from cpu_links.jit import compiler
 from cpu_links.jit.emitter import Emitter, integer
@@ -52,23 +52,17 @@ def zeros(code: Emitter, count: int, lanes: int) -> list[Expr]:
     return [code.let(constant(0, "float32"), lanes)] * count
 
 
-def accumulate(
-    code: Emitter,
-    sums: Sequence[Expr],
-    depth: Expr,
-    left: Callable[[Expr], Sequence[Expr]],
-    right: Callable[[Expr], Expr],
+def multiply_add(
+    code: Emitter, sums: Sequence[Expr], factors: Sequence[Expr], row: Expr, width: int = 1
 ) -> list[Expr]:
-    """Adds to a strip of a panel, given by rows. For a step along the depth, `left` gives each
-    row's address, and `right` that of the panel's first vector.
+    """One step along the depth, for a strip of a panel that is given by rows.
+
+    It takes the addresses of each row's factor, which has `width` lanes, and of the panel's row.
     """
-    lanes = code.width_of(sums[0])
-    with code.loop(0, depth, 1, sums) as step:
-        rows, start = left(step.index), code.let(right(step.index))
-        count = len(sums) // len(rows)
-        vectors = [code.load(start + 4 * lanes * j, "float32", lanes) for j in range(count)]
-        before, step.carried = iter(step.carried), []
-        for row in rows:
-            factor = code.let(code.load(row, "float32"), lanes)
-            step.carried += [code.let(fma(factor, vector, next(before))) for vector in vectors]
-    return step.carried
+    lanes, start, before, after = code.width_of(sums[0]), code.let(row), iter(sums), []
+    count = len(sums) // len(factors)
+    vectors = [code.load(start + 4 * lanes * j, "float32", lanes) for j in range(count)]
+    for at in factors:
+        factor = code.let(code.load(at, "float32", width), lanes)
+        after += [code.let(fma(factor, vector, next(before))) for vector in vectors]
+    return after

@@ -17,7 +17,7 @@ from cpu_links.jit.convolution import records
 from cpu_links.jit.convolution.patches import POINT_BYTES
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, share, team_size
-from hetu_bn.kernels.ir import Expr, fma, minimum, select
+from hetu_bn.kernels.ir import Expr, minimum, select
 
 # By a panel's vectors: as many rows as leave registers for one row of the panel.
 _HEIGHTS = {4: 6, 3: 8, 5: 5, 2: 8, 1: 8} if compiler.LANES == 16 else {2: 6, 3: 4, 1: 8}
@@ -62,17 +62,6 @@ class Panel(NamedTuple):
         """The range of filters in the panel of this number."""
         first = code.let(minimum(index * self.width, filters - self.written))
         return first, code.let(minimum(first + self.width, filters))
-
-    def multiply_add(
-        self, code: Emitter, sums: Sequence[Expr], rows: Sequence[Expr], vectors: Expr
-    ) -> list[Expr]:
-        """One step of a tile, from the addresses of each row's factor and of the panel's row."""
-        lanes, before, after = self.lanes, iter(sums), []
-        right = [code.load(vectors + 4 * lanes * j, "float32", lanes) for j in range(self.vectors)]
-        for row in rows:
-            factor = code.let(code.load(row, "float32", lanes if self.depthwise else 1), lanes)
-            after += [code.let(fma(factor, vector, next(before))) for vector in right]
-        return after
 
 
 def strips(code: Emitter, points: Expr, count: Expr, height: int) -> Iterator[Sequence[Expr]]:

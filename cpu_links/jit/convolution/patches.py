@@ -84,7 +84,8 @@ def table(
     batch: int, axes: Sequence[Axis], pixel_bytes: int, channels: Run, tap_step: int, dense: bool
 ) -> tuple[int, ...]:
     """The patches' words. `channels` is the loop within each tap, and with `dense` its depth."""
-    per_axis, source, target = [], pixel_bytes, 1
+    per_axis: list[list[tuple[Run, Run]]] = []
+    source, target = pixel_bytes, 1
     for axis in reversed(axes):
         scaled = [
             (p.scaled(source, target), t.scaled(source, tap_step)) for p, t in _segments(axis)

@@ -1,6 +1,6 @@
 """What the convolution kernels share: a record of named integers, and the epilogue."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -141,6 +141,12 @@ def bind(
 def lanes_for(channels: int) -> int:
     """The last vector of a pixel overlaps the one before it, so none may be longer than a pixel."""
     return min(compiler.LANES, 1 << channels.bit_length() - 1)
+
+
+def vectors(code: Emitter, count: Expr, lanes: int) -> Iterator[Expr]:
+    """Yields in a loop: the first channel of each vector of a pixel."""
+    with code.loop(0, count, lanes) as channel:
+        yield code.let(ir.minimum(channel.index, count - lanes))
 
 
 def fetch(code: Emitter, start: Expr, nbytes: Expr) -> None:

@@ -41,10 +41,12 @@ def _method(op: ConvolutionPass, step: Step, options: Options) -> tuple[Any, Any
     require(options.optimize and (op.groups == 1 or depthwise), NO_KERNEL)
     require({x.dtype, weight.dtype, y.dtype} == {FLOAT32} and 0 not in (x.size, y.size), NO_KERNEL)
     axes = op.window.resolve(x.shape, weight.shape[2:])
-    fits = all(a.stride == a.dilation == 1 and 0 <= a.high <= 2 >= a.low for a in axes)
-    if weight.shape[2:] == (3, 3) and fits and not depthwise:
-        sizes = *x.shape[2:], channels, *y.shape[2:], filters, *(axis.low for axis in axes)
-        tiled = winograd.Problem(batch, *sizes)
+    kernel, is_line = weight.shape[2:], len(axes) == 1
+    fits = all(a.stride == a.dilation == 1 and a.low < a.kernel > a.high >= 0 for a in axes)
+    if (kernel == (3, 3) or is_line) and fits and not depthwise:
+        rows, columns = [Axis(1, 1, 1, 1, 0, 0), *axes][-2:]
+        sizes = rows.size, columns.size, channels, rows.output, columns.output, filters
+        tiled = winograd.Problem(batch, *sizes, rows.low, columns.low, kernel)
         tiled = tiled.transposed() if for_data else tiled
         if tiled.pays(options.threads, gradient):
             return winograd, tiled
