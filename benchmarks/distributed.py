@@ -8,7 +8,6 @@ noisy machine disturbs them alike; a figure is the median step, timed on the slo
 
 import argparse
 import importlib.util
-import math
 import os
 import shutil
 import statistics
@@ -23,8 +22,6 @@ from resnet import resnet
 
 import hetu_bn as ht
 
-# Assumed, not measured: seconds for one hop, and bytes per second.
-NETWORKS = {"10 Gb Ethernet": (50e-6, 1.25e9), "100 Gb InfiniBand": (2e-6, 12.5e9)}
 WARM_UP = 3
 
 
@@ -96,25 +93,13 @@ def traffic(executor):
     return sizes
 
 
-def network_time(sizes, hosts, hop, bandwidth):
-    """With no overlap. Buckets go by reduce-scatter and all-gather, the rest by doubling."""
-    hops = math.log2(hosts)
-    cost = {
-        "AgreeOp": lambda n: hops * hop,
-        "AllReduceOp": lambda n: hops * (hop + n / bandwidth),
-        "AllReduceStartOp": lambda n: 2 * (hops * hop + n * (1 - 1 / hosts) / bandwidth),
-        "AllGatherStatisticsOp": lambda n: hops * hop + n * (hosts - 1) / bandwidth,
-    }
-    return sum(cost[kind](n) for kind, each in sizes.items() for n in each)
-
-
 def table(header, rows):
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")
     print()
 
 
-def report(contenders, times, plain, synced, batch):
+def report(contenders, times, synced, batch):
     rows = []
     for (library, what), (_, ranks) in contenders.items():
         step = times[library, what]
@@ -129,15 +114,6 @@ def report(contenders, times, plain, synced, batch):
         ["Per step and rank", "Collectives", "Bytes"],
         [[label, len(each), f"{sum(each):,}"] for label, each in pairs],
     )
-
-    compute = times["hetu_bn", "1 rank"]
-    rows = []
-    for network, link in NETWORKS.items():
-        for label, sizes in (("off", plain), ("on", synced)):
-            waits = {hosts: network_time(sizes, hosts, *link) for hosts in (4, 16, 64)}
-            speedups = [f"{n * compute / (compute + wait):.1f}x" for n, wait in waits.items()]
-            rows.append([network, label, *speedups, f"{waits[64] * 1e3:.1f}"])
-    table(["Estimate", "sync", "4 hosts", "16 hosts", "64 hosts", "Network ms at 64"], rows)
 
 
 def work(arguments):
@@ -168,7 +144,7 @@ def work(arguments):
     if has_torch:
         torch.distributed.destroy_process_group()
     if rank == 0:
-        report(contenders, times, traffic(plain), traffic(synced), arguments.batch)
+        report(contenders, times, traffic(synced), arguments.batch)
         if not has_torch:
             print("PyTorch is not installed, so it was left out.")
 

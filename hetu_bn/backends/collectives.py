@@ -23,6 +23,7 @@ def _kernel(op: CollectiveOp, step: Step, peers: Peers, library: str) -> Kernel:
 
 @numpy.BACKEND.rule(CollectiveOp)
 def over_mpi(op: CollectiveOp, step: Step, options: Options) -> Kernel:
+    """Exchanges host arrays. With one rank there is nothing to exchange."""
     if options.ranks == 1:
         return numpy.reference(op, step, options)
     return _kernel(op, step, mpi.world(), "MPI")
@@ -30,9 +31,11 @@ def over_mpi(op: CollectiveOp, step: Step, options: Options) -> Kernel:
 
 @NCCL.rule(CollectiveOp)
 def over_nccl(op: CollectiveOp, step: Step, options: Options) -> Kernel:
+    """Exchanges GPU arrays."""
     return _kernel(op, step, nccl.connection(step.device), "NCCL")
 
 
 @numpy.BACKEND.rule(AgreeOp)
 def handshake(op: AgreeOp, step: Step, options: Options) -> Kernel:
+    """Checks that all ranks are about to run the same collectives."""
     return Kernel(lambda *arrays: functools.partial(mpi.world().begin_run, op.agenda), "MPI")

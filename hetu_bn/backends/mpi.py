@@ -1,4 +1,4 @@
-"""The ranks of the job, reached through mpi4py, and how one's failure ends them all."""
+"""Talks to the job's other ranks through mpi4py, and ends them all when one fails."""
 
 import atexit
 import functools
@@ -29,7 +29,7 @@ _yield_core = getattr(os, "sched_yield", lambda: None)
 
 
 class World:
-    """Implements `Peers` for host arrays."""
+    """All ranks of the job. It implements the `Peers` protocol for NumPy arrays."""
 
     def __init__(self, mpi: Any) -> None:
         self._mpi = mpi
@@ -48,17 +48,21 @@ class World:
         self._pid = os.getpid()
 
     def sum(self, array: Array) -> None:
+        """Replaces the array by its sum over all ranks."""
         self._wait(self._start_sum(array))
 
     def start_sum(self, array: Array) -> None:
+        """Starts `sum`. Call `finish` before using the array."""
         self._pending += self._start_sum(array)
         self._mpi.Request.Testall(self._pending)  # most libraries move data only inside a call
 
     def finish(self) -> None:
+        """Waits for every sum that was started."""
         self._wait(self._pending)
         self._pending.clear()
 
     def gather(self, array: Array) -> Array:
+        """Every rank's array, stacked on a new first axis."""
         own, everyone = (
             np.ascontiguousarray(array),
             np.empty((self.size, *array.shape), array.dtype),
@@ -71,32 +75,36 @@ class World:
         for part in _messages(array.reshape(-1).view(np.uint8)):
             self._wait([self._comm.Ibcast(part)])
 
-    def from_first(self, value: object) -> Any:
-        """Rank 0's Python object."""
+    def broadcast_object(self, value: object) -> Any:
+        """Returns rank 0's `value` on all ranks."""
         return self._comm.bcast(value)
 
-    def from_all(self, value: object) -> list[Any]:
+    def gather_objects(self, value: object) -> list[Any]:
+        """Returns every rank's `value`, in the order of the ranks."""
         return list(self._comm.allgather(value))
 
     def agree(self, agenda: Sequence[str], patient: bool = False) -> None:
-        """Waits for all ranks, and raises on all of them unless they bring the same agenda.
+        """Waits for all ranks, and raises on all of them unless they pass the same `agenda`.
 
-        Everything that needs the other ranks starts with this, and so does leaving. Ranks that
-        have gone different ways thus meet here, and not in collectives that never match.
+        `agenda` says in words what this rank is about to do. Everything that needs the other ranks
+        starts with this call, and so does exiting. Ranks that have gone different ways thus get an
+        error here, and do not hang in collectives that never match. `patient` sleeps while waiting.
         """
         digest = _digest(tuple(agenda))
         extremes = np.array([digest, -digest], np.int64)
         request = self._comm.Iallreduce(self._mpi.IN_PLACE, extremes, self._mpi.MAX)
         self._wait([request], functools.partial(time.sleep, 0.005) if patient else _yield_core)
         if extremes[0] != -extremes[1]:
-            raise DistributedError(_first_difference(self.from_all(tuple(agenda))))
+            raise DistributedError(_first_difference(self.gather_objects(tuple(agenda))))
 
     def begin_run(self, agenda: Sequence[str]) -> None:
+        """Calls `agree` for a run's collectives. From here on, an error in it ends the job."""
         # A run can start over inside the executor, which is sound only if it does on all ranks.
         self.agree(("repeat its run", *agenda) if self.in_run else agenda)
         self.in_run = True
 
     def abort(self, error: BaseException) -> NoReturn:
+        """Prints the error, and ends all ranks."""
         text = "".join(traceback.format_exception(error))
         sys.stderr.write(f"Rank {self.rank} of {self.size}, on {self.host}, ends the job:\n{text}")
         _flush()
@@ -135,7 +143,7 @@ class World:
 
 @functools.cache
 def world() -> World:
-    """Joins the job on first use."""
+    """Returns the job's ranks. The first call initializes MPI."""
     try:
         mpi = importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:  # the latter: mpi4py found no MPI library
@@ -160,7 +168,10 @@ def world() -> World:
 
 
 def guard_start_up() -> None:
-    """MPICH's launcher overlooks a rank that exits before it joins, unless a signal kills it."""
+    """Makes an uncaught exception end the job even before MPI is initialized.
+
+    MPICH's launcher overlooks a rank that exits so early, unless a signal kills it.
+    """
     if _mpiexec_ranks() < 2 or importlib.util.find_spec("mpi4py") is None:
         return
     previous = sys.excepthook

@@ -14,7 +14,7 @@ class Nccl:
     def __init__(self, cupy: Any, nccl: Any, ranks: World, device: Any) -> None:
         self._cupy, self._nccl, self._device = cupy, nccl, device
         self.size = ranks.size
-        token = ranks.from_first(nccl.get_unique_id() if ranks.rank == 0 else None)
+        token = ranks.broadcast_object(nccl.get_unique_id() if ranks.rank == 0 else None)
         with device:
             self._comm = nccl.NcclCommunicator(ranks.size, token, ranks.rank)
             self._stream = cupy.cuda.Stream(non_blocking=True)
@@ -61,7 +61,7 @@ def connect(device: Context) -> bool:
     ranks, libraries, place = world(), None, None
     if device.kind == "gpu" and (libraries := _libraries()):
         place = ranks.host, libraries[0].cuda.Device(device.device_id).pci_bus_id
-    places, known = zip(*ranks.from_all((place, device in _connections)), strict=True)
+    places, known = zip(*ranks.gather_objects((place, device in _connections)), strict=True)
     if libraries is None or None in places or len(set(places)) < ranks.size:
         return False
     if not all(known):

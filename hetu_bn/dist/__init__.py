@@ -9,22 +9,24 @@ __all__ = ["DataParallel", "all_reduce_op", "local_rank", "nrank", "rank"]
 
 
 def rank() -> int:
-    """This process's number in the job, from 0."""
+    """This process's number in the job, from 0. The first call waits for all ranks to join."""
     return _world().rank
 
 
 def local_rank() -> int:
-    """Its number among the ranks on its machine."""
+    """This process's number among the ranks on its machine, from 0."""
     return _world().local_rank
 
 
 def nrank() -> int:
-    """How many ranks the job has."""
+    """The number of ranks in the job."""
     return _world().size
 
 
 def __getattr__(name: str) -> object:
-    if name.startswith(("ModelParallel", "OneWeirdTrick", "Megatron")) or name.endswith("Searching"):
+    if name.startswith(("ModelParallel", "OneWeirdTrick", "Megatron")) or name.endswith(
+        "Searching"
+    ):
         raise _UnsupportedNameError(
             f"hetu_bn.dist.{name}: hetu_bn has no model parallelism, pipelines or strategy "
             "search; use DataParallel"

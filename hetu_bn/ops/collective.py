@@ -72,7 +72,10 @@ class AllReduceOp(CollectiveOp, SameShapeOp):
 
 
 def all_reduce_op(node: Op, mean: bool = False, ctx: Ctx = None) -> Op:
-    """The node's sum, or mean, over all ranks. Outside a data-parallel run, the node's value."""
+    """The node's sum, or with `mean` its mean, over all ranks. Outside a job, the node's value.
+
+    The node must have the same shape on all ranks, and all of them must run this op.
+    """
     if isinstance(node, Op) and node.dtypes and node.dtype.kind == "b":
         raise bad_argument("node", "of a float or integer type", node.dtype, wrong_type=True)
     return AllReduceOp(node, averages=bool(mean), ctx=ctx)

@@ -1,4 +1,4 @@
-"""What a plan gains when it is one of several ranks' plans.
+"""Adds gradient averaging and the ranks' handshake to the plan of a data-parallel run.
 
 Ranks may have different shapes, and so different steps. The order of the collectives follows the
 nodes alone, so that it is the same on all of them.
@@ -38,7 +38,10 @@ class _Gradient(NamedTuple):
 
 
 def distribute(plan: Plan) -> None:
-    """Runs before the rewriting passes, which then see the new steps as readers."""
+    """Averages the gradients over the ranks, and gives each rank its own random numbers.
+
+    It comes before the rewriting passes, which then see the new steps as readers.
+    """
     _keep_input_under_computed_parameters(plan)
     graph = Rewriter(plan)
     _average_gradients(graph)
@@ -125,7 +128,7 @@ def _keep_input_under_computed_parameters(plan: Plan) -> None:
 
 
 def announce(plan: Plan) -> None:
-    """Puts the collectives where a library can run them, and the ranks' handshake before them."""
+    """Chooses MPI or NCCL for each collective, and puts the handshake before the first."""
     collectives = [step for step in plan.steps if isinstance(step.op, CollectiveOp)]
     if not collectives:
         return

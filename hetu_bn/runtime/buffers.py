@@ -10,12 +10,13 @@ from hetu_bn.placement import Context
 
 
 class Arenas:
-    """One block per device, large enough for every plan so far. Runs take turns in it."""
+    """The memory for activations: one block per device, which all of an executor's plans use."""
 
     def __init__(self) -> None:
         self.blocks: dict[Context, Any] = {}
 
     def fits(self, sizes: dict[Context, int]) -> bool:
+        """Whether each device's block has at least this many bytes."""
         blocks = self.blocks
         return all(d in blocks and blocks[d].shape[0] >= size for d, size in sizes.items())
 

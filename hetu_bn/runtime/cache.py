@@ -1,4 +1,4 @@
-"""A dict that forgets the entry used longest ago."""
+"""A least-recently-used cache."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable
@@ -8,11 +8,14 @@ _V = TypeVar("_V")
 
 
 class Cache(Generic[_V]):
+    """Drops the entry used longest ago for as long as `too_many(values)` is true."""
+
     def __init__(self, too_many: Callable[[Collection[_V]], bool]) -> None:
         self._too_many = too_many
         self.entries: OrderedDict[Hashable, _V] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], _V]) -> _V:
+        """The value for `key`, from `make()` if there is none yet."""
         try:
             self.entries.move_to_end(key)
         except KeyError:

@@ -10,9 +10,10 @@ from hetu_bn.devices import Call
 
 
 def run_atomically(calls: Iterable[Call], in_python: bool = False) -> None:
-    """Python handles Ctrl-C only between bytecodes, and this loop over C callables runs none.
+    """Makes all of these calls, without Ctrl-C coming between them.
 
-    If some calls are `in_python`, the signal is held back until they have all been made.
+    Python handles signals only between bytecodes, and a loop over C callables runs none. If some
+    calls are `in_python`, the signal is held back until they have all been made.
     """
     on_main_thread = in_python and threading.current_thread() is threading.main_thread()
     if not (on_main_thread and callable(handler := signal.getsignal(signal.SIGINT))):

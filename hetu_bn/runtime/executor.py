@@ -180,9 +180,9 @@ class Executor:
         with self._store.lock:
             self._declare(self.topo_order)
             if replica is not None and distributed:
-                replica.admit(self.topo_order, self._groups)
+                replica.synchronize(self.topo_order, self._groups)
             elif replica is not None:
-                replica.admit_if_training(self.topo_order)
+                replica.synchronize_if_training(self.topo_order)
 
     def run(
         self,
@@ -356,7 +356,7 @@ class Executor:
             order = topo_sort(fetches)
             self._declare(order)
             if self._replica is not None:
-                self._replica.admit_if_training(order)
+                self._replica.synchronize_if_training(order)
             return feeding.Inputs(order, self.ctx)
 
         return self._inputs.get(fetches, find)

@@ -18,6 +18,7 @@ from hetu_bn.runtime.replay import each_part, host_copy, keep_original, overwrit
 
 
 def guard(step: Step, inputs: Sequence[Any], outputs: Sequence[Any], call: Call) -> None:
+    """Runs one step, and raises `NumericsError` if it reads or writes NaN or infinity."""
     keep_original(step, inputs)
     # Every other input was checked as some step's output.
     for value, array in zip(step.inputs, inputs, strict=True):

@@ -13,6 +13,8 @@ from hetu_bn.planner.plan import Plan
 
 @dataclass(eq=False)
 class Prepared:
+    """The memory of one transformed weight."""
+
     buffer: Any
     version: int = -1  # of the store, when the buffer was last filled
 

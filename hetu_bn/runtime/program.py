@@ -1,4 +1,4 @@
-"""A plan bound to memory: a flat list of calls."""
+"""A plan whose kernels are bound to memory, so that a run is a loop over calls."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -43,7 +43,11 @@ def _moves(step: Step) -> list[tuple[Value, Mover | None]]:
 
 
 class Program:
-    """A step that touches a large feed or result is pointed at it, or bound again, for each run."""
+    """Runs one plan.
+
+    Large feeds and results are not copied. Before each run, the kernels that use them get their new
+    addresses, or are bound again.
+    """
 
     def __init__(
         self, plan: Plan, store: Store, arenas: Arenas, prepared: Mapping[Value, Prepared]
@@ -97,6 +101,7 @@ class Program:
         ]
 
     def array(self, value: Value) -> Any:
+        """The array that holds this value."""
         if value in self._views:
             return self._views[value]
         root = value.root
@@ -124,7 +129,7 @@ class Program:
     def compute(
         self, feeds: Mapping[Op, Any], pool: ResultPool, observer: Observer | None = None
     ) -> list[Any]:
-        """Runs all but the commit, so no variable changes. Call `release` afterwards."""
+        """Returns the results, and changes no variable. Call `release` afterwards."""
         for device in self._accelerators:
             device.deliver_reports()
         if self._fed_labels:
@@ -171,11 +176,12 @@ class Program:
         self._prepared_at = store.version
 
     def report(self, warn: Warn) -> None:
-        """Passes on what the latest run has to say: at once on the CPU, and later from a GPU."""
+        """Passes on the latest run's warnings: at once on the CPU, and later from a GPU."""
         for device, values, arrays in self._reports:
             device.report(arrays, functools.partial(_read_reports, values, warn))
 
     def commit_calls(self) -> list[Call]:
+        """The calls that write the run's new values into the variables."""
         return [*self._calls[self._commit_start :], *self._copies]
 
     def release(self) -> None:

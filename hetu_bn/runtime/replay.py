@@ -54,7 +54,7 @@ def overwritten(step: Step) -> set[int]:
 
 
 def widest(dtype: DType) -> DType:
-    """float64 for any floating-point type; other types stay."""
+    """float64 for any float type; other types stay."""
     return FLOAT64 if dtype in FLOATS else dtype
 
 

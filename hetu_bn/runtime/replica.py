@@ -16,7 +16,7 @@ from hetu_bn.ir import Options
 from hetu_bn.ndarray import accept
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.ops.optimizer import UpdateOp
-from hetu_bn.runtime.outline import outline
+from hetu_bn.runtime.graph_text import graph_text
 from hetu_bn.runtime.store import Store
 
 mpi.guard_start_up()
@@ -33,7 +33,13 @@ def _require_all_reduce(argument: str, value: object) -> None:
 
 
 class DataParallel:
-    """Every rank holds the whole model and trains on its own share of the data."""
+    """Data-parallel training: each rank holds the whole model, and trains on a share of the data.
+
+    `Executor(..., dist_strategy=DataParallel())` is the same as `comm_mode="AllReduce"`.
+
+    Args:
+        aggregate: None or "allreduce". Hetu's parameter servers raise `UnsupportedError`.
+    """
 
     def __init__(self, aggregate: str | None = None) -> None:
         _require_all_reduce("aggregate", "allreduce" if aggregate is None else aggregate)
@@ -41,6 +47,7 @@ class DataParallel:
 
 
 def asks_for_ranks(comm_mode: object, dist_strategy: object) -> bool:
+    """Whether these arguments of `Executor` ask for data-parallel training. Raises on bad ones."""
     if comm_mode is not None:
         _require_all_reduce("comm_mode", comm_mode)
     if dist_strategy is not None and not isinstance(dist_strategy, DataParallel):
@@ -59,12 +66,13 @@ class Replica:
         self._nccl = False
         if self.world.size > 1:
             self.world.agree(["make an executor"])
-            store.seed = self.world.from_first(store.seed)
+            store.seed = self.world.broadcast_object(store.seed)
             self._nccl = nccl.connect(store.device)
         if self._nccl:
             registry.register_backend(collectives.NCCL)
 
     def options(self, options: Options, threads_given: bool) -> Options:
+        """The planner's options for this rank. Ranks that share cores divide the threads."""
         threads = options.threads
         if not threads_given and "OMP_NUM_THREADS" not in os.environ:
             threads = max(usable_threads(None) // self.world.sharing_cores, 1)
@@ -77,15 +85,15 @@ class Replica:
             backends=(*options.backends, *[collectives.NCCL.name] * uses_nccl),
         )
 
-    def admit(self, order: Sequence[Op], groups: Mapping[str, Iterable[Op]]) -> None:
-        """On all ranks together: compares the graphs, and hands out rank 0's new variables."""
+    def synchronize(self, order: Sequence[Op], groups: Mapping[str, Iterable[Op]]) -> None:
+        """Checks that all ranks built this graph, and broadcasts rank 0's new variables."""
         if self.world.size == 1:
             return
-        self.world.agree(outline(order, groups))
+        self.world.agree(graph_text(order, groups))
         # By id, which the comparison has shown to give one order on all ranks.
         for variable in sorted(self._unshared(order), key=lambda node: node.id):
             device, array = self._store.device_of(variable), self._store.arrays.get(variable)
-            first = self.world.from_first(None if array is None else array.shape)
+            first = self.world.broadcast_object(None if array is None else array.shape)
             if first is not None:  # else a feed will tell its size, and it starts from a constant
                 array = self._store.array(variable, first)
                 values = open_device(device).to_host(array)
@@ -94,10 +102,10 @@ class Replica:
             self._shared.add(variable)
         self._store.version += 1
 
-    def admit_if_training(self, order: Sequence[Op]) -> None:
-        """For nodes that come later. One rank may evaluate alone, but none can train alone."""
+    def synchronize_if_training(self, order: Sequence[Op]) -> None:
+        """`synchronize` for nodes that come later. Without an optimizer, a rank may run alone."""
         if self._unshared(order) and any(isinstance(node, UpdateOp) for node in order):
-            self.admit(order, {})
+            self.synchronize(order, {})
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -111,7 +119,7 @@ class Replica:
         self.world.agree([f"go on from loaded weights with checksum {digest.hexdigest()[:12]}"])
 
     def end_run(self, error: BaseException | None) -> None:
-        """Once the ranks count on each other, no handler could bring them back into step."""
+        """Ends the job if the run failed after its first collective: the others would hang."""
         if error is not None and self.world.in_run:
             self.world.abort(error)
         self.world.in_run = False

@@ -1,4 +1,4 @@
-"""What of an executor goes into a checkpoint, and whether a checkpoint fits an executor."""
+"""Saves an executor's state as a checkpoint, and restores it from one."""
 
 import copy
 import functools

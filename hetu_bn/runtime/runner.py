@@ -55,7 +55,7 @@ def _warn(said: set[str], warning: Warning, once: bool) -> None:
 
 
 class Runner:
-    """The caller holds the store's lock."""
+    """Makes and caches an executor's plans, and runs them. The caller holds the store's lock."""
 
     def __init__(self, store: Store, options: Options) -> None:
         self.store = store
@@ -69,6 +69,7 @@ class Runner:
     def plan(
         self, fetches: tuple[Op, ...], shapes: Mapping[Op, Shape], inference: bool | None
     ) -> Plan:
+        """The plan for these nodes, feed shapes and mode."""
         previous = self._use_threads()
         try:
             return self._entry(fetches, shapes, inference, staged=False).plan
@@ -83,7 +84,10 @@ class Runner:
         observer: Observer | None = None,
         commit: Sequence[Call] | None = (),
     ) -> tuple[Plan, list[Any]]:
-        """`commit` lists writes to make along with the variables'. None: write nothing at all."""
+        """Returns the plan and its results.
+
+        `commit` lists more writes to make together with the variables'. None: write nothing at all.
+        """
         if self._running and self._is_on_the_stack():
             raise HetuError("an executor cannot be run from inside one of its own steps")
         shapes = {node: array.shape for node, array in feeds.items()}

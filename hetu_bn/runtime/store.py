@@ -39,7 +39,10 @@ def _no_match(given: Iterable[str], known: Iterable[str]) -> str:
 
 
 class Store:
-    """Hold `lock` to read or write. An array never moves, since kernels are bound to it."""
+    """Holds the variables' arrays and names.
+
+    Hold `lock` to read or write. An array is never replaced, since kernels are bound to it.
+    """
 
     def __init__(self, device: Context, seed: int) -> None:
         self.device = device
@@ -55,6 +58,7 @@ class Store:
         _stores.add(self)
 
     def device_of(self, variable: VariableOp) -> Context:
+        """The device that holds this variable."""
         return device_of(variable.ctx or self.device)
 
     def declare(self, variables: Iterable[VariableOp]) -> None:
@@ -67,6 +71,7 @@ class Store:
                 self.array(variable, shape)
 
     def array(self, variable: VariableOp, shape: Shape) -> Any:
+        """The variable's array, which is allocated and initialized on first use."""
         if variable not in self.arrays:
             array, device = self._allocate(variable, shape), self.device_of(variable)
             first = accept(self.first_value(variable, shape), device, variable.dtype)
@@ -75,6 +80,7 @@ class Store:
         return self.arrays[variable]
 
     def first_value(self, variable: VariableOp, shape: Shape) -> Any:
+        """The variable's initial value, from the seed and its name."""
         # A stream per name: one variable's values do not depend on which others exist.
         digest = hashlib.sha256(self.names[variable].encode(errors="replace")).digest()
         rng = np.random.default_rng([self.seed, int.from_bytes(digest[:8])])
@@ -96,12 +102,14 @@ class Store:
         problems: Iterable[str] = (),
         also: Iterable[Call] = (),
     ) -> None:
-        """All of `values` or none. Unless `strict`, missing and extra names are passed over.
+        """Sets variables by name: all of `values`, or none if there is any problem.
 
-        An optional variable may always be missing. It then goes back to its first value, unless
-        the load is not `strict` and leaves its owner alone.
+        Unless `strict`, missing and extra names are passed over. An optional variable may always be
+        missing. It then goes back to its first value, unless the load is not `strict` and leaves
+        its owner alone.
 
-        The caller's own `problems` stop it too and join its error; the calls in `also` go with it.
+        `problems` are the caller's own, and join the error. The calls in `also` are made together
+        with the writes.
         """
         by_name = {self.names[variable]: variable for variable in variables}
         problems = list(problems)

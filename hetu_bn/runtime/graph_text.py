@@ -1,4 +1,4 @@
-"""A graph in words that are the same on every rank that built the same graph."""
+"""Describes a graph as text, so that the ranks of a job can check that they built the same one."""
 
 import dataclasses
 import hashlib
@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from hetu_bn.dataloader import Dataloader
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import PlaceholderOp, VariableOp
 from hetu_bn.ops.optimizer import LearningRateOp
 
 
-def outline(order: Iterable[Op], groups: Mapping[str, Iterable[Op]]) -> list[str]:
-    """Leaves out what may differ: devices, the shapes of feeds, initial values and node names."""
+def graph_text(order: Iterable[Op], groups: Mapping[str, Iterable[Op]]) -> list[str]:
+    """A line for each node and each named list.
+
+    It leaves out what may differ by rank: devices, feeds' shapes, initial values and node names.
+    """
     index = {node: i for i, node in enumerate(sorted(order, key=lambda node: node.id))}
     lines = [f"use node {i}: {_node(node, index)}" for node, i in index.items()]
     return lines + [
@@ -42,7 +46,7 @@ def _value(value: Any, index: Mapping[Op, int]) -> str:
         return f"node {index.get(value, value.op_type)}"
     if isinstance(value, np.ndarray):
         return f"array{value.shape} {hashlib.sha256(value.tobytes()).hexdigest()[:12]}"
-    if hasattr(value, "raw_data"):  # a Dataloader, which is a layer above this
+    if isinstance(value, Dataloader):
         batches = f"batch_size={value.batch_size}, drop_last={value.drop_last}"
         return f"Dataloader({len(value.raw_data)} samples, {batches}, shuffle={value.shuffle})"
     if isinstance(value, dict):
