@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 .PHONY: test-gpu bench-gpu
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/train_resnet.py
 
 test: $(VENV)/test.installed
+	$(BIN)/python -m pytest -q -m "not slow"
+
+test-all: $(VENV)/test.installed
 	$(BIN)/python -m pytest -q
 
 lint: $(VENV)/test.installed $(VENV)/lint.installed

@@ -1,1 +1,2 @@
 make test
+.venv/bin/python -m pytest -q -m slow
