@@ -11,7 +11,7 @@ from hetu_bn.debug.tables import FeedShapes, in_creation_order, infer_shapes
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import Leaf, VariableOp
 from hetu_bn.ir import Step, Value
-from hetu_bn.ops.foreach import EffectOp
+from hetu_bn.ops.foreach import EffectOp, ForEachOp
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import writes_of
 from hetu_bn.planner.table import fused_nodes, subject
@@ -55,7 +55,8 @@ def graph_boxes(
     for node in order:
         if not (isinstance(node, VariableOp) and node.kind == "slot"):
             op_type = None if isinstance(node, Leaf) else node.op_type
-            boxes[node] = _box(node, scopes, op_type, shapes[node].strip("?"))
+            writes = isinstance(node, ForEachOp) and node.writes and node not in faults
+            boxes[node] = _box(node, scopes, op_type, "" if writes else shapes[node].strip("?"))
             if node in faults:
                 boxes[node].has_error = True
                 boxes[node].lines += textwrap.wrap(faults[node].partition(": ")[2], 40)

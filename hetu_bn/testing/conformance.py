@@ -136,8 +136,9 @@ def check_backend(
     """Runs the conformance table, and returns the cases in which the back end ran a step.
 
     The table offers every built-in op with its first two derivatives, at small, large and odd
-    sizes, and with NaN, infinity and extreme values. It also runs the optimizers, the running
-    statistics, dropout, and inputs on which a careless batch norm loses its accuracy.
+    sizes, and with NaN, infinity and extreme values. It also runs the optimizers, clipping, moving
+    averages, the running statistics, dropout, and inputs on which a careless batch norm loses its
+    accuracy.
 
     Args:
         backend: A back end's name. None checks the default back ends of the device.
@@ -164,7 +165,7 @@ def check_backend(
     open_device(device := device_of(as_context(ctx or "cpu")))
     targets = {name: Target(backend, device) for name in known if name in chosen}
     with warnings.catch_warnings(), np.errstate(all="ignore"):
-        for category in (BackendWarning, BatchNormWarning):  # the table provokes these
+        for category in (BackendWarning, BatchNormWarning, RuntimeWarning):  # the table causes them
             warnings.simplefilter("ignore", category)
         reports = [_report(name, _checks(name, target, dtype)) for name, target in targets.items()]
     if failures := list(filter(None, reports)):

@@ -10,7 +10,7 @@ import hetu_bn as ht
 from hetu_bn import optim
 from hetu_bn.dtypes import FLOAT32, HALVES, Array, DType, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.testing.backends import default_tolerance, difference, largest_number
+from hetu_bn.testing.backends import check_steps, default_tolerance, difference, largest_number
 from hetu_bn.testing.target import Target
 
 Feeds = Mapping[Op, Any]
@@ -38,7 +38,9 @@ def _follow(target: Target, nodes: Sequence[Op], runs: Iterator[Feeds], toleranc
         reference.load_dict(state)
 
 
-def _update(make: Callable[[], optim.Optimizer], target: Target, dtype: DType) -> None:
+def _update(
+    make: Callable[[], optim.Optimizer], target: Target, dtype: DType, **options: Any
+) -> None:
     optimizer = make()
     weights = [ht.Variable(f"weight{n}", _normal(n), dtype=dtype) for n in _SIZES]
     grads = [ht.Variable(f"gradient{n}", dtype=dtype) for n in _SIZES]
@@ -53,7 +55,40 @@ def _update(make: Callable[[], optim.Optimizer], target: Target, dtype: DType) -
                 arrays[1][[3, -1]] = np.nan, np.inf
             yield dict(zip(grads, arrays, strict=True))
 
-    _follow(target, [optimizer.minimize(ht.sum_op(terms))], runs(), default_tolerance([dtype]))
+    update = optimizer.minimize(ht.sum_op(terms), **options)
+    _follow(target, [update], runs(), default_tolerance([dtype]))
+
+
+def _update_rows(target: Target, dtype: DType) -> None:
+    """An embedding table, of which each run looks up a few rows, some of them more than once."""
+    table = ht.Variable("table", _normal(2**16 + 37, 3), dtype=dtype)
+    index, dy = ht.Variable("index", dtype=np.int64), ht.Variable("dy", dtype=dtype)
+    loss = ht.reduce_sum_op(ht.embedding_lookup_op(table, index) * dy, None)
+    update = optim.AdaGradOptimizer(0.5, 0.25).minimize(loss, clip_norm=20)
+    # The first run takes every row, and so fills the float32 copy of a half-precision table.
+    lookups = [
+        np.arange(2**16 + 37),
+        np.array([5, 2**16 + 36, 5, 0, 5]),
+        np.arange(1061) ** 2 % 257,
+    ]
+    runs: list[Feeds] = [{index: rows, dy: _normal(len(rows), 3, seed=1)} for rows in lookups]
+    _follow(target, [update], iter(runs), default_tolerance([dtype]))
+
+
+def _assignment(target: Target, dtype: DType) -> None:
+    """Two variables swap their values, so no write may come before the other's read."""
+    nodes = []
+    for n in _SIZES:
+        a, b = (ht.Variable(f"value{n}_{i}", _normal(n, seed=i), dtype=dtype) for i in range(2))
+        nodes += [ht.assign_op(a, b), ht.assign_op(b, a)]
+    _follow(target, nodes, iter([{}, {}]), tolerance=0)
+
+
+def _moving_average(decay: float | None, target: Target, dtype: DType) -> None:
+    weights = [ht.Variable(f"weight{n}", _normal(n), dtype=dtype) for n in _SIZES]
+    nodes = [optim.MovingAverage(weights, decay).update]
+    nodes += [ht.assign_op(weight, 1 - weight * 2) for weight in weights]
+    _follow(target, nodes, iter([{}] * 4), default_tolerance([dtype]))
 
 
 def _running_statistics(settings: Mapping[str, Any], target: Target, dtype: DType) -> None:
@@ -90,6 +125,20 @@ def _dropout(target: Target, dtype: DType) -> None:
         }
         if wrong := [fact for fact, holds in facts.items() if not holds]:
             raise y.error(AssertionError, f"with keep_prob={keep} it does not {wrong[0]}")
+
+
+def _autocast(target: Target, dtype: DType) -> None:
+    """Mixed types. If only float32 has a kernel, the planner rounds the operands for it."""
+    x = ht.Variable("x", dtype=dtype)
+    filters, matrix = (
+        ht.Variable(name, _normal(*shape, seed=1), dtype=dtype)
+        for name, shape in [("filters", (4, 3, 3, 3)), ("matrix", (37, 5))]
+    )
+    for half in ("bfloat16", "float16"):
+        with ht.autocast(half):
+            y = ht.batch_normalization_op(ht.conv2d_op(x, filters, 1), None, None) @ matrix
+        executor = target.executor([y, *ht.gradients(y * y, [x, filters, matrix])])
+        target.note(check_steps(executor, {x: _normal(2, 3, 5, 37)}, inference=False))
 
 
 def _hard_batch(kind: str, dtype: DType) -> tuple[Array, Array]:
@@ -171,8 +220,16 @@ _HARD_BATCHES = (
 
 SCENARIOS: dict[str, Callable[[Target, DType], None]] = {
     **{f"update_{name}": functools.partial(_update, make) for name, make in _OPTIMIZERS.items()},
+    # The limit lies between the norms of the first two gradients.
+    "update_clipped": functools.partial(_update, _OPTIMIZERS["adam"], clip_norm=1000),
+    "update_accumulated": functools.partial(_update, _OPTIMIZERS["momentum"], accumulate=3),
+    "update_rows": _update_rows,
+    "assignment": _assignment,
+    "moving_average": functools.partial(_moving_average, 0.7),
+    "moving_average_plain": functools.partial(_moving_average, None),
     **{name: functools.partial(_running_statistics, kind) for name, kind in _STATISTICS.items()},
     "dropout_draws": _dropout,
+    "autocast": _autocast,
     **{f"batch_norm_{kind}": functools.partial(_accuracy, kind) for kind in _HARD_BATCHES},
     "batch_norm_masked_padding": _masked_padding,
 }

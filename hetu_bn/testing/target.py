@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hetu_bn.graph.node import Op
 from hetu_bn.ir import Step
+from hetu_bn.ops.planned import ReorderOp, TransferOp
 from hetu_bn.placement import Context
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime.executor import Executor
@@ -36,5 +37,5 @@ class Target:
         """Records a plan, and says whether it has a step that is being tested."""
         steps = [step for step in (*plan.prepare, *plan.steps) if self.covers(step)]
         # A copy to or from the device is no sign that it has a kernel for the case.
-        self.ran |= any(step.nodes for step in steps)
+        self.ran |= any(not isinstance(step.op, ReorderOp | TransferOp) for step in steps)
         return bool(steps)

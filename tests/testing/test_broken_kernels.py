@@ -119,6 +119,23 @@ def updating_one_block(node, inputs, outputs):
         out.flat[2**16 :] = x.flat[2**16 :]
 
 
+def norms_of_one_block(node, inputs, outputs):
+    right(node, [x[:1024] for x in inputs], outputs)
+
+
+def clipping_without_a_skip(node, inputs, outputs):
+    right(node, [np.nan_to_num(inputs[0], nan=1, posinf=1)], outputs)
+
+
+def keeping_only_the_last_gradient(node, inputs, outputs):
+    count = len(node.writes)
+    right(node, [*(0 * total for total in inputs[:count]), *inputs[count:]], outputs)
+
+
+def putting_with_16_bits(node, inputs, outputs):
+    right(node, [*inputs[:2], inputs[2] % 2**16], outputs)
+
+
 def blending_nan(node, inputs, outputs):
     right(node, inputs, outputs)
     outputs[0][np.isnan(inputs[-1][0])] = np.nan
@@ -201,6 +218,15 @@ BROKEN = {
     "no weight decay": ("UpdateOp", "update_adamw", with_field("rule", weight_decay=0)),
     "fixed beta2": ("UpdateOp", "update_adam", with_field("rule", beta2=0.999)),
     "fixed epsilon": ("UpdateOp", "update_adagrad", with_field("rule", eps=1e-7)),
+    "norms of one block": ("SquaredNormsOp", "update_clipped", norms_of_one_block),
+    "fixed limit": ("ClipFactorOp", "update_clipped", with_setting(limit=1.0)),
+    "NaN is not skipped": ("ClipFactorOp", "update_clipped", clipping_without_a_skip),
+    "no clipped update": ("ClippedUpdateOp", "update_clipped", copying_the_state),
+    "no sum of gradients": ("AccumulateOp", "update_accumulated", keeping_only_the_last_gradient),
+    "repeated rows stay apart": ("MergeRowsOp", "update_rows", giving(lambda rows, _: rows)),
+    "16-bit row numbers": ("PutRowsOp", "update_rows", putting_with_16_bits),
+    "no assignment": ("WriteOp", "assignment", copying_the_state),
+    "fixed decay": ("AverageOp", "moving_average", with_setting(decay=0.999)),
     "1,024 values": ("ReluOp", "relu", writing(lambda size: 1024)),
     "65,536 values": ("ReluOp", "relu", writing(lambda size: 2**16)),
     "no tail": ("ReluOp", "relu", writing(lambda size: size if size < 64 else size - size % 8)),
@@ -306,6 +332,8 @@ def is_computed_on_one_device(kind):
 def test_the_table_offers_every_op_that_a_plan_on_one_device_can_hold():
     def rule(node, inputs, outputs):
         offered.add(type(node))
+        if node.op_type == "Conv2dOp" and inputs[0].dtype == np.float32:  # so autocast is widened
+            return functools.partial(right, node)
         raise ht.extend.Declined("only looking")
 
     built_in = (k for k in ht.extend._op_classes(Builtin) if k.__module__.startswith("hetu_bn."))
