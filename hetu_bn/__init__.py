@@ -161,6 +161,7 @@ from hetu_bn.ops.unary import (
     tanh_op,
 )
 from hetu_bn.placement import context, cpu, get_current_context, gpu, is_gpu_ctx
+from hetu_bn.pytorch import from_torch
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.unsupported import missing_attribute as _missing_attribute
 
@@ -262,6 +263,7 @@ __all__ = [
     "empty",
     "exp_op",
     "floor_op",
+    "from_torch",
     "full_like_op",
     "full_op",
     "gather_op",

@@ -52,7 +52,7 @@ class DownloadError(HetuError, OSError):
 
 
 class UnsupportedError(HetuError, NotImplementedError):
-    """A feature of Hetu that hetu_bn lacks."""
+    """A feature of Hetu, or a part of a PyTorch module, that hetu_bn lacks."""
 
 
 class OnnxError(HetuError, ValueError):

@@ -22,12 +22,16 @@ pytestmark = pytest.mark.skipif(
 )
 PAGE = (Path(__file__).parents[1] / "docs" / "onnx.md").read_text(encoding="utf-8")
 NOT_PASSED = re.findall(r"`(test_[^`]+)`", PAGE)
+LAYERS = {"AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MaxPool"}
 # The cases feed these inputs, which we need as constants, as exporters write them.
 CONSTANT_INPUTS = {
-    **dict.fromkeys(["Dropout", "Expand", "Pow", "ReduceMean", "ReduceSum"], [1]),
-    **dict.fromkeys(["Reshape", "Squeeze", "Unsqueeze"], [1]),
+    **dict.fromkeys([op_type for op_type in RULES if op_type.startswith("Reduce")], [1]),
+    **dict.fromkeys(["CumSum", "Dropout", "Expand", "Reshape", "Split", "Squeeze", "Tile"], [1]),
+    **dict.fromkeys(["Unsqueeze", "Upsample"], [1]),
     "ConstantOfShape": [0],
-    "Pad": [1, 2, 3],
+    "Pad": [1, 3],
+    "Range": [0, 1, 2],
+    "Resize": [1, 2, 3],
     "Slice": [1, 2, 3, 4],
 }
 
@@ -58,7 +62,10 @@ def check(case):
         if name and index in CONSTANT_INPUTS.get(node.op_type, []):
             model.graph.initializer.append(onnx.numpy_helper.from_array(given[name], name))
     loaded = ht.onnx.load(model)
-    results, _ = run(loaded.outputs, {slot: given[slot.name] for slot in loaded.inputs})
+    # Hundreds of kernels would take minutes to compile, and other tests compare them with NumPy.
+    backends = None if node.op_type in LAYERS else ["numpy"]
+    feeds = {slot: given[slot.name] for slot in loaded.inputs}
+    results, _ = run(loaded.outputs, feeds, backends=backends)
     for got, expected in zip(results, map(as_array, outputs), strict=True):
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
         np.testing.assert_allclose(np.float64(got), np.float64(expected), case.rtol, case.atol)
@@ -71,7 +78,7 @@ def test_exactly_the_listed_cases_are_not_passed(op_type, cases):
     for case in own:
         try:
             check(case)
-        except (ht.OnnxError, AssertionError) as error:
+        except ht.OnnxError as error:  # a wrong answer is never excused
             failures[case.name] = error
     listed = {name for each in NOT_PASSED for name in fnmatch.filter([c.name for c in own], each)}
     assert own

@@ -170,17 +170,17 @@ def test_our_own_export_loads_back(tmp_path):
 
 def test_everything_unsupported_is_named_in_one_error():
     body = """
-        a = Erf(x) b = Erf(a) c = Hardmax(b) d = acme.Relu(x) e = Pad<mode="edge">(x, pads)
+        a = Det(x) b = Det(a) c = Hardmax(b) d = acme.Relu(x) e = Pad<mode="odd">(x, pads)
         f = MaxPool<kernel_shape=[1, 1, 1, 1]>(x) y = Relu(c)
     """
     model = model_of("(float[2,3,4] x) => (float[] y)", body, pads=np.zeros(6, np.int64))
     with pytest.raises(ht.OnnxError) as caught:
         ht.onnx.load(model)
     assert str(caught.value).splitlines()[1:] == [
-        "  Erf: unsupported op (at 'a' and 1 more)",
+        "  Det: unsupported op (at 'a' and 1 more)",
         "  Hardmax: unsupported op (at 'c')",
         "  acme.Relu: unsupported op (at 'd')",
-        "  Pad: mode 'edge' is not supported (at 'e')",
+        "  Pad: mode 'odd' is not supported (at 'e')",
         "  MaxPool: only 1-D to 3-D is supported, not 4-D (at 'f')",
     ]
 

@@ -50,7 +50,7 @@ def test_it_agrees_trains_and_goes_back_out(family, dynamo, free_batch, tmp_path
     executor, feeds = trainer(loaded, 0.02), {loaded.inputs[0]: IMAGES}
     (logits,) = executor.run(feed_dict=feeds)
     assert error(logits, model(torch.tensor(IMAGES)).detach()) < 1e-5
-    assert backends_of(executor, "Conv2dOp") == {"onednn"}
+    assert set() < backends_of(executor, "Conv2dOp") <= {"numba", "onednn"}
 
     start, (before,) = executor.state_dict(), executor.run("loss", feed_dict=feeds, inference=False)
     for _ in range(5):

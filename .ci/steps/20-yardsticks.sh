@@ -1,2 +1,2 @@
-# PyTorch is only a yardstick: tests that compare with it skip where it is missing.
+# PyTorch is optional: tests that convert from it or compare with it skip where it is missing.
 .venv/bin/python -m pip install --quiet torch==2.13.0

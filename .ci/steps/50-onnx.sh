@@ -1,4 +1,3 @@
-# ONNX Runtime checks what we export, and PyTorch's newer exporter needs onnxscript.
+# ONNX Runtime checks what we export, and transformers builds the models that we import.
 # docs/onnx.md lists the conformance cases of this release of onnx.
-.venv/bin/python -m pip install --quiet --editable ".[onnx,pretrained]" "onnx==1.24.*" \
-    onnxruntime onnxscript
+.venv/bin/python -m pip install --quiet --editable ".[models]" "onnx==1.24.*" onnxruntime

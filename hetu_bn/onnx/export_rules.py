@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from hetu_bn.dtypes import FLOAT32, FLOAT64, DType, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.onnx import export_indexing, export_rearranging, export_windows
+from hetu_bn.onnx import export_indexing, export_rearranging, export_sized, export_windows
 from hetu_bn.onnx.export_elementwise import elementwise
 from hetu_bn.onnx.writer import Writer
 from hetu_bn.ops import (
@@ -30,7 +30,6 @@ from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.group_norm import GroupNormOp
 from hetu_bn.ops.normalization import NormalizeOp
 from hetu_bn.ops.product import ReduceMulOp
-from hetu_bn.ops.sized import ReshapeBySizesOp
 
 OPSET = 20
 _INT64: DType = np.dtype(np.int64)
@@ -154,17 +153,6 @@ def _argmax(w: Writer, node: reduction.ArgmaxOp) -> str:
     return w.cast(index, _INT64, node.dtype)
 
 
-def _reshape_by_sizes(w: Writer, node: ReshapeBySizesOp) -> str:
-    entries = []
-    for size, pairs in zip(node.to, node.factors, strict=True):
-        entries.append(w.constant([size]))
-        for index, axis in pairs:
-            length = w.shape_of(node.inputs[index], start=axis, end=axis + 1)
-            entries[-1] = w.emit("Mul", entries[-1], length)
-    shape = w.emit("Concat", *entries, axis=0)
-    return w.emit("Reshape", _operand(w, node), shape, allowzero=int(-1 not in node.to))
-
-
 def _along_axis(w: Writer, node: reshaping.AlongAxisOp) -> str:
     rank = w.rank(node)
     shape = tuple(-1 if axis == node.axis % rank else 1 for axis in range(rank))
@@ -281,7 +269,7 @@ RULES: dict[type[Op], Rule] = {
     reshaping.ReshapeOp: lambda w, node: w.reshape(_operand(w, node), node.to),
     reshaping.ReshapeLikeOp: _reshape_like,
     reshaping.MatchTargetOp: _reshape_like,
-    ReshapeBySizesOp: _reshape_by_sizes,
+    **export_sized.RULES,
     reshaping.AlongAxisOp: _along_axis,
     activations.SlopesOp: _slopes,
     reshaping.TransposeOp: _transpose,

@@ -69,7 +69,7 @@ def _inference_graph(inputs: Sequence[Op], outputs: Sequence[Op]) -> dict[Op, Op
         if isinstance(node, BatchNormOp) and not node.trains_in_runs(False):
             graph[node] = node.resolve((), (), training=False)
             needed.update([node.running_mean, node.running_var])
-        elif isinstance(node, DropoutOp | ModeSwitchOp):
+        elif isinstance(node, DropoutOp | IdentityOp | ModeSwitchOp):
             graph[node] = IdentityOp(node.resolve((), (), training=False))
         if isinstance(node, SampleOp):  # the runtime has no use for the key
             needed.update(node.inputs[1:])

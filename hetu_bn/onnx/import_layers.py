@@ -1,22 +1,30 @@
-"""ONNX's convolution, pooling, batch norm and dropout."""
+"""ONNX's convolution, pooling, resizing, normalisation and dropout."""
 
 import dataclasses
 import math
 from collections.abc import Callable
 
-from hetu_bn.dtypes import floating, widened
+import numpy as np
+
+from hetu_bn.convert import arithmetic, layers, shapes
+from hetu_bn.convert.model import require, variable
+from hetu_bn.convert.shapes import as_type, rank_of, shape_of, sizes_of
+from hetu_bn.dtypes import FLOAT32, FLOATS, floating, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape, is_known
-from hetu_bn.onnx.reader import Call, as_type, require, shape_of, variable
+from hetu_bn.graph.shapes import Shape, axis_index, axis_indices, is_known
+from hetu_bn.onnx.reader import Call
 from hetu_bn.ops.basic import oneslike_op
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
 from hetu_bn.ops.convolution import conv_transpose_op, convolve
-from hetu_bn.ops.dropout import dropout_op
+from hetu_bn.ops.dropout import DropoutOp
+from hetu_bn.ops.group_norm import group_normalization_op
 from hetu_bn.ops.normalization import batch_norm_with_stats_op
-from hetu_bn.ops.pooling import AvgPool2dOp, MaxPool2dOp, pool
+from hetu_bn.ops.pooling import AvgPool2dOp, MaxPool2dOp, avg_pool_op, pool
 from hetu_bn.ops.reduction import reduce_mean_op
+from hetu_bn.ops.resample import COORDINATES, ROUNDINGS, Method, ResampleOp
 from hetu_bn.ops.reshaping import AlongAxisOp
 from hetu_bn.ops.slicing import pad_op
+from hetu_bn.ops.unary import rsqrt_op, sqrt_op
 from hetu_bn.ops.window import Pair, Window, make_window, sizes
 
 _SAME = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
@@ -92,8 +100,8 @@ def _total_padding(call: Call, window: Window, kernel: Shape, extra: Shape) -> l
 
 def _pooling_window(call: Call) -> tuple[Shape, Window, list[Pair]]:
     """The kernel, the window, and the padding that is too wide for pooling and goes first."""
+    window = _window(call, len(call.get("kernel_shape")), pools=True)
     kernel = sizes("kernel_shape", call.get("kernel_shape"))
-    window = _window(call, len(kernel), pools=True)
     if isinstance(window.padding, str):
         return kernel, window, []
     kept, excess = [], []
@@ -118,6 +126,10 @@ def _max_pool(call: Call) -> Op:
 def _average_pool(call: Call) -> Op:
     counted = bool(call.get("count_include_pad", 0))
     x, (kernel, window, excess) = call.node(), _pooling_window(call)
+    if counted and window.ceil_mode and max(window.dilation) > 1:
+        # ONNX's reference leaves out what lies beyond the padding here, and its test counts it.
+        fits = all(axis.end == axis.high for axis in window.resolve(shape_of(x), kernel))
+        require(fits, "count_include_pad is ambiguous with both ceil_mode and dilations")
 
     def average(image: Op) -> Op:
         padded = pad_op(image, excess) if excess else image
@@ -174,10 +186,100 @@ def _statistic(call: Call, index: int) -> Op:
     return variable(call.inputs[index], call.array(index), dtype, trainable=False)
 
 
-def _dropout(call: Call) -> Op:
+def _normalized_axes(call: Call) -> range:
+    call.ignore("stash_type")  # our statistics are float64
+    rank = rank_of(call.node())
+    return range(axis_index(call.get("axis", -1), rank), rank)
+
+
+def _layer_norm(call: Call) -> list[Op]:
+    x, axes, eps = call.node(), _normalized_axes(call), call.get("epsilon", 1e-5)
+    wide = as_type(x, widened(x.dtype))
+    mean = wide.mean(axes, True)
+    statistics = mean, rsqrt_op(((wide - mean) ** 2).mean(axes, True) + eps)
+    y = layers.layer_norm(x, axes, call.node(1), call.optional(2), eps)
+    return [y, *(as_type(each, FLOAT32) for each in statistics)]
+
+
+def _rms_norm(call: Call) -> Op:
+    x, scale = call.nodes()
+    y = layers.rms_norm(x, _normalized_axes(call), scale, call.get("epsilon", 1e-5))
+    return as_type(y, scale.dtype)
+
+
+def _group_norm(call: Call) -> Op:
+    call.ignore("stash_type")
+    (x, scale, bias), groups = call.nodes(), call.get("num_groups")
+    if call.scope.opset < 21:  # one scale and one bias for each group
+        owners = np.arange(channels := shapes.fixed_size(x, 1)) * groups // channels
+        scale, bias = scale[owners], bias[owners]
+    return group_normalization_op(x, groups, scale, bias, call.get("epsilon", 1e-5))
+
+
+def _instance_norm(call: Call) -> Op:
+    x, scale, bias = call.nodes()
+    return layers.instance_norm(x, scale, bias, call.get("epsilon", 1e-5))
+
+
+def _lp_norm(call: Call) -> Op:
+    x = call.node()
+    length = arithmetic.norm(x, call.get("p", 2), [call.get("axis", -1)], True)
+    return as_type(x / (length + (length == 0)), x.dtype)
+
+
+def _mean_variance_norm(call: Call) -> Op:
+    x, axes = call.node(), call.get("axes", [0, 2, 3])
+    centred = x - x.mean(axes, True)
+    return centred / (sqrt_op((centred * centred).mean(axes, True)) + call.get("epsilon", 1e-9))
+
+
+def _local_response_norm(call: Call) -> Op:
+    x, size = as_type(call.node(), widened(call.node().dtype)), call.get("size")
+    alpha, beta, bias = call.get("alpha", 1e-4), call.get("beta", 0.75), call.get("bias", 1.0)
+    squares = shapes.reshaped(
+        x * x, [sizes_of(x)[0], 1, sizes_of(x)[1], math.prod(sizes_of(x)[2:])]
+    )
+    margins = [((size - 1) // 2, size // 2), (0, 0)]
+    means = avg_pool_op(squares, (size, 1), stride=1, padding=margins)
+    y = x * (shapes.reshaped(means, sizes_of(x)) * alpha + bias) ** -beta
+    return as_type(y, call.node().dtype)
+
+
+def _resize(call: Call) -> Op:
+    x, scope = call.node(), call.scope
+    call.ignore("extrapolation_value")  # for tf_crop_and_resize
+    method = Method(*(call.get(name, default) for name, default in Method()._asdict().items()))
+    if scope.opset < 11:
+        method = method._replace(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    for setting, choices in [
+        (method.mode, ("nearest", "linear", "cubic")),
+        (method.coordinate_transformation_mode, COORDINATES),
+        (method.nearest_mode, ROUNDINGS),
+        (method.keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller")),
+    ]:
+        require(setting in choices, f"{setting!r} is not supported")
+    require(method.mode == "nearest" or x.dtype in FLOATS, "integers take only mode 'nearest'")
+    factors, old = call.sizes("scales", 1 if scope.opset < 11 else 2), sizes_of(x)
+    axes = axis_indices(call.get("axes", range(len(old))), len(old))
+    targets = dict(zip(axes, factors or call.sizes("sizes", 3), strict=True))
+    if factors:
+        targets = {axis: factor for axis, factor in targets.items() if factor != 1} or targets
+    elif scope.batch and targets.get(0) == scope.batch[0] and shapes.is_free(old[:1]):
+        targets[0] = old[0]
+    settings = {"along": tuple(targets), "by_factors": bool(factors), "method": method}
+    return ResampleOp.of(list(targets.values()), x, **settings)
+
+
+def _dropout(call: Call) -> list[Op]:
     call.ignore("seed")  # the executor's seed decides, as its mode does for training_mode
-    ratio = call.number("ratio", 1, 0.5)
-    return dropout_op(call.node(), 1 - ratio) if ratio else call.node()
+    x, ratio = call.node(), call.number("ratio", 1, 0.5)
+    if not ratio:
+        return [x, oneslike_op(x) != 0]
+    is_fed = call.has(2) and not call.is_known(2)
+    require(not is_fed, "training_mode must be a constant, since the run's mode decides")
+    require(0 < ratio < 1, "ratio must be at least 0, and below 1")
+    y = layers.dropout(x, ratio)
+    return [y, DropoutOp(oneslike_op(x), y.inputs[1]) != 0]
 
 
 RULES: dict[str, Callable[[Call], Op | list[Op]]] = {
@@ -187,5 +289,15 @@ RULES: dict[str, Callable[[Call], Op | list[Op]]] = {
     "ConvTranspose": _conv_transpose,
     "Dropout": _dropout,
     "GlobalAveragePool": _global_average_pool,
+    "GlobalMaxPool": lambda call: call.node().max(range(2, rank_of(call.node())), True),
+    "GroupNormalization": _group_norm,
+    "InstanceNormalization": _instance_norm,
+    "LRN": _local_response_norm,
+    "LayerNormalization": _layer_norm,
+    "LpNormalization": _lp_norm,
     "MaxPool": _max_pool,
+    "MeanVarianceNormalization": _mean_variance_norm,
+    "RMSNormalization": _rms_norm,
+    "Resize": _resize,
+    "Upsample": _resize,
 }

@@ -1,25 +1,27 @@
-"""ONNX's arithmetic, activations, matrix products and reductions."""
+"""ONNX's arithmetic, comparisons, activations, matrix products and reductions."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from hetu_bn.dtypes import FLOAT64, FLOATS
+from hetu_bn.convert import arithmetic, shapes
+from hetu_bn.convert.arithmetic import product, reduced_axes
+from hetu_bn.convert.model import require
+from hetu_bn.convert.shapes import as_type, flattened, rank_of, reshaped, sizes_of
+from hetu_bn.dtypes import FLOAT64, FLOATS, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import axis_index, axis_indices
-from hetu_bn.onnx.import_shapes import flattened, foldable, reshaped
-from hetu_bn.onnx.reader import Call, Value, as_type, require, shape_of, sizes_of
-from hetu_bn.ops import unary
-from hetu_bn.ops.arithmetic import opposite_op, sum_op, where_op
+from hetu_bn.graph.shapes import axis_index
+from hetu_bn.onnx.reader import Call
+from hetu_bn.ops import activations, unary
+from hetu_bn.ops.arithmetic import MaximumOp, MinimumOp, sum_op, where_op
+from hetu_bn.ops.basic import zeroslike_op
+from hetu_bn.ops.convolution import Convolution
 from hetu_bn.ops.losses import log_softmax_op, softmax_op
-from hetu_bn.ops.matmul import batch_matmul_op, linear_op, matmul_op
-from hetu_bn.ops.reduction import reduce_mean_op, reduce_sum_op
-from hetu_bn.ops.reshaping import array_reshape_op, transpose_op
+from hetu_bn.ops.matmul import linear_op
 
-Rule = Callable[[Call], Value]
+Rule = Callable[[Call], Op]
 
 
 def _float(call: Call) -> Op:
@@ -32,85 +34,85 @@ def _unary(function: Callable[[Op], Op]) -> Rule:
     return lambda call: function(_float(call))
 
 
-def _binary(function: Callable[[Any, Any], Any]) -> Rule:
-    def rule(call: Call) -> Value:
-        if not foldable(call):
-            result: Op = function(call.node(0), call.node(1))
-            return result
-        a, b = call.array(0), call.array(1)
-        free = object in (a.dtype, b.dtype)
-        require(function is operator.mul or not free, "free sizes can only be multiplied")
-        return np.asarray(function(a, b), object if free else a.dtype)
-
-    return rule
+def _plain(function: Callable[..., Op]) -> Rule:
+    return lambda call: function(*call.nodes())
 
 
-def _divide(a: Any, b: Any) -> Any:
-    if isinstance(a, Op) and a.dtype not in FLOATS:
-        return as_type(as_type(a, FLOAT64) / b, a.dtype)  # the cast rounds towards 0, as ONNX does
-    return a / b
+def _add(call: Call) -> Op:
+    """A convolution takes a bias that is added to it, or no batch norm could be folded into it."""
+    for conv, bias in call.nodes(), call.nodes()[::-1]:
+        if isinstance(conv, Convolution) and "bias" not in conv.roles and conv.ndim and bias.ndim:
+            channels, ones = conv.shape[1], (1,) * (conv.ndim - 2)
+            if channels and bias.shape in ((channels, *ones), (1, channels, *ones)):
+                settings = {**conv.attributes, "roles": (*conv.roles, "bias")}
+                if call.scope.readers[call.inputs[conv is not call.node()]] == 1:
+                    return type(conv)(*conv.inputs, bias.reshape(-1), **settings)
+    return call.node(0) + call.node(1)
+
+
+def _divide(a: Op, b: Op) -> Op:
+    return a / b if a.dtype in FLOATS else arithmetic.quotient(a, b, rounds_down=False)
 
 
 def _power(call: Call) -> Op:
-    require(call.is_known(1) and call.array(1).size == 1, "the exponent must be one constant")
-    exponent, y = call.array(1), _float(call)
-    if exponent.ndim and (missing := exponent.ndim - len(shape_of(y))) > 0:
-        y = reshaped(y, [1] * missing + sizes_of(y))
-    return unary.power_op(y, float(exponent.item()))
+    x = call.node()
+    if not call.is_known(1) or call.array(1).size != 1 or call.array(1).dtype == object:
+        return arithmetic.power(x, call.node(1))
+    exponent = call.array(1)
+    if exponent.ndim and (missing := exponent.ndim - rank_of(x)) > 0:
+        x = shapes.unsqueezed(x, range(missing))
+    return arithmetic.power(x, float(exponent.item()))
 
 
 def _clip(call: Call) -> Op:
     x = call.node()
-    if x.dtype in FLOATS and all(call.is_known(i) for i in (1, 2) if call.has(i)):
-        low, high = call.number("min", 1, -math.inf), call.number("max", 2, math.inf)
-        return unary.clamp_op(x, min=min(low, high), max=high)
-    for index, side in [(1, 1), (2, -1)]:
-        if call.has(index):
-            limit = call.node(index)
-            excess = (as_type(limit, FLOAT64) - x) * side
-            x = where_op(unary.WithinOp(excess, low=math.ulp(0), high=math.inf), limit, x)
-    return x
+    if x.dtype not in FLOATS or not all(call.is_known(i) for i in (1, 2) if call.has(i)):
+        return arithmetic.clip(x, call.optional(1), call.optional(2))
+    low, high = call.number("min", 1, -math.inf), call.number("max", 2, math.inf)
+    return arithmetic.clip(x, low, high)
 
 
-def _gelu(call: Call) -> Op:
-    x, form = _float(call), call.get("approximate", "none")
-    require(form in ("none", "tanh"), f"approximate is {form!r}")
-    if form == "none":
-        return unary.gelu_op(x)
-    return x * 0.5 * (1 + unary.tanh_op((x + 0.044715 * x**3) * math.sqrt(2 / math.pi)))
+def _hard_sigmoid(call: Call) -> Op:
+    line = _float(call) * call.get("alpha", 0.2) + call.get("beta", 0.5)
+    return unary.clamp_op(line, min=0, max=1)
 
 
-def _hard_sigmoid(x: Op, alpha: float, beta: float) -> Op:
-    return unary.clamp_op(x * alpha + beta, min=0, max=1)
+def _selu(call: Call) -> Op:
+    alpha, gamma = call.get("alpha", 1.6732632423543772), call.get("gamma", 1.0507009873554805)
+    return arithmetic.elu(_float(call), alpha, gamma)
 
 
-def _softmax(function: Callable[[Op], Op]) -> Rule:
+def _celu(call: Call) -> Op:
+    alpha = call.get("alpha", 1.0)
+    return arithmetic.elu(_float(call), alpha, 1, 1 / alpha)
+
+
+def _swish(call: Call) -> Op:
+    x, alpha = _float(call), call.get("alpha", 1.0)
+    return activations.silu_op(x) if alpha == 1 else x * unary.sigmoid_op(x * alpha)
+
+
+def _thresholded_relu(call: Call) -> Op:
+    x = _float(call)
+    return where_op(x > call.get("alpha", 1.0), x, zeroslike_op(x))
+
+
+def _is_inf(call: Call) -> Op:
+    x = call.node()
+    signs = [(1, call.get("detect_positive", 1)), (-1, call.get("detect_negative", 1))]
+    high, low = (x == (sign * math.inf if counts else math.nan) for sign, counts in signs)
+    return high | low
+
+
+def _softmax(function: Callable[..., Op]) -> Rule:
     def rule(call: Call) -> Op:
         x, old = _float(call), call.scope.opset < 13
-        rank = len(shape_of(x))
-        axis = axis_index(call.get("axis", 1 if old else -1), rank)
-        if axis == rank - 1:
-            return function(x)
-        if old:  # over this axis and all that follow it
+        axis = axis_index(call.get("axis", 1 if old else -1), rank_of(x))
+        if old and axis != rank_of(x) - 1:  # over this axis and all that follow it
             return reshaped(function(flattened(x, axis)), sizes_of(x))
-        swap = list(range(rank))
-        swap[axis], swap[-1] = swap[-1], swap[axis]
-        return transpose_op(function(transpose_op(x, swap)), swap)
+        return function(x, axis=axis - rank_of(x))
 
     return rule
-
-
-def _product(a: Op, b: Op, flip_a: bool = False, flip_b: bool = False) -> Op:
-    """NumPy's matmul, in which a vector is a row on the left and a column on the right."""
-    row, column = len(shape_of(a)) == 1, len(shape_of(b)) == 1
-    a = reshaped(a, [1, *sizes_of(a)]) if row else a
-    b = reshaped(b, [*sizes_of(b), 1]) if column else b
-    multiply = matmul_op if len(shape_of(a)) == len(shape_of(b)) == 2 else batch_matmul_op
-    y = multiply(a, b, flip_a and not row, flip_b)
-    if not row and not column:
-        return y
-    *batch, rows, columns = sizes_of(y)
-    return reshaped(y, [*batch, *([] if row else [rows]), *([] if column else [columns])])
 
 
 def _gemm(call: Call) -> Op:
@@ -118,52 +120,119 @@ def _gemm(call: Call) -> Op:
     alpha, beta = call.get("alpha", 1), call.get("beta", 1)
     flips = call.get("transA", 0), call.get("transB", 0)
     require(a.dtype in FLOATS or alpha == beta == 1, "integers cannot be scaled")
-    require(len(shape_of(b)) == 2, "B must be a matrix")
+    require(rank_of(b) == 2, "B must be a matrix")
     a = a if alpha == 1 else a * alpha
     if not addend or not beta:
-        return _product(a, b, *flips)
+        return product(a, b, *flips)
     c = addend[0] if beta == 1 else addend[0] * beta
-    return linear_op(a, b, c, *flips) if len(shape_of(a)) == 2 else _product(a, b, *flips) + c
+    return linear_op(a, b, c, *flips) if rank_of(a) == 2 else product(a, b, *flips) + c
 
 
-def _reduce(function: Callable[..., Op]) -> Rule:
+def _reduce(function: Callable[[Op, Sequence[int], bool], Op]) -> Rule:
     def rule(call: Call) -> Op:
-        x, axes, keep = call.node(), call.integers("axes", 1), call.get("keepdims", 1)
-        rank = len(shape_of(x))
-        if (call.get("noop_with_empty_axes", 0) and not axes) or not rank:
-            return x
-        reduced = axis_indices(axes or range(rank), rank)
-        y = as_type(function(x, reduced, bool(keep)), x.dtype)
-        return y if keep or len(reduced) < rank else array_reshape_op(y, ())
+        x, axes, keep = call.node(), call.integers("axes", 1), bool(call.get("keepdims", 1))
+        none = call.get("noop_with_empty_axes", 0) and not axes
+        return as_type(function(x, () if none else reduced_axes(x, axes), keep), x.dtype)
 
     return rule
 
 
+def _exact(x: Op) -> Op:
+    return as_type(x, widened(x.dtype) if x.dtype in FLOATS else FLOAT64)
+
+
+def _arg_extreme(largest: bool) -> Rule:
+    def rule(call: Call) -> Op:
+        x, axis, keep = call.node(), call.get("axis", 0), bool(call.get("keepdims", 1))
+        if not call.get("select_last_index", 0):
+            return arithmetic.arg_extreme(x, axis, keep, largest)
+        index = arithmetic.arg_extreme(shapes.flipped(x, [axis]), axis, keep, largest)
+        return shapes.scalar(sizes_of(x)[axis] - 1, index.dtype) - index
+
+    return rule
+
+
+def _cumulative_sum(call: Call) -> Op:
+    x, (axis,) = call.node(), call.integers("axis", 1)
+    mirrored = [axis] * bool(call.get("reverse", 0))
+    y = arithmetic.cumulative_sum(shapes.flipped(x, mirrored), axis)
+    return shapes.flipped(arithmetic.shifted(y, axis, bool(call.get("exclusive", 0))), mirrored)
+
+
+def _variadic(function: Any) -> Rule:
+    return lambda call: functools.reduce(function, call.nodes())
+
+
 RULES: dict[str, Rule] = {
-    "Abs": _unary(unary.abs_op),
-    "Add": _binary(operator.add),
+    "Abs": _plain(arithmetic.absolute),
+    "Add": _add,
+    "And": _plain(operator.and_),
+    "ArgMax": _arg_extreme(largest=True),
+    "ArgMin": _arg_extreme(largest=False),
+    "Ceil": _unary(arithmetic.ceil),
+    "Celu": _celu,
     "Clip": _clip,
-    "Div": _binary(_divide),
+    "Cos": _unary(unary.CosOp),
+    "CumSum": _cumulative_sum,
+    "Div": _plain(_divide),
+    "Elu": lambda call: arithmetic.elu(_float(call), call.get("alpha", 1.0)),
+    "Equal": _plain(operator.eq),
+    "Erf": _unary(unary.ErfOp),
     "Exp": _unary(unary.exp_op),
-    "Gelu": _gelu,
+    "Floor": _unary(arithmetic.floor),
+    "Gelu": lambda call: arithmetic.gelu(_float(call), call.get("approximate", "none")),
     "Gemm": _gemm,
-    "HardSigmoid": lambda c: _hard_sigmoid(_float(c), c.get("alpha", 0.2), c.get("beta", 0.5)),
-    "HardSwish": _unary(lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5)),
+    "Greater": _plain(operator.gt),
+    "GreaterOrEqual": _plain(operator.ge),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": _unary(activations.hardswish_op),
+    "IsInf": _is_inf,
+    "IsNaN": _plain(lambda x: x != x),
     "LeakyRelu": lambda call: unary.leaky_relu_op(_float(call), call.get("alpha", 0.01)),
+    "Less": _plain(operator.lt),
+    "LessOrEqual": _plain(operator.le),
     "Log": _unary(unary.LogOp),
     "LogSoftmax": _softmax(log_softmax_op),
-    "MatMul": lambda call: _product(call.node(0), call.node(1)),
-    "Mul": _binary(operator.mul),
-    "Neg": _unary(opposite_op),
+    "MatMul": _plain(product),
+    "Max": _variadic(MaximumOp),
+    "Mean": lambda call: sum_op(call.nodes()) / len(call.inputs),
+    "Min": _variadic(MinimumOp),
+    "Mish": _unary(activations.mish_op),
+    "Mod": lambda c: arithmetic.remainder(c.node(0), c.node(1), not c.get("fmod", 0)),
+    "Mul": _plain(operator.mul),
+    "Neg": _plain(arithmetic.negative),
+    "Not": _plain(operator.invert),
+    "Or": _plain(operator.or_),
+    "PRelu": lambda call: activations.PreluOp(_float(call), call.node(1)),
     "Pow": _power,
-    "ReduceMean": _reduce(reduce_mean_op),
-    "ReduceSum": _reduce(reduce_sum_op),
-    "Relu": _unary(unary.relu_op),
+    "Reciprocal": _unary(lambda x: 1 / x),
+    "ReduceL1": _reduce(lambda x, axes, keep: arithmetic.norm(x, 1, axes, keep)),
+    "ReduceL2": _reduce(lambda x, axes, keep: arithmetic.norm(x, 2, axes, keep)),
+    "ReduceLogSum": _reduce(lambda x, axes, keep: unary.LogOp(_exact(x).sum(axes, keep))),
+    "ReduceLogSumExp": _reduce(lambda x, axes, keep: arithmetic.log_sum_exp(_exact(x), axes, keep)),
+    "ReduceMax": _reduce(Op.max),
+    "ReduceMean": _reduce(lambda x, axes, keep: _exact(x).mean(axes, keep)),
+    "ReduceMin": _reduce(Op.min),
+    "ReduceProd": _reduce(arithmetic.multiplied),
+    "ReduceSum": _reduce(Op.sum),
+    "ReduceSumSquare": _reduce(
+        lambda x, axes, keep: (_exact(x) ** 2 if x.dtype in FLOATS else x * x).sum(axes, keep)
+    ),
+    "Relu": _plain(arithmetic.relu),
+    "Round": _unary(arithmetic.rint),
+    "Selu": _selu,
     "Sigmoid": _unary(unary.sigmoid_op),
+    "Sign": _plain(lambda x: as_type(unary.SignOp(x), x.dtype)),
+    "Sin": _unary(unary.SinOp),
     "Softmax": _softmax(softmax_op),
+    "Softplus": _unary(activations.softplus_op),
+    "Softsign": _unary(lambda x: x / (unary.abs_op(x) + 1)),
     "Sqrt": _unary(unary.sqrt_op),
-    "Sub": _binary(operator.sub),
+    "Sub": _plain(operator.sub),
     "Sum": lambda call: sum_op(call.nodes()),
+    "Swish": _swish,
     "Tanh": _unary(unary.tanh_op),
-    "Where": lambda call: where_op(call.node(0), call.node(1), call.node(2)),
+    "ThresholdedRelu": _thresholded_relu,
+    "Where": _plain(where_op),
+    "Xor": _plain(operator.ne),
 }

@@ -1,4 +1,4 @@
-"""ONNX ops that rearrange a tensor, and the arithmetic on shapes that exporters put before them."""
+"""ONNX ops that make or rearrange a tensor. Small constants and shapes are rearranged by NumPy."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,215 +6,262 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import Array
+from hetu_bn.convert import shapes
+from hetu_bn.convert.model import require
+from hetu_bn.convert.shapes import END, INT64, as_type, is_free, rank_of, sizes_of
+from hetu_bn.dtypes import FLOATS, Array, DType
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import axis_index, axis_indices, is_known
+from hetu_bn.graph.shapes import axis_index, axis_indices
+from hetu_bn.graph.sizes import Size, formula
 from hetu_bn.onnx.files import as_array, numpy_type
-from hetu_bn.onnx.reader import Call, Size, Value, as_type, require, shape_of, sizes_of
-from hetu_bn.ops.basic import ConstantOp, FillOp
-from hetu_bn.ops.reshaping import array_reshape_op, transpose_op
-from hetu_bn.ops.sized import ReshapeBySizesOp
-from hetu_bn.ops.slicing import concatenate_op, pad_op, slice_op
-
-# Constants up to this size are computed while loading, which bounds the memory that loading takes.
-_SMALL = 64
-
-
-def foldable(call: Call) -> bool:
-    scope = call.scope
-    values = (scope.values[name] for name in call.inputs if name)
-    small = all(not isinstance(value, Op) and value.size <= _SMALL for value in values)
-    return small and scope.weights.isdisjoint(call.inputs)
+from hetu_bn.onnx.import_sizes import truncated
+from hetu_bn.onnx.reader import SMALL, Call, Value, known, type_of
+from hetu_bn.ops.indexing import gather_op
+from hetu_bn.ops.slicing import concatenate_op
 
 
 def _data(call: Call) -> Value:
-    return call.array() if foldable(call) else call.node()
+    return call.array() if call.is_foldable() else call.node()
 
 
 def _sizes(x: Value) -> list[Any]:
     return sizes_of(x) if isinstance(x, Op) else list(x.shape)
 
 
-def reshaped(x: Op, sizes: Sequence[Any]) -> Op:
-    """`sizes` holds integers, Sizes, and at most one -1."""
-    unknown = sum(isinstance(size, Size) or size == -1 for size in sizes)
-    if not any(isinstance(size, Size) for size in sizes) or (unknown == 1 and 0 not in sizes):
-        return array_reshape_op(x, [-1 if isinstance(size, Size) else size for size in sizes])
-    entries = [size if isinstance(size, Size) else Size((), size) for size in sizes]
-    to = tuple(entry.factor for entry in entries)
-    require(min(to) >= -1 and to.count(-1) <= 1, "a shape may hold one -1, and nothing lower")
-    models = list(dict.fromkeys(node for entry in entries for node, _ in entry.axes))
-    factors = tuple(tuple((1 + models.index(n), axis) for n, axis in e.axes) for e in entries)
-    shape_inputs = tuple(range(1, len(models) + 1))
-    return ReshapeBySizesOp(x, *models, to=to, factors=factors, shape_inputs=shape_inputs)
+def _require_free_batch(call: Call, size: Any, follows_it: bool = False) -> None:
+    """Numbers that a model has for a fixed batch do not hold for another one."""
+    require(not call.scope.batch or not isinstance(size, Size) or follows_it, "it fixes the batch")
 
 
 def _reshaped(x: Value, sizes: Sequence[Any]) -> Value:
-    return reshaped(x, sizes) if isinstance(x, Op) else x.reshape(sizes)
+    return shapes.reshaped(x, sizes) if isinstance(x, Op) else x.reshape(sizes)
 
 
 def _reshape(call: Call) -> Value:
-    x, sizes = _data(call), call.setting("shape", 1)
+    x, sizes = _data(call), call.sizes("shape", 1)
     if not call.get("allowzero", 0):
         sizes = [_sizes(x)[axis] if size == 0 else size for axis, size in enumerate(sizes)]
-    if call.scope.batch and isinstance(x, Op) and not is_known(shape_of(x)):
+    if call.scope.batch and is_free(_sizes(x)):
         written_for, batch = call.scope.batch
-        if sizes[:1] == [written_for]:
+        if sizes[:1] == [written_for] and is_free(_sizes(x)[:1]):
             sizes[0] = batch
-        require(sizes and (isinstance(sizes[0], Size) or sizes[0] == -1), "it fixes the batch")
-    return _reshaped(x, sizes)
-
-
-def flattened(x: Op, axis: int) -> Op:
-    sizes = sizes_of(x)
-    require(abs(axis) <= len(sizes), f"axis {axis} is out of range for rank {len(sizes)}")
-    return reshaped(x, [math.prod(sizes[:axis]), math.prod(sizes[axis:])])
+        require(sizes[:1] == [-1] or is_free(sizes), "it fixes the batch")
+    return _reshaped(call.node() if is_free(sizes) else x, sizes)
 
 
 def _squeeze(call: Call) -> Value:
     x, axes = _data(call), call.integers("axes", 1)
     sizes = _sizes(x)
-    if axes is None:
-        require(not any(isinstance(size, Size) for size in sizes), "a free shape needs axes")
+    if not axes:
+        require(not is_free(sizes), "a free shape needs axes")
         axes = [axis for axis, size in enumerate(sizes) if size == 1]
-    dropped = axis_indices(axes, len(sizes))
-    require(all(sizes[axis] == 1 for axis in dropped), "the axes must be known to have size 1")
-    return _reshaped(x, [size for axis, size in enumerate(sizes) if axis not in dropped])
+    for axis in axis_indices(axes, len(sizes)):
+        _require_free_batch(call, sizes[axis])
+    return shapes.squeezed(x, axes) if isinstance(x, Op) else x.squeeze(tuple(axes))
 
 
 def _unsqueeze(call: Call) -> Value:
-    x, axes = _data(call), call.integers("axes", 1) or []
-    sizes = _sizes(x)
-    for axis in sorted(axis_indices(axes, len(sizes) + len(axes))):
-        sizes.insert(axis, 1)
-    return _reshaped(x, sizes)
-
-
-def _transpose(call: Call) -> Value:
-    x, perm = _data(call), call.get("perm")
-    return transpose_op(x, perm) if isinstance(x, Op) else x.transpose(perm)
-
-
-def _settled(shape: Array) -> Array:
-    """Integers again, once no Size is left among them."""
-    free = shape.dtype != object or any(isinstance(size, Size) for size in shape.flat)
-    return shape if free else shape.astype(np.int64)
+    x, axes = _data(call), call.integers("axes", 1)
+    return shapes.unsqueezed(x, axes) if isinstance(x, Op) else np.expand_dims(x, axes)
 
 
 def _concat(call: Call) -> Value:
-    if foldable(call):
-        return np.concatenate([call.array(i) for i in range(len(call.inputs))], call.get("axis"))
+    if call.is_foldable():
+        return known(np.concatenate(call.values(), call.get("axis")), type_of(call.array()))
     return concatenate_op(call.nodes(), call.get("axis"))
 
 
+def _sliced(x: Value, axis: int, start: Any, stop: Any, step: int = 1) -> Value:
+    if isinstance(x, Op):
+        return shapes.sliced(x, axis, start, stop, step)
+    return known(x[(*[slice(None)] * axis, slice(start, stop, step))], type_of(x))
+
+
 def _slice(call: Call) -> Value:
-    x = _data(call)
-    starts, ends = call.integers("starts", 1) or [], call.integers("ends", 2) or []
-    sizes = _sizes(x)
-    axes = axis_indices(call.integers("axes", 3) or range(len(starts)), len(sizes))
+    starts, stops = call.sizes("starts", 1), call.sizes("ends", 2)
+    x = call.node() if is_free(starts + stops) else _data(call)
+    axes = axis_indices(call.integers("axes", 3) or range(len(starts)), len(sizes := _sizes(x)))
     steps = call.integers("steps", 4) or [1] * len(starts)
-    box = [slice(None)] * len(sizes)
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        box[axis] = slice(start, end, step)
-    if not isinstance(x, Op):
-        return _settled(np.asarray(x[tuple(box)], x.dtype))
-    require(set(steps) <= {1}, "steps other than 1 are not supported")
-    begin, lengths = [], []
-    for span, size in zip(box, sizes, strict=True):
-        if isinstance(size, Size):
-            to_end = span.stop is None or span.stop >= 2**31 - 1
-            require(to_end and (span.start or 0) >= 0, "a free axis can only be kept to its end")
-            first, length = span.start or 0, -1
-        else:
-            first, length = range(size)[span].start, len(range(size)[span])
-        begin.append(first)
-        lengths.append(length)
-    return slice_op(x, begin, lengths)
+    for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
+        _require_free_batch(call, sizes[axis], is_free([stop]) or stop >= 2**31 - 1)
+        if step < 0 and (isinstance(start, Size) or start < -1):
+            start = formula("Max", start, 0 - sizes[axis])  # ONNX then starts at the first element
+        x = _sliced(x, axis, start, stop, step)
+    return x
+
+
+def _split(call: Call) -> list[Value]:
+    lengths, count = call.sizes("split", 1), call.get("num_outputs", len(call.outputs))
+    x = call.node() if is_free(lengths) else _data(call)
+    axis = axis_index(call.get("axis", 0), len(_sizes(x)))
+    size = _sizes(x)[axis]
+    require(count == len(call.outputs), "num_outputs must be the number of outputs")
+    if lengths:
+        _require_free_batch(call, size, is_free(lengths))
+        require(is_free([size, *lengths]) or sum(lengths) == size, f"split must add up to {size}")
+    lengths = lengths or [(size + count - 1) // count] * count
+    starts = [sum(lengths[:index]) for index in range(len(lengths))]
+    return [_sliced(x, axis, *span) for span in zip(starts, [*starts[1:], END], strict=True)]
 
 
 def _pad(call: Call) -> Op:
-    x, pads, mode = call.node(), call.integers("pads", 1) or [], call.get("mode", "constant")
-    require(mode == "constant", f"mode {mode!r} is not supported")
-    require(min(pads, default=0) >= 0, "negative pads are not supported")
-    rank = len(shape_of(x))
-    axes = axis_indices(call.integers("axes", 3) or range(rank), rank)
+    x, pads, mode = call.node(), call.sizes("pads", 1), call.get("mode", "constant")
+    axes = axis_indices(call.integers("axes", 3) or range(rank_of(x)), rank_of(x))
     require(len(pads) == 2 * len(axes), f"pads must have {2 * len(axes)} entries")
     pairs = {axis: pads[i :: len(axes)] for i, axis in enumerate(axes)}
-    paddings = [pairs.get(axis, (0, 0)) for axis in range(rank)]
-    fill = call.number("value", 2, 0)
-    return pad_op(x, paddings, constant_values=fill) if any(pads) else x
+    margins = [pairs.get(axis, (0, 0)) for axis in range(rank_of(x))]
+    is_fed = call.has(2) and not call.is_known(2)
+    fill = call.node(2) if is_fed else next(iter(call.sizes("value", 2)), 0)
+    if mode != "constant" and not is_free(pads):  # ONNX cuts first, and then pads with what is left
+        x = shapes.padded(x, [(min(low, 0), min(high, 0)) for low, high in margins], mode)
+        margins = [(max(low, 0), max(high, 0)) for low, high in margins]
+    return shapes.padded(x, margins, mode, fill)
 
 
-def _shape(call: Call) -> Array:
-    sizes = _sizes(call.scope.values[call.inputs[0]])
-    return _settled(np.array(sizes[call.get("start") : call.get("end")], object))
+def _gather(call: Call) -> Value:
+    x, (_, given) = _data(call), call.values()
+    axis = axis_index(call.get("axis", 0), len(_sizes(x)))
+    is_constant = not isinstance(given, Op) and given.dtype != object
+    if not isinstance(x, Op) and is_constant:
+        return known(x.take(given, axis), type_of(x))
+    _require_free_batch(call, _sizes(x)[axis], not is_constant)
+    return shapes.taken(
+        call.node(), axis, int(given) if is_constant and not given.ndim else call.node(1)
+    )
 
 
-def _gather(call: Call) -> Array:
-    require(foldable(call), "it is supported only for computing shapes")
-    data = call.array()
-    axis = axis_index(call.get("axis", 0), data.ndim)
-    return _settled(np.asarray(data.take(call.array(1), axis), data.dtype))
+def _gather_elements(call: Call) -> Op:
+    (x, index), axis = call.nodes(), call.get("axis", 0)
+    return gather_op(x, axis, shapes.wrapped(index, sizes_of(x)[axis]))
 
 
-def _filled(sizes: Sequence[Any], value: Array) -> Value:
-    model = next((size.axes[0][0] for size in sizes if isinstance(size, Size)), None)
-    if model is None:
-        return np.broadcast_to(value.reshape(()), sizes)  # a view: no memory until it is planned
-    require(sizes_of(model) == sizes, "a free shape must be that of another value")
-    return FillOp(as_type(model, value.dtype), value=value.item())
+def _coordinates(index: Op) -> list[Op | None]:
+    return [index[..., axis] for axis in range(shapes.fixed_size(index, -1))]
+
+
+def _gather_nd(call: Call) -> Op:
+    x, index = call.nodes()
+    rank, batches = rank_of(index) - 1, sizes_of(x)[: call.get("batch_dims", 0)]
+    places = [shapes.along(shapes.arange(0, size), axis, rank) for axis, size in enumerate(batches)]
+    return shapes.picked(x, [*places, *_coordinates(index)])
+
+
+def _scatter_nd(call: Call) -> Op:
+    (x, index, values), reduction = call.nodes(), call.get("reduction", "none")
+    require(reduction in ("none", "add"), f"reduction {reduction!r} is not supported")
+    places = _coordinates(index)
+    return shapes.written(x, values, lambda whole: shapes.picked(whole, places), reduction == "add")
 
 
 def _constant_of_shape(call: Call) -> Value:
-    value = call.get("value")
-    fill = np.zeros(1, np.float32) if value is None else as_array(value)
-    return _filled(call.setting("shape", 0), fill)
+    value, sizes = call.get("value"), call.sizes("shape", 0)
+    fill = (np.zeros(1, np.float32) if value is None else as_array(value)).reshape(())
+    # A view takes no memory until it is planned.
+    return (
+        shapes.filled(sizes, fill, fill.dtype) if is_free(sizes) else np.broadcast_to(fill, sizes)
+    )
 
 
-def _expand(call: Call) -> Op:
-    x = call.node()
-    ones = _filled(call.setting("shape", 1), np.ones(1, x.dtype))
-    return x * (ones if isinstance(ones, Op) else ConstantOp(value=ones))
+def _expand(call: Call) -> Value:
+    x, sizes = _data(call), call.sizes("shape", 1)
+    if isinstance(x, Op) or is_free(sizes) or math.prod(sizes) * x.size > SMALL:
+        return shapes.expanded(call.node(), sizes)
+    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(sizes)))
+
+
+def _range(call: Call) -> Value:
+    (start,), (stop,), (step,) = (call.sizes("the bounds", index) for index in range(3))
+    call.ignore("stash_type")
+    node = shapes.arange(start, stop, step, dtype := type_of(call.array()))
+    (count,) = sizes_of(node)
+    return (
+        node if is_free([count]) or count > SMALL else known(start + step * np.arange(count), dtype)
+    )
 
 
 def _constant(call: Call) -> Array:
     for name, dtype in [("float", np.float32), ("int", np.int64)]:
         if (numbers := call.get(f"value_{name}", call.get(f"value_{name}s"))) is not None:
-            return np.array(numbers, dtype)
-    value = call.get("value")
-    require(value is not None, "only dense numbers are supported")
-    return as_array(value)
+            array = np.array(numbers, dtype)
+            break
+    else:
+        require(call.get("value") is not None, "only dense numbers are supported")
+        array = as_array(call.get("value"))
+    if call.outputs[0] in call.scope.inline and array.dtype in FLOATS and array.ndim:
+        call.scope.weights.add(call.outputs[0])
+    return array
 
 
 def _identity(call: Call) -> Value:
     # PyTorch writes equal weights once and copies them this way. They train apart.
-    if call.inputs[0] in call.scope.weights:
-        call.scope.weights.add(call.outputs[0])
+    for names in call.scope.weights, call.scope.inline:
+        if call.inputs[0] in names:
+            names.add(call.outputs[0])
     return call.scope.values[call.inputs[0]]
 
 
-def _cast(call: Call) -> Value:
+def _cast(call: Call, dtype: DType) -> Value:
     call.ignore("saturate", "round_mode")  # for 8-bit floats, which we lack
-    x, dtype = _data(call), numpy_type(call.get("to"))
-    if isinstance(x, Op):
-        return as_type(x, dtype)
-    return x if x.dtype == object and dtype.kind == "i" else x.astype(dtype)
+    x = call.scope.values[call.inputs[0]]
+    if isinstance(x, Op) or x.size > SMALL or call.inputs[0] in call.scope.weights:
+        return as_type(call.node(), dtype)
+    if x.dtype != object:
+        return x.astype(dtype)
+    if dtype.kind == "b":
+        x = np.frompyfunc(lambda n: 1 - formula("Equal", n, 0), 1, 1)(x)
+    elif dtype.kind in "iu" and type_of(x) in FLOATS:
+        x = np.frompyfunc(truncated, 1, 1)(x)
+    return known(x, dtype)
 
 
-RULES: dict[str, Callable[[Call], Value]] = {
-    "Cast": _cast,
+def _depth_to_space(call: Call) -> Op:
+    x, side, mode = call.node(), call.get("blocksize"), call.get("mode", "DCR")
+    require(mode in ("DCR", "CRD"), f"mode is {mode!r}")
+    n, channels, height, width = sizes_of(x)
+    c = channels // side**2
+    split, order = (
+        ([side, side, c], (3, 4, 1, 5, 2)) if mode == "DCR" else ([c, side, side], (1, 4, 2, 5, 3))
+    )
+    moved = shapes.reshaped(x, [n, *split, height, width]).transpose(0, *order)
+    return shapes.reshaped(moved, [n, c, height * side, width * side])
+
+
+def _space_to_depth(call: Call) -> Op:
+    x, side, mode = call.node(), call.get("blocksize"), call.get("mode", "DCR")
+    require(mode in ("DCR", "CRD"), f"mode is {mode!r}")
+    n, c, height, width = sizes_of(x)
+    blocks = shapes.reshaped(x, [n, c, height // side, side, width // side, side])
+    moved = blocks.transpose(0, *((3, 5, 1) if mode == "DCR" else (1, 3, 5)), 2, 4)
+    return shapes.reshaped(moved, [n, c * side**2, height // side, width // side])
+
+
+RULES: dict[str, Callable[[Call], Any]] = {
+    "Cast": lambda call: _cast(call, numpy_type(call.get("to"))),
+    "CastLike": lambda call: _cast(call, type_of(call.values()[1])),
     "Concat": _concat,
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
+    "DepthToSpace": _depth_to_space,
     "Expand": _expand,
-    "Flatten": lambda call: flattened(call.node(), call.get("axis", 1)),
+    "Flatten": lambda call: shapes.flattened(call.node(), call.get("axis", 1)),
     "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
     "Identity": _identity,
     "Pad": _pad,
+    "Range": _range,
     "Reshape": _reshape,
-    "Shape": _shape,
+    "ScatterND": _scatter_nd,
+    "Shape": lambda c: known(_sizes(c.values()[0])[c.get("start") : c.get("end")], INT64),
+    "Size": lambda call: known(math.prod(_sizes(call.values()[0])), INT64),
     "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
     "Squeeze": _squeeze,
-    "Transpose": _transpose,
+    "Tile": lambda call: shapes.tiled(call.node(), call.sizes("repeats", 1)),
+    "Transpose": lambda call: _data(call).transpose(call.get("perm")),
+    "Trilu": lambda c: shapes.triangle(
+        c.node(), c.optional(1) if c.has(1) else 0, c.get("upper", 1)
+    ),
     "Unsqueeze": _unsqueeze,
 }

@@ -1,52 +1,60 @@
 """Turns an ONNX model into a graph that can be run and trained."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from onnx import checker, defs
 
+from hetu_bn.convert.model import Model, Problems, require
 from hetu_bn.dtypes import FLOATS
 from hetu_bn.errors import OnnxError
 from hetu_bn.graph.node import Op
+from hetu_bn.graph.sizes import Size
 from hetu_bn.graph.variables import placeholder_op
-from hetu_bn.onnx import import_layers, import_math, import_shapes
+from hetu_bn.onnx import import_layers, import_math, import_shapes, import_sizes
 from hetu_bn.onnx.files import as_array, numpy_type, read_model
-from hetu_bn.onnx.reader import Call, Scope, Size, Value, require
+from hetu_bn.onnx.import_weights import inline_weights
+from hetu_bn.onnx.reader import Call, Scope, Value
 from hetu_bn.ops.basic import IdentityOp
 
-RULES: dict[str, Callable[[Call], Value | list[Op]]] = {
+RULES: dict[str, Callable[[Call], Any]] = {
     **import_layers.RULES,
     **import_math.RULES,
     **import_shapes.RULES,
 }
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7  # the first with NumPy's broadcasting
-# What the checker, NumPy and our own ops raise for a node that makes no sense.
-_NONSENSE = (checker.ValidationError, ArithmeticError, LookupError, TypeError, ValueError)
-
-
-@dataclass(frozen=True)
-class Model:
-    inputs: list[Op]
-    outputs: list[Op]
-    nodes: dict[str, Op]  # inputs, weights and inner values, by their names in the file
 
 
 def load(path_or_model: Any, *, freeze_batch_norm: bool = False) -> Model:
-    """The model's weights become variables. docs/onnx.md says what else becomes what."""
+    """Turns an ONNX model into a graph whose variables start at the model's weights.
+
+    docs/onnx.md lists the ops, and says what becomes what.
+
+    Args:
+        path_or_model: A file's path, or an `onnx.ModelProto`, of opset 7 or later.
+        freeze_batch_norm: Always use the stored statistics, and never update them.
+
+    Raises:
+        OnnxError: It names each op that cannot be converted, or says why the file is no model.
+
+    Example:
+        model = ht.onnx.load("model.onnx")
+        (logits,) = ht.Executor(model.outputs).run(feed_dict={model.inputs[0]: images})
+    """
     model = read_model(path_or_model)
-    require(model.graph.output, "this is not an ONNX model: it has no graph with outputs")
+    if not model.graph.output:
+        raise OnnxError("this is not an ONNX model: it has no graph with outputs")
     opset = next((o.version for o in model.opset_import if o.domain in _DEFAULT_DOMAINS), None)
     newest = defs.onnx_opset_version()
     if opset is None or not _OLDEST_OPSET <= opset <= newest:
         raise OnnxError(f"the model's opset must be {_OLDEST_OPSET} to {newest}, got {opset}")
+    settings = opset, bool(freeze_batch_norm)
     # An exporter fixes the batch at its example's size unless told not to, and training needs more.
     with contextlib.suppress(OnnxError):
-        return _Import(model, Scope(opset, bool(freeze_batch_norm))).build(free_batch=True)
-    return _Import(model, Scope(opset, bool(freeze_batch_norm))).build(free_batch=False)
+        return _Import(model, Scope(*settings)).build(free_batch=True)
+    return _Import(model, Scope(*settings)).build(free_batch=False)
 
 
 class _Import:
@@ -55,10 +63,10 @@ class _Import:
     def __init__(self, model: Any, scope: Scope) -> None:
         self.graph = model.graph
         self.scope = scope
-        self.problems: dict[str, list[str]] = {}  # with the places that have each
+        self.problems = Problems(checker.ValidationError)
         self.declared: set[str] = set()
-        self.read = {name for node in self.graph.node for name in node.input if name}
-        self.read.update(output.name for output in self.graph.output)
+        scope.readers.update(name for node in self.graph.node for name in node.input if name)
+        scope.readers.update(output.name for output in self.graph.output)
         self.context = checker.C.CheckerContext()
         self.context.ir_version = checker.DEFAULT_CONTEXT.ir_version
         self.context.opset_imports = dict.fromkeys(_DEFAULT_DOMAINS, scope.opset)
@@ -71,6 +79,7 @@ class _Import:
                 array = scope.values[tensor.name] = as_array(tensor)
                 if array.dtype in FLOATS and array.ndim:
                     scope.weights.add(tensor.name)
+        scope.inline = inline_weights(self.graph, has_others=bool(scope.weights))
         inputs: list[Op] = []
         # Older models list their initializers among the inputs.
         for info in [info for info in self.graph.input if info.name not in self.declared]:
@@ -89,22 +98,12 @@ class _Import:
                 if self._available(info.name):
                     outputs.append(IdentityOp(scope.node(info.name), name=info.name))
         if self.problems:
-            lines = (
-                f"\n  {problem} (at {at[0]!r}{f' and {len(at) - 1} more' if at[1:] else ''})"
-                for problem, at in self.problems.items()
-            )
-            raise OnnxError("the model cannot be loaded:" + "".join(lines))
+            raise OnnxError(f"the model cannot be loaded:{self.problems}")
         computed = {name: value for name, value in scope.values.items() if isinstance(value, Op)}
         return Model(inputs, outputs, scope.nodes | computed)
 
-    @contextlib.contextmanager
-    def _noting(self, kind: str, place: str) -> Iterator[None]:
-        try:
-            with np.errstate(all="ignore"):
-                yield
-        except _NONSENSE as error:
-            cause = str(error).partition("\n")[0]
-            self.problems.setdefault(f"{kind}: {cause}", []).append(place)
+    def _noting(self, kind: str, place: str) -> contextlib.AbstractContextManager[None]:
+        return self.problems.noting(kind, f"at {place!r}")
 
     def _declare(self, *names: str) -> None:
         repeated = self.declared.intersection(names)
@@ -129,7 +128,7 @@ class _Import:
         shape = sizes if tensor.HasField("shape") else None
         node = placeholder_op(info.name, dtype=numpy_type(tensor.elem_type), shape=shape)
         if batch and first:
-            scope.batch = batch, Size(((node, 0),))
+            scope.batch = batch, Size(node=node, axis=0)
         scope.values[info.name] = node
         return node
 
@@ -140,9 +139,11 @@ class _Import:
         if not all(self._available(name) for name in proto.input if name):
             return
         call = Call(proto, self.scope)
-        result = RULES[kind](call)
+        result = import_sizes.folded(kind, call)
+        if result is None:
+            result = RULES[kind](call)
         require(not call.unread, f"attributes {sorted(call.unread)} are not supported")
         values: list[Value] = [*result] if isinstance(result, list) else [result]
         for index, name in enumerate(call.outputs[len(values) :], len(values)):
-            require(name not in self.read, f"output {index} is not supported")
+            require(name not in self.scope.readers, f"output {index} is not supported")
         self.scope.values.update(zip(call.outputs, values, strict=False))

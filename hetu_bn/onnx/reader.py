@@ -2,85 +2,78 @@
 
 from __future__ import annotations
 
-import operator
+import dataclasses
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from onnx import helper
 
+from hetu_bn.convert.model import require, variable
 from hetu_bn.dtypes import Array, DType
-from hetu_bn.errors import OnnxError
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import FREE, Shape
-from hetu_bn.graph.variables import ConstantSampler, Initializer, Variable
-from hetu_bn.ops.basic import ConstantOp, cast_op
+from hetu_bn.graph.sizes import Size, formula
+from hetu_bn.ops.basic import ConstantOp
+from hetu_bn.ops.sized import SizesOp
 
-# An array is known while loading. One of type object is a shape that holds a Size.
+# An array is known while loading. One of type object holds a Size among its numbers.
 Value = Op | Array
+# Constants up to this size are computed while loading, which bounds the memory that loading takes.
+SMALL = 64
 
 
-@dataclass(frozen=True)
-class Size:
-    """A whole number times the lengths of some free axes."""
-
-    axes: tuple[tuple[Op, int], ...]
-    factor: int = 1
-
-    def __mul__(self, other: int | Size) -> Size:
-        other = other if isinstance(other, Size) else Size((), operator.index(other))
-        product = Size(self.axes + other.axes, self.factor * other.factor)
-        require(len(product.axes) <= 64 and 0 <= product.factor < 2**63, "the size is out of range")
-        return product
-
-    __rmul__ = __mul__
+def type_of(value: Value) -> DType:
+    """The element type that ONNX gives it."""
+    if isinstance(value, Op) or value.dtype != object:
+        return value.dtype
+    return next(entry.dtype for entry in value.flat if isinstance(entry, Size))
 
 
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise OnnxError(problem)
+def known(entries: Any, dtype: DType) -> Array:
+    """Numbers and Sizes as a value of this type."""
 
+    def typed(entry: Any) -> Any:
+        if not isinstance(entry, Size):
+            return np.array(entry).astype(dtype).item()
+        return dataclasses.replace(
+            formula("Cast", entry) if dtype == np.float32 else entry, dtype=dtype
+        )
 
-def as_type(node: Op, dtype: DType) -> Op:
-    return node if node.dtype == dtype else cast_op(node, dtype)
-
-
-def variable(name: str, values: Array, dtype: DType, trainable: bool) -> Op:
-    """Makes no copy, however many variables start from one array."""
-    start = Initializer(values.shape, ConstantSampler(values))
-    return Variable(name, initializer=start, trainable=trainable, dtype=dtype)
-
-
-def shape_of(node: Op) -> Shape:
-    if node.static_shapes is None:
-        raise OnnxError("the model must declare the ranks of its inputs")
-    return node.static_shapes[0]
-
-
-def sizes_of(node: Op) -> list[Any]:
-    """The shape, with a Size for each free axis."""
-    return [Size(((node, axis),)) if n is FREE else n for axis, n in enumerate(shape_of(node))]
+    array = np.array(entries, object)
+    is_free = any(isinstance(entry, Size) for entry in array.flat)
+    return np.array([typed(x) for x in array.flat], object if is_free else dtype).reshape(
+        array.shape
+    )
 
 
 @dataclass
 class Scope:
+    """The state of one import."""
+
     opset: int
     freeze_batch_norm: bool
     # The batch size that the model was written for, and the free axis that took its place.
     batch: tuple[int, Size] | None = None
     values: dict[str, Value] = field(default_factory=dict)
     weights: set[str] = field(default_factory=set)  # the arrays that become trainable variables
+    inline: set[str] = field(default_factory=set)  # the weights that `Constant` nodes hold
+    readers: Counter[str] = field(default_factory=Counter)  # how often each value is read
     nodes: dict[str, Op] = field(default_factory=dict)
 
     def node(self, name: str) -> Op:
+        """The value as a node, which is made when it is first asked for."""
         if name not in self.nodes:
             value = self.values[name]
             if isinstance(value, Op):
                 self.nodes[name] = value
             elif name in self.weights:
-                self.nodes[name] = variable(name, value, value.dtype, trainable=True)
+                # Checkpoints of release 0.1, to which the inline ones were constants, lack them.
+                self.nodes[name] = variable(name, value, value.dtype, True, name in self.inline)
+            elif value.dtype == object:
+                vector = SizesOp.of(list(value.flat), element_type=type_of(value))
+                self.nodes[name] = vector.reshape(value.shape)
             else:
-                require(value.dtype != object, "the size of a free axis can only serve as a shape")
                 self.nodes[name] = ConstantOp(value=value, name=name)
         return self.nodes[name]
 
@@ -110,6 +103,17 @@ class Call:
     def is_known(self, index: int) -> bool:
         return not isinstance(self.scope.values[self.inputs[index]], Op)
 
+    def is_foldable(self) -> bool:
+        """Whether all inputs are small constants or shapes, so that NumPy can compute the node."""
+        small = all(not isinstance(value, Op) and value.size <= SMALL for value in self.values())
+        return small and self.scope.weights.isdisjoint(self.inputs)
+
+    def values(self) -> list[Any]:
+        return [self.scope.values[name] for name in self.inputs if name]
+
+    def optional(self, index: int) -> Op | None:
+        return self.node(index) if self.has(index) else None
+
     def node(self, index: int = 0) -> Op:
         return self.scope.node(self.inputs[index])
 
@@ -118,9 +122,10 @@ class Call:
 
     def array(self, index: int = 0) -> Array:
         value = self.scope.values[self.inputs[index]]
-        if isinstance(value, Op):
-            raise OnnxError(f"input {index} must be a constant")
-        return value
+        require(
+            not isinstance(value, Op), f"input {index} must be a constant, or follow from shapes"
+        )
+        return np.asarray(value)
 
     def setting(self, name: str, index: int, default: Any = None) -> Any:
         """A constant input that older opsets have as an attribute, as Python numbers."""
@@ -130,13 +135,15 @@ class Call:
         require(array.ndim <= 1 and array.size <= 128, f"{name} must be a number or a short list")
         return array.tolist()
 
-    def integers(self, name: str, index: int) -> list[int] | None:
-        values = self.setting(name, index)
-        if values is None:
-            return None
-        values = np.atleast_1d(values).tolist()
+    def sizes(self, name: str, index: int) -> list[Any]:
+        """A setting that holds numbers and Sizes, as a list."""
+        values = self.setting(name, index, [])
+        return values if isinstance(values, list) else [values]
+
+    def integers(self, name: str, index: int) -> list[int]:
+        values = self.sizes(name, index)
         require(all(isinstance(n, int) for n in values), f"{name} must be constant integers")
-        return list(values)
+        return values
 
     def number(self, name: str, index: int, default: float) -> float:
         return float(np.asarray(self.setting(name, index, default)).item())

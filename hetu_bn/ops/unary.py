@@ -73,6 +73,8 @@ GeluGradientOp: type[ElementwiseOp] = row(
 )
 ExpOp = row("ExpOp", ir.exp, lambda g, y, x: g * y, "Exp")
 LogOp = row("LogOp", ir.log, lambda g, y, x: g / x, "Log")
+Expm1Op = row("Expm1Op", ir.expm1, lambda g, y, x: g * ExpOp(x))
+Log1pOp = row("Log1pOp", ir.log1p, lambda g, y, x: g / (x + 1))
 SqrtOp = row("SqrtOp", ir.sqrt, lambda g, y, x: g * (0.5 / y), "Sqrt")
 PowerOp = row("PowerOp", _power, lambda g, y, x, p: g * (power_op(x, p - 1) * p) if p else None)
 PowOp = row("PowOp", ir.power, _pow_derivative, "Pow")

@@ -12,7 +12,7 @@ import hetu_bn as ht
 from hetu_bn.dtypes import Array
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.ops.unary import ErfOp
+from hetu_bn.ops.unary import ErfOp, Expm1Op, Log1pOp
 
 # A shape stands for standard normal values.
 Input = Shape | Callable[[np.random.Generator], Array]
@@ -147,6 +147,8 @@ CASES = [
     Case("prelu", ht.prelu_op, lambda x, w: np.where(x > 0, x, x * w[:, None, None]),
          [_IMAGE, (6,)]),
     Case("erf", ErfOp, _erf, [_M]),
+    Case("expm1", Expm1Op, np.expm1, [_M]),
+    Case("log1p", lambda x: Log1pOp(x * x), lambda x: np.log1p(x * x), [_M]),
     Case("sin", ht.sin_op, np.sin, [_WIDE]),
     Case("cos", ht.cos_op, np.cos, [_WIDE]),
     Case("floor", ht.floor_op, np.floor, [_WIDE], wrt=()),

@@ -27,7 +27,7 @@ def statistic(x: Op, axis: int, channels: int | None, start: float, **keywords: 
     )
 
 
-def batch_counter(running: VariableOp, x: Op, axis: int) -> VariableOp:
+def batch_counter(running: VariableOp, x: Op, axis: int, start: int = 0) -> VariableOp:
     """How many batches each channel of `running` has averaged; one counter for all its users."""
     counter: VariableOp | None = vars(running).get("counter")
     if counter is None:
@@ -39,7 +39,7 @@ def batch_counter(running: VariableOp, x: Op, axis: int) -> VariableOp:
             axis=axis,
             declared_shape=known_shape(running),
             element_type=FLOAT64,
-            sample=ConstantSampler(0.0),
+            sample=ConstantSampler(float(start)),
             kind="statistic",
         )
     return counter

@@ -1,0 +1,79 @@
+"""What an importer returns, and how it collects its reasons for returning nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from hetu_bn.dtypes import Array, DType
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.variables import ConstantSampler, VariableOp
+
+
+@dataclass(frozen=True)
+class Model:
+    """An imported graph. Its nodes are ordinary ones: run them, or build a loss on them.
+
+    Attributes:
+        inputs: The placeholders to feed, in the model's order.
+        outputs: The model's results, in its order.
+        nodes: Inputs and variables by the names that they had, and for ONNX inner values too.
+    """
+
+    inputs: list[Op]
+    outputs: list[Op]
+    nodes: dict[str, Op]
+
+
+def variable(
+    name: str, values: Array, dtype: DType, trainable: bool, optional: bool = False
+) -> VariableOp:
+    """A variable that starts at `values`, without a copy. A checkpoint may lack an optional one."""
+    return VariableOp(
+        name=name,
+        element_type=dtype,
+        declared_shape=values.shape,
+        sample=ConstantSampler(values),
+        trainable=trainable,
+        optional=optional,
+    )
+
+
+def require(condition: object, problem: str) -> None:
+    """Gives up on the op at hand unless the condition holds. `Problems` takes note of why."""
+    if not condition:
+        raise ValueError(problem)
+
+
+class Problems:
+    """Lets an import go on past what it cannot convert, so that one error names it all."""
+
+    def __init__(self, *kinds: type[Exception], most_places: int = 1) -> None:
+        self._most_places = most_places
+        # What `require`, NumPy and our own ops raise for an op that makes no sense.
+        self._kinds = (ArithmeticError, LookupError, TypeError, ValueError, *kinds)
+        self._places: dict[str, dict[str, None]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def __str__(self) -> str:
+        lines = []
+        for problem, places in self._places.items():
+            shown, rest = (
+                "; ".join(list(places)[: self._most_places]),
+                len(places) - self._most_places,
+            )
+            lines.append(f"\n  {problem} ({shown}{f' and {rest} more' if rest > 0 else ''})")
+        return "".join(lines)
+
+    @contextmanager
+    def noting(self, kind: str, place: str) -> Iterator[None]:
+        """Turns an error in the block into a problem of this kind of op, at this place."""
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except self._kinds as error:
+            cause = str(error).partition("\n")[0]
+            self._places.setdefault(f"{kind}: {cause}", {})[place] = None

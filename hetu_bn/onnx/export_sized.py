@@ -1,0 +1,90 @@
+"""Ops whose arguments follow from free axes, in ONNX's ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hetu_bn.dtypes import FLOAT32, FLOAT64, DType
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.sizes import Size, terms
+from hetu_bn.onnx.writer import Writer
+from hetu_bn.ops import sized
+from hetu_bn.ops.resample import ResampleOp
+
+_INT64: DType = np.dtype(np.int64)
+_BOOL: DType = np.dtype(bool)
+
+
+def _entries(w: Writer, node: sized.SizedOp, dtype: DType = _INT64) -> list[str]:
+    """Each of the node's sizes, as a vector of one."""
+    models = dict(zip(node.axes, (node.inputs[i] for i in node.shape_inputs), strict=True))
+    names: dict[Size, str] = {}
+    for term in terms(node.sizes):
+        args = [
+            names[x] if isinstance(x, Size) else w.constant([x], FLOAT64) for x in term.arguments
+        ]
+        if term in models:
+            name = w.cast(
+                w.shape_of(models[term], start=term.axis, end=term.axis + 1), _INT64, FLOAT64
+            )
+        elif term.operation == "Cast":
+            name = w.cast(w.cast(args[0], FLOAT64, FLOAT32), FLOAT32, FLOAT64)
+        elif term.operation == "Where":
+            name = w.emit("Where", w.cast(args[0], FLOAT64, _BOOL), *args[1:])
+        elif term.operation in ("Equal", "Less"):
+            name = w.cast(w.emit(term.operation, *args), _BOOL, FLOAT64)
+        else:
+            name = w.emit(term.operation, *args)
+        names[term] = name
+    return [
+        w.cast(names[size], FLOAT64, dtype) if isinstance(size, Size) else w.constant([size], dtype)
+        for size in node.sizes
+    ]
+
+
+def _vector(w: Writer, node: sized.SizedOp, dtype: DType = _INT64) -> str:
+    return w.emit("Concat", *_entries(w, node, dtype), axis=0) if node.sizes else w.constant([])
+
+
+def _reshape(w: Writer, node: sized.ReshapeBySizesOp) -> str:
+    return w.emit(
+        "Reshape", *w.operands(node), _vector(w, node), allowzero=int(-1 not in node.sizes)
+    )
+
+
+def _slice(w: Writer, node: sized.SliceBySizesOp) -> str:
+    settings = w.constant([node.axis]), w.constant([node.step])
+    return w.emit("Slice", *w.operands(node), *_entries(w, node), *settings)
+
+
+def _range(w: Writer, node: sized.RangeOp) -> str:
+    dtype = _INT64 if node.dtype.kind in "iu" else FLOAT64
+    bounds = (w.reshape(entry, ()) for entry in _entries(w, node, dtype))
+    return w.cast(w.emit("Range", *bounds), dtype, node.dtype)
+
+
+def _assume(w: Writer, node: sized.AssumeOp) -> str:
+    """ONNX has no assertion, but a runtime refuses to reshape values to an empty shape."""
+    (x,) = w.operands(node)
+    if node.training:
+        return x
+    flat = w.emit("Reshape", x, w.emit("Neg", _vector(w, node)), allowzero=1)
+    return w.emit("Reshape", flat, w.shape_of(node.inputs[0]), allowzero=1)
+
+
+def _resize(w: Writer, node: ResampleOp) -> str:
+    target = [_vector(w, node, FLOAT32)] if node.by_factors else ["", _vector(w, node)]
+    settings = {**node.method._asdict(), "axes": list(node.along)}
+    return w.emit("Resize", *w.operands(node), "", *target, **settings)
+
+
+RULES: dict[type[Op], Callable[[Writer, Any], str]] = {
+    sized.ReshapeBySizesOp: _reshape,
+    sized.ExpandOp: lambda w, node: w.emit("Expand", *w.operands(node), _vector(w, node)),
+    sized.SliceBySizesOp: _slice,
+    sized.SizesOp: lambda w, node: _vector(w, node, node.dtype),
+    sized.RangeOp: _range,
+    sized.AssumeOp: _assume,
+    ResampleOp: _resize,
+}

@@ -1,0 +1,99 @@
+"""What an imported module needs to branch on the run's mode, to keep state and to steer gradients.
+
+None of these costs a kernel: each stands for one of its inputs once the mode is known.
+"""
+
+from collections.abc import Sequence
+
+from hetu_bn.dtypes import DType
+from hetu_bn.errors import UnsupportedError
+from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import FREE, Shape
+from hetu_bn.ops.assign import WriteOp
+from hetu_bn.ops.basic import IdentityOp, ModeSwitchOp, SameShapeOp, cast_op, zeroslike_op
+
+
+def _only(training: bool, grad: Op, node: Op) -> Op:
+    """The gradient in one mode, and in the other zeros of the node's shape."""
+    zeros = zeroslike_op(node)
+    return BranchOp(grad, zeros) if training else BranchOp(zeros, grad)
+
+
+class BranchOp(ModeSwitchOp):
+    """The first input in training and the second in inference. Their shapes may differ."""
+
+    training = None
+
+    def static_input_shapes(self) -> list[Shape] | None:
+        shapes = super().static_input_shapes()
+        return shapes if shapes and len(shapes[0]) == len(shapes[1]) else None
+
+    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
+        pairs = zip(*input_shapes, strict=False)
+        return tuple(a if b is not FREE and a == b else FREE for a, b in pairs)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [_only(True, output_grad, self.inputs[0]), _only(False, output_grad, self.inputs[1])]
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        chosen = super().resolve(input_shapes, shape, training)
+        return chosen if chosen.dtype == self.dtype else cast_op(chosen, self.dtype)
+
+
+class EnterBranchOp(IdentityOp):
+    """A value as it is read by nodes that count in only one mode.
+
+    In the other mode it takes no gradient from them, so that they are not run at all.
+    """
+
+    training: bool
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [_only(self.training, output_grad, self.inputs[0])]
+
+
+class WriteInModeOp(SameShapeOp):
+    """Sets the first input, a variable, to the second. Runs of the other mode leave it out."""
+
+    training: bool
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return WriteOp(*self.inputs) if training == self.training else self.inputs[0]
+
+
+class WithWritesOp(IdentityOp):
+    """The first input. A run that has this node also has the writes that are its other inputs."""
+
+    @classmethod
+    def of(cls, node: Op, writes: Sequence[Op], name: str) -> Op:
+        """The node, with these writes."""
+        return cls(node, *writes, shape_inputs=tuple(range(1, 1 + len(writes))), name=name)
+
+    def static_input_shapes(self) -> list[Shape] | None:
+        shapes = self.inputs[0].static_shapes
+        return None if shapes is None else [shapes[0]]
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [output_grad, *[None] * len(self.shape_inputs)]
+
+
+class OverwriteOp(IdentityOp):
+    """The first input's values, whose gradient goes to the second: a write that autograd missed."""
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (self.inputs[0].dtype,)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        return [None, output_grad]
+
+
+class RefuseGradientOp(IdentityOp):
+    """The result of a `torch.autograd.Function`, whose own backward pass we do not have."""
+
+    function: str
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        problem = (
+            f"{self.function} has its own backward, which a trace loses; write it in plain ops"
+        )
+        raise self.error(UnsupportedError, problem)

@@ -1,0 +1,145 @@
+"""Runs `torch.export` on a module in each mode, and leaves the module as it was."""
+
+import builtins
+import pickle
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.fx.experimental import _config as symbolic_shapes
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _pytree as pytree
+
+from hetu_bn.errors import UnsupportedError
+from hetu_bn.pytorch.calls import Trace
+from hetu_bn.pytorch.recorder import flatten
+
+
+def trace_modes(module: Any, inputs: tuple[Any, ...], freeze_batch_norm: bool) -> list[Trace]:
+    """What the module computes in training, and in inference."""
+
+    def traces(copies: int) -> list[Trace]:
+        def own(tensor: Any) -> Any:
+            is_single = tensor.shape[:1] == (1,)
+            return torch.cat([tensor.detach()] * copies) if is_single else tensor.detach().clone()
+
+        examples = pytree.tree_map_only(torch.Tensor, own, inputs)
+        return [_trace(module, examples, mode, freeze_batch_norm) for mode in (True, False)]
+
+    tensors = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    if all(tensor.shape[:1] in ((1,), ()) for tensor in tensors):
+        # One sample is too few for batch norm to train on, and `squeeze()` would drop its axis.
+        try:
+            doubled = traces(2)
+        except UnsupportedError:
+            pass
+        else:
+            if doubled[1].holds_for_one_sample():
+                return doubled
+    return traces(1)
+
+
+def _trace(module: Any, inputs: tuple[Any, ...], training: bool, freeze_batch_norm: bool) -> Trace:
+    free = torch.export.ShapesCollection()
+    for leaf in pytree.tree_leaves(inputs):
+        if isinstance(leaf, torch.Tensor) and leaf.ndim:
+            free[leaf] = {0: torch.export.Dim.AUTO}
+    failure = f"the module cannot be traced in {'training' if training else 'inference'} mode"
+    with _in_mode(module, training, freeze_batch_norm), _traceable():
+        before = _random_state()
+        try:
+            program = torch.export.export(module, inputs, dynamic_shapes=free, strict=False)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UnsupportedError(f"{failure}: {type(error).__name__}: {cause}") from error
+        if _random_state() != before:
+            problem = "it draws from Python's or NumPy's random numbers, and one draw would stick"
+            raise UnsupportedError(
+                f"{failure}: {problem}; turn that feature off, or use torch.rand"
+            )
+        return flatten(program)
+
+
+def _random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+@contextmanager
+def _in_mode(module: Any, training: bool, freeze_batch_norm: bool) -> Iterator[None]:
+    # A module's own `train` may set any attribute, and may freeze parameters.
+    attributes = [(layer, dict(vars(layer))) for layer in module.modules()]
+    flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
+    try:
+        module.train(training)
+        for layer in module.modules():
+            if isinstance(layer, _BatchNorm):
+                layer.training &= not freeze_batch_norm
+                if layer.momentum is None:  # or it reads its counter, which no trace can follow
+                    layer.momentum = 0.0
+        yield
+    finally:
+        for layer, saved in attributes:
+            vars(layer).clear()
+            vars(layer).update(saved)
+        for parameter, flag in flags:
+            parameter.requires_grad_(flag)
+
+
+@contextmanager
+def _traceable() -> Iterator[None]:
+    """Keeps the batch free where `torch.export` would fix it, and marks what it would lose."""
+    length, apply = len, torch.autograd.Function.apply.__func__
+
+    def free_length(x: Any) -> Any:
+        return x.shape[0] if type(x) is torch._subclasses.FakeTensor and x.ndim else length(x)
+
+    def marked_apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        def mark(x: Any) -> Any:
+            return _own_backward(x, function.__name__) if x.is_floating_point() else x
+
+        return pytree.tree_map_only(
+            torch._subclasses.FakeTensor, mark, apply(function, *args, **kwargs)
+        )
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(builtins, "len", free_length))
+        stack.enter_context(
+            mock.patch.object(torch.autograd.Function, "apply", classmethod(marked_apply))
+        )
+        # Or code that tests for a batch of 1 would leave no guard.
+        stack.enter_context(symbolic_shapes.patch(backed_size_oblivious=True))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(_NoChance())
+        stack.enter_context(warnings.catch_warnings())
+        # Of `weight_norm` and `spectral_norm`, which compute the attribute afresh for each call.
+        warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
+        yield
+
+
+@torch.library.custom_op("hetu_bn::own_backward", mutates_args=())
+def _own_backward(x: torch.Tensor, function: str) -> torch.Tensor:
+    """Marks the result of an `autograd.Function`, of which a trace has only the forward pass."""
+    return x.clone()
+
+
+_own_backward.register_fake(lambda x, function: torch.empty_like(x))
+
+
+class _NoChance(torch.overrides.TorchFunctionMode):
+    """Knows that `torch.rand([]) < 0` is false. Transformers test that for a LayerDrop of 0."""
+
+    draw = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_limit = func.__name__ in ("lt", "__lt__") and isinstance(args[-1], int | float)
+        if is_limit and args[0] is self.draw and args[-1] <= 0:
+            return False
+        result = func(*args, **(kwargs or {}))
+        if func is torch.rand and not result.ndim:
+            self.draw = result
+        return result
