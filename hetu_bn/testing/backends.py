@@ -146,6 +146,10 @@ def _settled(step: Step, inputs: Sequence[Array], outputs: list[Any]) -> list[An
                 planes = ~np.isfinite(exact).all(tuple(range(2, exact.ndim)), keepdims=True)
                 either = planes & (np.isnan(got) | np.isnan(exact))
             got[either] = exact[either]
+    if step.op_type == "MaxPool2dGradientOp" and ruined[0]:
+        # A maximum that is NaN has no derivative, and cuDNN does not say which input gets it.
+        planes = np.isnan(inputs[0]).any(tuple(range(2, inputs[0].ndim)))
+        outputs[0][planes] = reference(step, inputs)[0][planes]
     return outputs
 
 

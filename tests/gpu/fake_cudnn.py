@@ -237,7 +237,7 @@ class Library:
         (y,), (dy,) = self._read(a.yDesc, a.y), self._read(a.dyDesc, a.dy)
         if divisors is None:
             hits = windows == y[..., None]
-            parts = (hits & (hits.cumsum(-1) == 1)) * dy[..., None]
+            parts = np.where(hits & (hits.cumsum(-1) == 1), dy[..., None], 0)
         else:
             parts = np.broadcast_to((dy / divisors)[..., None], windows.shape)
         dx = _scatter(parts.reshape(*dy.shape, *window[0]), a.xDesc.dimA, *window)
