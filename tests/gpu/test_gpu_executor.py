@@ -23,7 +23,7 @@ TF32_EPSILON = 2**-10
         ({"backends": ["cudnn"]}, 1e-3),
         ({"backends": ["cupy"]}, 1e-3),
         ({"optimize": False, "check_numerics": True}, 1e-3),
-        ({"allow_tf32": True}, 3e-2),
+        ({"allow_tf32": True}, 5 * 6 * TF32_EPSILON),  # five steps, through six convolutions
     ],
     ids=str,
 )
