@@ -81,6 +81,8 @@ class Expr:
             return self
         if (self.dtype in HALVES or dtype in HALVES) and "float32" not in (self.dtype, dtype):
             return self.astype("float32").astype(dtype)
+        if self.op == "cast" and self.dtype == "bfloat16" and _is_bfloat16(self.args[0]):
+            return self.args[0]  # as after a ReLU: rounding it again would only cost time
         if dtype == "bool":
             return self.ne(0)
         if self.dtype in FLOATS and "int" in dtype:
@@ -157,6 +159,15 @@ def minimum(a: Expr, b: Operand) -> Expr:
 
 def is_finite(x: Expr) -> Expr:
     return abs(x) < math.inf
+
+
+def _is_bfloat16(x: Expr, depth: int = 6) -> bool:
+    """Whether this float32 is sure to hold only values that bfloat16 has."""
+    if x.op == "select":
+        return depth > 0 and all(_is_bfloat16(choice, depth - 1) for choice in x.args[1:])
+    if x.op == "constant":
+        return x.data in range(-256, 257)
+    return x.op == "cast" and x.args[0].dtype == "bfloat16"
 
 
 def _truncated(x: Expr, dtype: str) -> Expr:

@@ -108,6 +108,17 @@ def test_a_depthwise_layer_in_bfloat16_gets_no_general_kernel(size, stride, nati
     assert all("_dw" in step.implementation for step in narrow)
 
 
+@pytest.mark.parametrize("backend", ["numba", "numpy"])
+def test_a_fused_chain_rounds_wherever_a_value_can_change(backend):
+    values = np.append(8 * normal(61), [np.nan, np.inf, -0.0]).astype(bfloat16())
+    (x,), feeds = slots(values)
+    y = ht.relu6_op(ht.relu_op(x)) * ht.leaky_relu_op(x, 0.3) * ht.clamp_op(x, min=-1.001, max=7)
+    (fused,), executor = run([y], feeds, backends=[backend])
+    (apart,), _ = run([y], feeds, backends=["numpy"], optimize=False)
+    assert [step.backend for step in executor.plan().steps] == [backend]
+    np.testing.assert_array_equal(np.float32(fused), np.float32(apart))
+
+
 def network(x):
     y = ht.conv_op(x, ht.init.he_normal((16, 16, 3, 3), "w1"), padding=1)
     y = ht.relu_op(ht.layers.BatchNorm(16)(y))
