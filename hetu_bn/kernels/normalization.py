@@ -3,6 +3,7 @@
 docs/batch-norm.md derives the formulas, with the same letters. Per-channel values are float64.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from hetu_bn.kernels.ir import (
     constant,
     first,
     fma,
+    is_finite,
     parameter,
     reduce,
     select,
@@ -55,6 +57,8 @@ def measure(x: Expr, size: int, mask: Expr | None = None) -> Statistics:
     deviation = _masked(x.wide - center, mask)
     drift = total(deviation) / divisor
     var = total(deviation * deviation) / divisor - drift * drift
+    if x.dtype == "float64":  # an infinite variance would quietly make y the bias
+        var = select(is_finite(var), var, math.nan)
     return Statistics(center + drift, select(var < 0, 0, var), count)
 
 
@@ -72,7 +76,7 @@ def normalize(
     mean, gain = stats.mean * unit, scale / (std * unit)
     # The part of the mean that float32 cannot hold goes into the offset.
     high = mean.astype("float32")
-    offset = select(high.wide.eq(mean), bias, bias - (mean - high.wide) * gain)
+    offset = select(high.wide.eq(mean) | ~is_finite(gain), bias, bias - (mean - high.wide) * gain)
     centered = fma(x, unit.astype("float32"), -high)
     return fma(centered, gain.astype("float32"), offset.astype("float32"))
 
@@ -103,8 +107,8 @@ def gradient(
         return grad * gain, own
     # In float64, since dx is a difference that can be far smaller than its terms.
     divisor = select(stats.size > 1, stats.size, 1)
-    dx = fma(centered, -gain * (to_xhat * s2 / divisor), (grad - s1 / divisor) * gain)
-    return dx if mask is None else select(mask, dx, grad * gain), own
+    dx = fma(centered, -(to_xhat * s2 / divisor), grad - s1 / divisor)
+    return (dx if mask is None else select(mask, dx, grad)) * gain, own
 
 
 def double_gradient(

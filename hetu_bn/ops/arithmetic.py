@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hetu_bn.dtypes import as_dtype, promote
+from hetu_bn.dtypes import DType, as_dtype, floating, promote
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.kernels.ir import Expr, arithmetic_type, maximum, minimum, select
@@ -15,6 +15,11 @@ from hetu_bn.placement import Ctx
 def _scale_shift(x: Expr, scale: float, shift: float) -> Expr:
     scaled = x * x.number(scale)
     return scaled + x.number(shift) if shift else scaled  # adding 0 would lose the sign of -0
+
+
+def _signed(dtypes: Sequence[DType]) -> DType:
+    """No boolean holds the difference of two masks."""
+    return floating(dtype) if (dtype := promote(dtypes)).kind == "b" else dtype
 
 
 def _where(condition: Expr, a: Expr, b: Expr) -> Expr:
@@ -39,7 +44,7 @@ def _choice_derivative(g: Op, a_loses: Op, b_loses: Op, tie: Op) -> list[Op]:
 
 
 AddOp = row("AddOp", lambda a, b: a + b, lambda g, y, a, b: [g, g], "Add", result_type=promote)
-MinusOp = row("MinusOp", lambda a, b: a - b, lambda g, y, a, b: [g, -g], "Sub", result_type=promote)
+MinusOp = row("MinusOp", lambda a, b: a - b, lambda g, y, a, b: [g, -g], "Sub", result_type=_signed)
 MulOp = row(
     "MulOp", lambda a, b: a * b, lambda g, y, a, b: [g * b, g * a], "Mul", result_type=promote
 )
@@ -62,6 +67,10 @@ WhereOp = row(
     "WhereOp", _where, _where_derivative, result_type=lambda t: promote(t[1:]), converts=False
 )
 ScaleShiftOp = row("ScaleShiftOp", _scale_shift, lambda g, y, x, scale, shift: g * scale)
+# Not a product with the inverse: 41 * (1 / 41) is below 1, and would round down to 0.
+DivByConstOp = row(
+    "DivByConstOp", lambda x, divisor: x / x.number(divisor), lambda g, y, x, divisor: g / divisor
+)
 DivConstOp = row(
     "DivConstOp",
     lambda x, numerator: x.number(numerator) / x,

@@ -160,6 +160,7 @@ def statistics(moments: PlaneMomentsOp) -> tuple[Op, Op]:
     )
     mean = _block_mean(own_mean)
     var = _block_mean(own_var + (own_mean - mean) ** 2)
+    var += var * 0  # NaN if it has overflowed, as in `normalization.measure`
     return ReshapeLikeOp(mean, moments), ReshapeLikeOp(var, moments)
 
 

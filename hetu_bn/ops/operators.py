@@ -1,6 +1,5 @@
 """What Python's operators build, and the few ops that autodiff needs."""
 
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -50,12 +49,6 @@ def _relation(kind: Callable[[Op, Op], Op]) -> Callable[[Any, Any], Op]:
     return lambda a, b: kind(as_node(a, b, exact=True), as_node(b, a, exact=True))
 
 
-def _divide_by_number(node: Op, number: float) -> Op:
-    if number and not 2.0**-126 < abs(number) < 2.0**126:  # no float32 is its inverse
-        return arithmetic.div_op(node, as_node(number, node))
-    return node * (1 / number if number else math.copysign(math.inf, number))
-
-
 def _seed(output: Op, given: Any) -> Op:
     if given is None:
         return basic.oneslike_op(output)
@@ -73,7 +66,7 @@ builders.update(
         "*": _operator(arithmetic.mul_op, arithmetic.mul_byconst_op, arithmetic.mul_byconst_op),
         "/": _operator(
             arithmetic.div_op,
-            _divide_by_number,
+            lambda node, number: arithmetic.DivByConstOp(node, divisor=number),
             lambda node, number: arithmetic.div_const_op(number, node),
         ),
         "@": _operator(batch_matmul_op),

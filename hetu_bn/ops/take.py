@@ -103,9 +103,8 @@ class TakeOp(AtPositionsOp):
         if weights is None:
             out[...] = x[self._places(positions)]
         else:
-            out[...] = sum(
-                x[at] * factors for at, factors in self._taps(x.ndim, positions, weights)
-            )
+            first, *others = (x[at] * f for at, f in self._taps(x.ndim, positions, weights))
+            out[...] = sum(others, first)
 
 
 class ScatterAddOp(AtPositionsOp):

@@ -126,6 +126,7 @@ CASES = [
     Case("add_const", lambda x: ht.addbyconst_op(x, 2.5), lambda x: x + 2.5, [_M], _BOTH),
     Case("mul_const", lambda x: ht.mul_byconst_op(x, -3), lambda x: x * -3, [_M], _BOTH),
     Case("const_minus", lambda x: ht.minus_byconst_op(x, 2), lambda x: 2 - x, [_M], _BOTH),
+    Case("div_const", lambda x: x / 41, lambda x: x / 41, [_M], _BOTH),
     Case("const_div", lambda x: ht.div_const_op(2, x), lambda x: 2 / x, [_positive(*_M)]),
     Case("array_operand", lambda x: x * np.arange(7), lambda x: x * np.arange(7), [_M], _BOTH),
     Case("node_power", lambda a, b: a**b, np.power, [_positive(*_M), _M]),

@@ -33,7 +33,7 @@ def moves(old, new):
     return np.concatenate([np.float64(new[name]).ravel() - old[name].ravel() for name in names])
 
 
-# Rounding flips some of MobileNet's ReLU6s: PyTorch's own float32 moves are 3% off its float64 ones.
+# Rounding flips some of MobileNet's ReLU6s: in float32, PyTorch's own moves are 3% off.
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "limit"), [("MobileNetV2", 0.2), ("EfficientNet-B0", 0.003), ("DenseNet-40", 0.02)]

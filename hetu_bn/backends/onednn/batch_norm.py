@@ -141,7 +141,7 @@ def backward(op: BatchNormGradientOp, step: Step, options: Options) -> Kernel:
         gain = _vector(given, "scale", 1) * r
         if not op.settings.training:
             _require_factors(gain)
-            primitives.affine(dy, dx, -zeros, gain, -zeros, scratch)  # adding -0 keeps every sign
+            primitives.affine(dy, dx, zeros, gain, -zeros, scratch)  # adding -0 keeps every sign
             return
         mean_dy, mean_dy_xhat = np.asarray(given.get("sums", sums)) / count
         x_gain = -gain * r * mean_dy_xhat

@@ -25,7 +25,7 @@ from hetu_bn.devices import Call
 from hetu_bn.dtypes import Array
 from hetu_bn.graph.node import Op
 from hetu_bn.ir import Kernel, Layout, Options, Step
-from hetu_bn.ops.arithmetic import AddOp, DivOp, MinusOp, MulOp, ScaleShiftOp
+from hetu_bn.ops.arithmetic import AddOp, DivByConstOp, DivOp, MinusOp, MulOp, ScaleShiftOp
 from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.unary import (
     AbsOp,
@@ -87,12 +87,21 @@ def scale_shift(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
         linear = elementwise.unary(Algorithm.ELTWISE_LINEAR, vector, factor, shift)
         return _flat(step, linear, 0)
     # Adding a shift of 0 would turn -0 into +0.
-    primitive = elementwise.binary(Algorithm.BINARY_MUL, vector, dense([1]))
+    return _with_number(step, Algorithm.BINARY_MUL, factor)
+
+
+@rule(DivByConstOp)
+def divide(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
+    return _with_number(step, Algorithm.BINARY_DIV, op.attributes["divisor"])
+
+
+def _with_number(step: Step, algorithm: Algorithm, number: float) -> Kernel:
+    primitive = elementwise.binary(algorithm, dense([step.inputs[0].size]), dense([1]))
     with np.errstate(over="ignore"):
-        scale = np.array([factor], np.float32)
+        operand = np.array([number], np.float32)
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        return primitive.bind([inputs[0], scale, *outputs], scratch)
+        return primitive.bind([inputs[0], operand, *outputs], scratch)
 
     return _flat(step, primitive, 0, bind)
 
@@ -136,8 +145,11 @@ def gelu(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         (x,), (y,) = inputs, outputs
-        # oneDNN gives +0 for -0, and far below zero.
-        return chain([primitive.bind([x, y], scratch), functools.partial(np.copysign, y, x, y)])
+        # oneDNN may double x before it halves it, and gives +0 for -0 and far below zero.
+        check = functools.partial(require_within, _LARGEST / 2, x)
+        sign = functools.partial(np.copysign, y, x, y)
+        call = chain([check, primitive.bind([x, y], scratch), sign])
+        return or_reference(call, op, inputs, outputs)
 
     return _flat(step, primitive, None, bind)
 

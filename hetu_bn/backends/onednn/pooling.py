@@ -1,13 +1,14 @@
 """Pooling, and the mean over the spatial axes, which is pooling with one window."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cpu_links.calls import aligned
+from cpu_links.calls import aligned, chain
 from cpu_links.onednn.matmul import matmul
 from cpu_links.onednn.memory import dense
 from cpu_links.onednn.pooling import MaxPoolingBackward, Mode, Pooling
@@ -138,7 +139,16 @@ def _whole_image(op: ReduceMeanOp | SpreadOp, image: Value) -> Pooling:
 @rule(ReduceMeanOp)
 def global_mean(op: ReduceMeanOp, step: Step, options: Options) -> Kernel:
     (x,) = step.inputs
-    return kernel(_whole_image(op, x).forward(), input_layouts={0: channels_last(len(x.shape))})
+    primitive = _whole_image(op, x).forward()
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        # The float32 sum may overflow where the mean does not.
+        check = functools.partial(require_within, _LARGEST, *outputs)
+        call = chain([primitive.bind([*inputs, *outputs], scratch), check])
+        return or_reference(call, op, inputs, outputs)
+
+    layouts = {0: channels_last(len(x.shape))}
+    return Kernel(bind, primitive.implementation, layouts, scratch_bytes=primitive.scratch_bytes)
 
 
 @rule(SpreadOp)

@@ -47,7 +47,8 @@ class _Operands:
         share = 1 / np.maximum(count, 1)
         mean = self.total(self.masked(x)) * share
         mean += self.total(self.masked(x - mean)) * share  # exact for a constant channel
-        return [mean, self.total(self.masked(x - mean) ** 2) * share, count]
+        var = self.total(self.masked(x - mean) ** 2) * share
+        return [mean, np.where(np.isinf(var), np.nan, var), count]  # or y would be the bias
 
     def saved(self) -> tuple[Array, Array, Array]:
         """Mean, 1/sqrt(var + eps), and 1/n."""
