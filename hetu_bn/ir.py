@@ -196,3 +196,5 @@ class Options:
     # This process's place in a data-parallel job.
     rank: int = 0
     ranks: int = 1
+    # For back ends to keep what equal steps of one plan can share.
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)

@@ -1,15 +1,20 @@
 """From steps whose ops are described, fused or alone, to one program over their arrays."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
+from hetu_bn.graph.builtin import settings_of
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Layout, Opaque, Order, Step, Value, plain, strides
+from hetu_bn.ir import Layout, Opaque, Options, Order, Step, Value, plain, strides
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import Expr, Level
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.program import Program, Store
 from hetu_bn.ops.described import DescribedOp, Domain
+
+_P = ParamSpec("_P")
 
 
 def domain_of(step: Step) -> Domain:
@@ -57,6 +62,17 @@ def memory_order(step: Step, shape: Shape) -> Order:
     return plain(shape) if best is None else best.order
 
 
+class Composition(NamedTuple):
+    """A step as one program. Its inputs and outputs go by their positions."""
+
+    program: Program
+    task: Task
+    reduces: bool
+    input_layouts: Mapping[int, Layout]
+    output_layouts: Mapping[int, Layout]
+    overwrites: Mapping[int, Sequence[int]]
+
+
 class Composer:
     """Collects the operands and expressions of described steps, taken in order.
 
@@ -95,19 +111,20 @@ class Composer:
                 self.stores.append(Store(len(self.operands), row, level))
                 self.operands.append(operand)
 
-    def program(self) -> tuple[Program, Task]:
+    def finish(self, step: Step) -> Composition:
         program, (shape, reduced) = Program(self.stores), self.space
         # One that nothing reads must not keep loops from being joined.
         operands = [
             operand if index in program.types else operand._replace(strides=(0,) * len(shape))
             for index, operand in enumerate(self.operands)
         ]
-        return program, Task(
-            shape, plain(shape) if reduced is None else reduced, self.order, operands
+        task = Task(shape, plain(shape) if reduced is None else reduced, self.order, operands)
+        inputs, outputs = (
+            {i: self.layouts[value] for i, value in enumerate(values) if value in self.layouts}
+            for values in (step.inputs, step.outputs)
         )
-
-    def layouts_of(self, values: Sequence[Value]) -> dict[int, Layout]:
-        return {i: self.layouts[value] for i, value in enumerate(values) if value in self.layouts}
+        donors = _overwrites(step, program, task)
+        return Composition(program, task, reduced is not None, inputs, outputs, donors)
 
     def _is_whole(self, domain: Domain, form: Shape) -> bool:
         return self.space.axes(domain, form) == long_axes(self.space.shape)
@@ -147,6 +164,36 @@ class Composer:
         return [Operand(self._positions[value], along, offset) for offset in offsets]
 
 
+def _once(
+    make: Callable[Concatenate[Step, _P], Composer],
+) -> Callable[Concatenate[Step, Options, _P], Composition]:
+    """Composing is most of planning, and networks repeat their layers: equal steps share it."""
+
+    def shared(
+        step: Step, options: Options, /, *args: _P.args, **keywords: _P.kwargs
+    ) -> Composition:
+        numbers: dict[Value, int] = {}
+
+        def number(values: Sequence[Value]) -> tuple[int, ...]:
+            return tuple(numbers.setdefault(value, len(numbers)) for value in values)
+
+        parts = tuple(
+            (type(part.op), settings_of(part.op, lambda node: None), number(part.inputs))
+            + (number(part.outputs), number([part.like] if part.like else []))
+            for part in step.unfused
+        )
+        ends = number(step.inputs), number(step.outputs), tuple(step.needed)
+        values = tuple((value.shape, value.dtype, value.order) for value in numbers)
+        key = make, args, tuple(keywords.items()), parts, ends, values
+        if key not in options.memo:  # the step stays alive, since its settings may go by address
+            options.memo[key] = make(step, *args, **keywords).finish(step), step
+        made: Composition = options.memo[key][0]
+        return made
+
+    return shared
+
+
+@_once
 def compose(step: Step) -> Composer:
     spaces = [Space.of(domain_of(part)) for part in step.unfused]
     space = next((each for each in spaces if each.reduced is not None), spaces[0])
@@ -156,6 +203,7 @@ def compose(step: Step) -> Composer:
     return composer
 
 
+@_once
 def epilogue(step: Step, order: Order, source: Layout, result: Expr | None = None) -> Composer:
     """The bias and the maps that follow a convolution, whose first input lies as `source`.
 
@@ -173,3 +221,25 @@ def epilogue(step: Step, order: Order, source: Layout, result: Expr | None = Non
     for part in maps:
         composer.add(part)
     return composer
+
+
+def _overwrites(step: Step, program: Program, task: Task) -> Mapping[int, Sequence[int]]:
+    """For each output, the inputs that are read only where and before it is written."""
+    uses = defaultdict(list)
+    for index, operand in enumerate(task.operands):
+        if index in program.types:
+            uses[operand.array].append(index)
+    count, elementwise = len(step.inputs), program.element_operands
+
+    def may_share(stored: int, loaded: int) -> bool:
+        alike = task.operands[stored][1:] == task.operands[loaded][1:]
+        return alike and loaded in elementwise and program.may_share(stored, loaded)
+
+    def is_donor(output: int, value: Value) -> bool:
+        pairs = list(itertools.product(uses[count + output], uses[step.inputs.index(value)]))
+        return bool(pairs) and all(itertools.starmap(may_share, pairs))
+
+    return {
+        output: [index for index, value in enumerate(step.inputs) if is_donor(output, value)]
+        for output in range(len(step.outputs))
+    }

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from hetu_bn.backends import foreach
@@ -68,16 +68,15 @@ class Generator:
 
     def described(self, op: Op, step: Step, options: Options) -> Kernel:
         require(isinstance(op, DescribedOp), NO_KERNEL)
-        composer = compose(step)
-        program, task = composer.program()
+        made = compose(step, options)
         return self.kernel(
             step,
-            [(program, [task])],
+            [(made.program, [made.task])],
             options,
-            implementation="map" if composer.space.reduced is None else "",
-            input_layouts=composer.layouts_of(step.inputs),
-            output_layouts=composer.layouts_of(step.outputs),
-            overwrites=overwrites(step, program, task),
+            implementation="" if made.reduces else "map",
+            input_layouts=made.input_layouts,
+            output_layouts=made.output_layouts,
+            overwrites=made.overwrites,
         )
 
     def after(self, library: Rule, step: Step, options: Options) -> Kernel:
@@ -90,16 +89,15 @@ class Generator:
             return first
         order = first.output_layouts[0]
         assert not isinstance(order, Opaque)
-        composer = epilogue(step, order, first.input_layouts[0])
-        program, task = composer.program()
-        last = self.kernel(step, [(program, [task])], options)
+        made = epilogue(step, options, order, first.input_layouts[0])
+        last = self.kernel(step, [(made.program, [made.task])], options)
 
         def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
             return self.chain(
                 [first.bind(inputs[:2], outputs, scratch), last.bind(inputs, outputs, scratch)]
             )
 
-        layouts = {**composer.layouts_of(step.inputs), **first.input_layouts}
+        layouts = {**made.input_layouts, **first.input_layouts}
         scratch_bytes = max(first.scratch_bytes, last.scratch_bytes)
         return Kernel(bind, first.implementation, layouts, {0: order}, scratch_bytes)
 
@@ -160,25 +158,3 @@ def _operand(position: int, value: Value, order: Order, begin: Sequence[int] = (
 
 def _cast(source: Value, target: Value) -> Program:
     return Program([Store(1, ir.load(0, source.dtype.name).astype(target.dtype.name))])
-
-
-def overwrites(step: Step, program: Program, task: Task) -> Mapping[int, Sequence[int]]:
-    """For each output, the inputs that are read only where and before it is written."""
-    uses = defaultdict(list)
-    for index, operand in enumerate(task.operands):
-        if index in program.types:
-            uses[operand.array].append(index)
-    count, elementwise = len(step.inputs), program.element_operands
-
-    def may_share(stored: int, loaded: int) -> bool:
-        alike = task.operands[stored][1:] == task.operands[loaded][1:]
-        return alike and loaded in elementwise and program.may_share(stored, loaded)
-
-    def is_donor(output: int, value: Value) -> bool:
-        pairs = list(itertools.product(uses[count + output], uses[step.inputs.index(value)]))
-        return bool(pairs) and all(itertools.starmap(may_share, pairs))
-
-    return {
-        output: [index for index, value in enumerate(step.inputs) if is_donor(output, value)]
-        for output in range(len(step.outputs))
-    }

@@ -1,9 +1,11 @@
 """The base of the ops that ship with hetu_bn."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
 
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.origin import is_deriving
@@ -80,6 +82,18 @@ class Builtin(Op):
     def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         """The NumPy reference for several outputs; one that nothing needs is None."""
         self.evaluate(outputs[0], *inputs)
+
+
+def settings_of(op: Op, of_node: Callable[[Op], Hashable]) -> Hashable:
+    """A built-in op's attributes as a key. `of_node` gives what stands for one that is a node."""
+
+    def frozen(value: object) -> Hashable:
+        if isinstance(value, np.ndarray):
+            return (value.shape, value.dtype, value.tobytes()) if value.size <= 1024 else id(value)
+        return of_node(value) if isinstance(value, Op) else repr(value)
+
+    assert isinstance(op, Builtin)
+    return tuple((name, frozen(value)) for name, value in op.attributes.items())
 
 
 def present(**inputs: _T | None) -> dict[str, _T]:

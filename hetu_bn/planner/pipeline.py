@@ -1,6 +1,8 @@
 """The planner's passes, in order. Each takes time linear in the graph."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping, Sequence
 
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
@@ -21,6 +23,19 @@ from hetu_bn.planner.sync import split_batch_norms
 from hetu_bn.planner.widen import widen
 
 
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """A plan is many objects and no garbage: looking for some takes a third of the time."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_collections()
 def make_plan(
     fetches: Sequence[Op], shapes: Mapping[Op, Shape], inference: bool | None, options: Options
 ) -> Plan:
@@ -45,4 +60,5 @@ def make_plan(
         batch(plan)
     place(plan)
     warn_about_fallbacks(plan.steps)
+    options.memo.clear()
     return plan

@@ -1,12 +1,7 @@
 """Removes idle work: autodiff's ones and zeros, spelled-out broadcasts, and repeated steps."""
 
-from collections.abc import Hashable
-
-import numpy as np
-
 from hetu_bn.dtypes import FLOATS
-from hetu_bn.graph.builtin import Builtin
-from hetu_bn.graph.node import Op
+from hetu_bn.graph.builtin import Builtin, settings_of
 from hetu_bn.graph.shapes import broadcast
 from hetu_bn.ir import Step, Value
 from hetu_bn.ops.arithmetic import AddOp, MulOp, ScaleShiftOp
@@ -47,13 +42,7 @@ def _key(step: Step) -> tuple[object, ...] | None:
     op = step.op
     if not isinstance(op, Builtin) or op.writes or op.always_runs or isinstance(op, CollectiveOp):
         return None
-
-    def frozen(value: object) -> Hashable:
-        if isinstance(value, np.ndarray):
-            return value.tobytes() if value.size <= 1024 else id(value)
-        return value.id if isinstance(value, Op) else repr(value)
-
-    settings = tuple((name, frozen(value)) for name, value in op.attributes.items())
+    settings = settings_of(op, lambda node: node.id)
     outputs = tuple((value.shape, value.dtype) for value in step.outputs)
     return type(op), settings, tuple(step.inputs), outputs, step.device
 

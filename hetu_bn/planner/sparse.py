@@ -35,7 +35,8 @@ def update_used_rows(plan: Plan) -> None:
         if not op.rule.spares_unused_rows or step.device.kind not in ("cpu", "gpu"):
             continue
         lookups = {n: _lookups(step.inputs[i]) for n, i in enumerate(op.gradient_inputs)}
-        tables = [n for n, found in lookups.items() if _is_sparse(found, _state(step, n)[0])]
+        states = op.per_parameter(step.inputs)
+        tables = [n for n, found in lookups.items() if _is_sparse(found, states[n][0])]
         if not tables:
             continue
         clipping = norms[op.norms] if isinstance(op, ClippedUpdateOp) else None
@@ -70,16 +71,12 @@ def _is_sparse(lookups: Sequence[Step], table: Value) -> bool:
     return alike and picks > 0 and table.size > 0 and _COST_PER_ROW * picks < table.shape[0]
 
 
-def _state(update: Step, number: int) -> Sequence[Value]:
-    assert isinstance(update.op, UpdateOp)
-    return update.op.per_parameter(update.inputs)[number]
-
-
 def _update_of(update: Step, numbers: Sequence[int]) -> Step:
     """The update of some of the step's parameters. Its rule counts no steps."""
     op = update.op
     assert isinstance(op, UpdateOp)
-    writes = [index for number in numbers for index in op.per_parameter(op.writes)[number]]
+    each = op.per_parameter(op.writes)
+    writes = [index for number in numbers for index in each[number]]
     gradients = [op.gradient_inputs[number] for number in numbers]
     kept = [*writes, *gradients, *range(op.gradient_inputs.stop, len(op.inputs))]
     nodes = [op.inputs[index] for index in kept]

@@ -8,7 +8,6 @@ from cpu_links.jit.convolution.records import RESULT, Epilogue
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import NO_KERNEL, Declined, require
 from hetu_bn.backends.compose import epilogue
-from hetu_bn.backends.generated import overwrites
 from hetu_bn.backends.numba.common import BACKEND, GENERATOR
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import FLOAT32
@@ -65,18 +64,17 @@ def convolve(op: Any, step: Step, options: Options) -> Kernel:
     images = channels_last(len(step.outputs[0].shape))
     if isinstance(op, Conv2dGradientOfFilterOp):
         return _kernel(method.FilterGradient(problem, options.threads), {0: images, 1: images})
-    composer = epilogue(step, images, images, RESULT)
-    program, task = composer.program()
-    if (finish := Epilogue.of(program, task)) is None:
+    made = epilogue(step, options, images, images, RESULT)
+    if (finish := Epilogue.of(made.program, made.task)) is None:
         return GENERATOR.after(convolve, step, options)
     own = method.Convolve(problem, options.threads, finish)
     weights = problem.filter(for_data=not isinstance(op, Conv2dOp))
     packed = Opaque(own.implementation, weights.nbytes, weights)
-    kernel = _kernel(own, {**composer.layouts_of(step.inputs), 1: packed})
+    kernel = _kernel(own, {**made.input_layouts, 1: packed})
     kernel.output_layouts = {0: images}
     if own.writes_once:
         # The source is read around each pixel too.
-        kernel.overwrites = {0: [i for i in overwrites(step, program, task)[0] if i > 1]}
+        kernel.overwrites = {0: [i for i in made.overwrites[0] if i > 1]}
     return kernel
 
 
