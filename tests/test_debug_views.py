@@ -244,6 +244,13 @@ def test_a_resnet_collapses_to_its_blocks_and_any_block_opens():
         boxes(expand=["block99"])
 
 
+def test_the_gradients_of_a_plans_blocks_form_one_column():
+    x = ht.placeholder_op("x", shape=(128, 3, 32, 32))
+    update = ht.optim.SGDOptimizer().minimize(ht.reduce_mean_op(resnet(x), None))
+    edges = set(re.findall(r"(n\d+) -> (n\d+)", ht.debug.to_dot(ht.Executor([update]).plan())))
+    assert len(edges) > 20 and not edges & {edge[::-1] for edge in edges}
+
+
 def labels(drawn, **options):
     dot = ht.debug.to_dot(drawn, **options)
     return re.findall(r'^\s*n\d+ \[label="?([^\\" ]*)', dot, re.M)

@@ -135,6 +135,10 @@ def collapsed(boxes: Sequence[Box], depth: int, expand: Collection[Scope], unit:
                 continue
             if shown[source] is shown[box]:
                 continue
+            # A gradient step may compute a forward value again for the block before it. That edge
+            # back would fold the column of gradients.
+            if source.part == box.part == "gradient" and shown[box] in shown[source].sources:
+                continue
             if shown[source] not in shown[box].sources:
                 shown[box].sources.append(shown[source])
             if source.part == box.part == "forward":  # a scope has the shape of what leaves it
