@@ -137,7 +137,7 @@ def test_the_plan_table_shows_what_each_step_does():
     convolution, bn = (next(r for r in rows if r["name"] == name) for name in (conv.name, "bn"))
     assert (convolution["parameters"], convolution["bytes"]) == ("216", "4,608")
     assert (convolution["shape"], convolution["dtype"]) == ("(4, 8, 6, 6)", "float32")
-    assert bn["layout"] == ("channels last" if convolution["back end"] == "onednn" else "plain")
+    assert bn["layout"] == ("plain" if convolution["back end"] == "numpy" else "channels last")
     assert bn["fused with"] == f"{y.name}, {loss.inputs[0].name}"
     assert str(plan).endswith(f"peak {plan.peak_bytes:,} bytes")
 

@@ -243,7 +243,7 @@ def test_a_wrong_rewrite_is_found_in_the_results(monkeypatch):
 
 def test_the_case_table_runs_on_a_registered_back_end():
     tanh_backend()
-    assert check_backend("mine") == ["tanh"]
+    assert check_backend("mine", cases=["relu", "tanh"]) == ["tanh"]
     ht.extend.register_backend("idle", {})
     assert check_backend("idle", cases=["add"]) == []
     with pytest.raises(ht.GraphError, match="case_names"):

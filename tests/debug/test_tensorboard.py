@@ -78,3 +78,15 @@ def test_refusals(tmp_path, monkeypatch):
     with pytest.raises(ht.HetuError, match="pip install tensorboard"):
         ht.debug.log_to_tensorboard(executor, tmp_path, 0)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_embedding_with_clipping_and_accumulation_logs_its_mean_gradient(tmp_path):
+    table, index = ht.init.ones((50, 2), name="table"), ht.placeholder_op("index")
+    loss = ht.embedding_lookup_op(table, index).sum()
+    update = ht.optim.SGDOptimizer(1).minimize(loss, clip_norm=100, accumulate=2)
+    executor = ht.Executor([update], backends=["numpy"])
+    executor.run(feed_dict={index: [3]})
+    ht.debug.log_to_tensorboard(executor, tmp_path, 0, feed_dict={index: [3, 3]})
+    assert read(tmp_path).Histograms("gradients/table")[0].histogram_value.max == 1.5
+    executor.run(feed_dict={index: [3, 3]})
+    assert executor.state_dict()["table"][3].tolist() == [-0.5, -0.5]

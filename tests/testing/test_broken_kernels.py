@@ -329,6 +329,7 @@ def is_computed_on_one_device(kind):
     return ht.extend._can_be_a_step(kind) and not is_base_class and not communicates
 
 
+@pytest.mark.slow
 def test_the_table_offers_every_op_that_a_plan_on_one_device_can_hold():
     def rule(node, inputs, outputs):
         offered.add(type(node))
