@@ -2,10 +2,9 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from hetu_bn.graph.builtin import settings_of
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.ir import Layout, Opaque, Options, Order, Step, Value, plain, strides
 from hetu_bn.kernels import ir
@@ -13,8 +12,6 @@ from hetu_bn.kernels.ir import Expr, Level
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.program import Program, Store
 from hetu_bn.ops.described import DescribedOp, Domain
-
-_P = ParamSpec("_P")
 
 
 def domain_of(step: Step) -> Domain:
@@ -164,47 +161,16 @@ class Composer:
         return [Operand(self._positions[value], along, offset) for offset in offsets]
 
 
-def _once(
-    make: Callable[Concatenate[Step, _P], Composer],
-) -> Callable[Concatenate[Step, Options, _P], Composition]:
-    """Composing is most of planning, and networks repeat their layers: equal steps share it."""
-
-    def shared(
-        step: Step, options: Options, /, *args: _P.args, **keywords: _P.kwargs
-    ) -> Composition:
-        numbers: dict[Value, int] = {}
-
-        def number(values: Sequence[Value]) -> tuple[int, ...]:
-            return tuple(numbers.setdefault(value, len(numbers)) for value in values)
-
-        parts = tuple(
-            (type(part.op), settings_of(part.op, lambda node: None), number(part.inputs))
-            + (number(part.outputs), number([part.like] if part.like else []))
-            for part in step.unfused
-        )
-        ends = number(step.inputs), number(step.outputs), tuple(step.needed)
-        values = tuple((value.shape, value.dtype, value.order) for value in numbers)
-        key = make, args, tuple(keywords.items()), parts, ends, values
-        if key not in options.memo:  # the step stays alive, since its settings may go by address
-            options.memo[key] = make(step, *args, **keywords).finish(step), step
-        made: Composition = options.memo[key][0]
-        return made
-
-    return shared
-
-
-@_once
-def compose(step: Step) -> Composer:
+def compose(step: Step, options: Options) -> Composition:
     spaces = [Space.of(domain_of(part)) for part in step.unfused]
     space = next((each for each in spaces if each.reduced is not None), spaces[0])
     composer = Composer(step, space, memory_order(step, space.shape))
     for part in step.unfused:
         composer.add(part)
-    return composer
+    return composer.finish(step)
 
 
-@_once
-def epilogue(step: Step, order: Order, source: Layout, result: Expr | None = None) -> Composer:
+def epilogue(step: Step, order: Order, source: Layout, result: Expr | None = None) -> Composition:
     """The bias and the maps that follow a convolution, whose first input lies as `source`.
 
     They start from `result` or, without one, from what the step's output holds.
@@ -220,7 +186,7 @@ def epilogue(step: Step, order: Order, source: Layout, result: Expr | None = Non
     composer.define(call.outputs[0], domain, out.shape, value)
     for part in maps:
         composer.add(part)
-    return composer
+    return composer.finish(step)
 
 
 def _overwrites(step: Step, program: Program, task: Task) -> Mapping[int, Sequence[int]]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from hetu_bn.backends import foreach
 from hetu_bn.backends.base import NO_KERNEL, Backend, Rule, require
 from hetu_bn.backends.compose import compose, epilogue, memory_order
+from hetu_bn.backends.memo import once
 from hetu_bn.devices import Call
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
@@ -68,7 +69,7 @@ class Generator:
 
     def described(self, op: Op, step: Step, options: Options) -> Kernel:
         require(isinstance(op, DescribedOp), NO_KERNEL)
-        made = compose(step, options)
+        made = once(compose, step, options)
         return self.kernel(
             step,
             [(made.program, [made.task])],
@@ -89,7 +90,7 @@ class Generator:
             return first
         order = first.output_layouts[0]
         assert not isinstance(order, Opaque)
-        made = epilogue(step, options, order, first.input_layouts[0])
+        made = epilogue(step, order, first.input_layouts[0])
         last = self.kernel(step, [(made.program, [made.task])], options)
 
         def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:

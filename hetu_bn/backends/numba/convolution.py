@@ -8,6 +8,7 @@ from cpu_links.jit.convolution.records import RESULT, Epilogue
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import NO_KERNEL, Declined, require
 from hetu_bn.backends.compose import epilogue
+from hetu_bn.backends.memo import once
 from hetu_bn.backends.numba.common import BACKEND, GENERATOR
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import FLOAT32
@@ -59,14 +60,21 @@ def _axis(axis: Axis) -> patches.Axis:
 
 
 @BACKEND.rule(ConvolutionPass)
-def convolve(op: Any, step: Step, options: Options) -> Kernel:
+def convolve(op: Op, step: Step, options: Options) -> Kernel:
+    return once(_convolve, step, options) or GENERATOR.after(convolve, step, options)
+
+
+def _convolve(step: Step, options: Options) -> Kernel | None:
+    """None if the epilogue has to be a pass of its own."""
+    op = step.op
+    assert isinstance(op, ConvolutionPass)
     method, problem = _method(op, step, options)
     images = channels_last(len(step.outputs[0].shape))
     if isinstance(op, Conv2dGradientOfFilterOp):
         return _kernel(method.FilterGradient(problem, options.threads), {0: images, 1: images})
-    made = epilogue(step, options, images, images, RESULT)
+    made = epilogue(step, images, images, RESULT)
     if (finish := Epilogue.of(made.program, made.task)) is None:
-        return GENERATOR.after(convolve, step, options)
+        return None
     own = method.Convolve(problem, options.threads, finish)
     weights = problem.filter(for_data=not isinstance(op, Conv2dOp))
     packed = Opaque(own.implementation, weights.nbytes, weights)

@@ -1,0 +1,33 @@
+"""Making kernels is most of planning, and networks repeat their layers: equal steps share one."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+from hetu_bn.graph.builtin import settings_of
+from hetu_bn.ir import Options, Step, Value
+
+_T = TypeVar("_T")
+
+
+def once(make: Callable[[Step, Options], _T], step: Step, options: Options) -> _T:
+    """`make(step, options)`, or what it gave for an equal step. That must go by positions alone."""
+    key = make, _signature(step)
+    if key not in options.memo:  # the step stays alive, since its settings may go by address
+        options.memo[key] = make(step, options), step
+    made: _T = options.memo[key][0]
+    return made
+
+
+def _signature(step: Step) -> Hashable:
+    numbers: dict[Value, int] = {}
+
+    def number(values: Sequence[Value]) -> tuple[int, ...]:
+        return tuple([numbers.setdefault(value, len(numbers)) for value in values])
+
+    parts = tuple(
+        (type(part.op), settings_of(part.op, lambda node: None), number(part.inputs))
+        + (number(part.outputs), number([part.like] if part.like else []))
+        for part in step.unfused
+    )
+    ends = number(step.inputs), number(step.outputs), tuple(step.needed)
+    return parts, ends, tuple([(value.shape, value.dtype, value.order) for value in numbers])
