@@ -101,3 +101,15 @@ def test_a_channel_scale_after_every_transpose():
         (got,), executor = run([y], feeds, backends=["onednn"])
         np.testing.assert_array_equal(got, a * b)
         assert backends_of(executor, "MulOp") == {"onednn"}
+
+
+@pytest.mark.parametrize("threads", [2, 3, 4, 8])
+@pytest.mark.parametrize("flag", [False, True], ids=["view", "trans_A"])
+def test_a_batch_of_long_sums_with_a_transposed_left_factor(flag, threads):
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal((2, 2100, size), np.float32) for size in (5, 17))
+    (x, y), feeds = slots(a, b)
+    node = ht.batch_matmul_op(x, y, True) if flag else x.transpose(0, 2, 1) @ y
+    (got,), executor = run([node], feeds, num_threads=threads)
+    assert backends_of(executor, "BatchMatMulOp") == {"onednn"}
+    assert error(got, a.mT @ b) < 1e-5
