@@ -17,7 +17,7 @@ from cpu_links.jit.convolution.patches import PATCH_BYTES, POINT_BYTES, Axis, Bo
 from cpu_links.jit.convolution.records import Epilogue
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, is_even, share, team_size
-from hetu_bn.kernels.ir import Expr, maximum, minimum
+from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 _BLOCK = 240  # pixels that are listed at a time
 _CACHE_BYTES = 300_000  # for what is used over and over: part of a filter, or a few samples
@@ -46,16 +46,17 @@ class Problem:
         axes = tuple(axis.transposed() for axis in self.axes)
         return Problem(self.batch, axes, self.filters, self.channels, self.depthwise)
 
-    def filter(self, for_data: bool = False) -> PackedFilter:
+    def filter(self, for_data: bool = False, gradient: bool = False) -> PackedFilter:
         taps, depthwise = math.prod(axis.kernel for axis in self.axes), self.depthwise
         sizes = taps, 1 if depthwise else self.channels, self.filters
-        return PackedFilter(*sizes, Panel.of(self.filters, depthwise), for_data and not depthwise)
+        panel = Panel.of(self.filters, depthwise, *[1] * (gradient and depthwise))
+        return PackedFilter(*sizes, panel, for_data and not depthwise)
 
 
 class _OverPatches:
     def __init__(self, problem: Problem, threads: int, block: int, gradient: bool) -> None:
         self.implementation = "depthwise" if problem.depthwise else "direct"
-        self._problem, self._filter = problem, problem.filter()
+        self._problem, self._filter = problem, problem.filter(gradient=gradient)
         packed, row = self._filter, 4 * self._filter.panel.width
         # A filter's gradient has its rows in the order in which it is written out.
         per_channel, per_tap = (packed.taps, 1) if gradient else (1, packed.channels)
@@ -67,7 +68,8 @@ class _OverPatches:
         work = problem.pixels * problem.filters * (8 + packed.rows) // 16
         self._threads = threads = team_size(work, threads)
         # Threads share the panels, the samples, or each patch's pixels.
-        is_small = problem.sample_bytes * problem.batch < packed.nbytes * (1 + gradient)
+        images_bytes = problem.sample_bytes * problem.batch + 4 * problem.pixels * problem.filters
+        is_small = images_bytes < packed.nbytes * (1 + 3 * gradient)
         parts = {"panel_parts": 1, "sample_parts": 1, "pixel_parts": 1}
         if (is_small or problem.pixels < 32 * threads) and is_even(packed.panels, threads):
             parts["panel_parts"] = threads
@@ -111,10 +113,19 @@ class Convolve(_OverPatches):
     def __init__(self, problem: Problem, threads: int, epilogue: Epilogue) -> None:
         super().__init__(problem, threads, _BLOCK, gradient=False)
         packed, self._epilogue = self._filter, epilogue
-        self.writes_once = problem.filters % packed.panel.written == 0
+        self.writes_once = problem.filters % packed.panel.least == 0
         self._fields["chunk"] = chunk = min(self._panels, _CACHE_BYTES // packed.panel_bytes or 1)
         steps = chunk * (1 if problem.depthwise else packed.rows) / packed.panel.height
         self._prefetch(steps, 2 * packed.panel.height)
+        # A small source stays in cache. Then panels go one by one, each while the next is fetched.
+        parts = self._threads // self._fields["panel_parts"]
+        source_bytes = problem.sample_bytes * problem.batch / parts
+        is_small = not problem.depthwise and source_bytes < min(_CACHE_BYTES, packed.nbytes)
+        self._fields["fetches_filter"] = is_small
+        if is_small:
+            count = math.ceil(problem.pixels / parts / packed.panel.height)
+            step = min(64, math.ceil(4 * packed.panel.width / count))
+            self._fields |= {"chunk": 1, "source_step": step}
 
     def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
         """The source and the packed filter come first among the epilogue's arrays."""
@@ -126,7 +137,7 @@ class Convolve(_OverPatches):
 
 class FilterGradient(_OverPatches):
     def __init__(self, problem: Problem, threads: int) -> None:
-        panel = problem.filter().panel
+        panel = problem.filter(gradient=True).panel
         block = min(_BLOCK, _PANEL_BYTES // (4 * panel.width))
         block = _DEPTHWISE_BLOCK if problem.depthwise else block
         super().__init__(problem, threads, block, gradient=True)
@@ -174,14 +185,17 @@ def _convolve(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
         first, last = _part(code, job.panels, worker.index, job.panel_parts)
         with code.loop(first, last, job.chunk) as chunk:
             end = code.let(minimum(chunk.index + job.chunk, last))
+            code.store(own + job.cursors, job.weight + end * job.panel_bytes)
             for count, taps in _blocks(code, job, worker.index, own):
                 for points in strips(code, own, count, panel.height):
                     ahead = job.source + code.load(points[0] + 8) * job.pace + job.lead
+                    ahead = select(job.fetches_filter, code.load(own + job.cursors), ahead)
                     with code.loop(chunk.index, end, 1, [ahead]) as each:
                         place = own, points, each.index
                         *sums, ahead = _sum_tile(code, job, panel, *place, taps, *each.carried)
                         _finish_tile(code, job, panel, *place, sums)
                         each.carried = [ahead]
+                    code.store(own + job.cursors, *each.carried)
 
 
 def _sum_tile(
@@ -205,7 +219,7 @@ def _sum_tile(
         offset, vectors = code.load(tap.index), weights + code.load(tap.index + 8)
         if panel.depthwise:
             offset, (*sums, ahead) = code.let(offset + column * 4), tap.carried
-            sums = matmul.multiply_add(code, sums, [r + offset for r in rows], vectors, panel.lanes)
+            sums = matmul.multiply_add(code, sums, [r + offset for r in rows], vectors, True)
             tap.carried = [*sums, ahead]
         else:
             with code.loop(offset, offset + taps.depth * 4, 4, [*tap.carried, vectors]) as step:
@@ -230,11 +244,15 @@ def _finish_tile(
     tile, (first, last) = code.let(own + job.tile), panel.columns(code, index, job.filters)
     for place, value in enumerate(sums):
         code.store(tile + 4 * panel.lanes * place, value)
+    channels = [first + column for column in panel.starts]
+    if not panel.depthwise:
+        channels = [code.let(minimum(channel, last - panel.written)) for channel in channels]
     with code.loop(points[0], points[-1] + 1, POINT_BYTES, [tile - first * 4]) as row:
         pixel, (start,) = code.load(row.index + 8), row.carried
-        for column in panel.starts:
-            with code.when(first + column < last):
-                channel = minimum(first + column, last - panel.written)
+        for column, channel in zip(panel.starts, channels, strict=True):
+            with (
+                code.when(first + column < last) if column and not panel.depthwise else code.block()
+            ):
                 value = code.load(start + channel * 4, "float32", panel.written)
                 job.writer.finish(value, pixel, channel, ahead=16)
         row.carried = [start + 4 * panel.width]
@@ -308,8 +326,10 @@ def _add_tile(
         else:
             code.prefetch(source_ahead, 2)
             following = vectors + 4 * panel.width
-        source, width = code.load(pixel.index), panel.lanes if panel.depthwise else 1
-        sums = matmul.multiply_add(code, sums, [source + row for row in rows], vectors, width)
+        source = code.load(pixel.index)
+        sums = matmul.multiply_add(
+            code, sums, [source + row for row in rows], vectors, panel.depthwise
+        )
         ahead = source_ahead + job.source_step, result_ahead + job.result_step
         pixel.carried = [*ahead, following, *sums]
     # All are read before any is written, since a row may repeat.

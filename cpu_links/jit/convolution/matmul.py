@@ -53,16 +53,19 @@ def zeros(code: Emitter, count: int, lanes: int) -> list[Expr]:
 
 
 def multiply_add(
-    code: Emitter, sums: Sequence[Expr], factors: Sequence[Expr], row: Expr, width: int = 1
+    code: Emitter, sums: Sequence[Expr], factors: Sequence[Expr], row: Expr, depthwise: bool = False
 ) -> list[Expr]:
     """One step along the depth, for a strip of a panel that is given by rows.
 
-    It takes the addresses of each row's factor, which has `width` lanes, and of the panel's row.
+    It takes the addresses of each row's factor and of the panel's row. With `depthwise`, each
+    column has a factor of its own.
     """
     lanes, start, before, after = code.width_of(sums[0]), code.let(row), iter(sums), []
-    count = len(sums) // len(factors)
-    vectors = [code.load(start + 4 * lanes * j, "float32", lanes) for j in range(count)]
+    offsets = range(0, 4 * lanes * len(sums) // len(factors), 4 * lanes)
+    vectors = [code.load(start + offset, "float32", lanes) for offset in offsets]
     for at in factors:
-        factor = code.let(code.load(at, "float32", width), lanes)
-        after += [code.let(fma(factor, vector, next(before))) for vector in vectors]
+        shared = None if depthwise else code.let(code.load(at, "float32"), lanes)
+        for offset, vector in zip(offsets, vectors, strict=True):
+            factor = shared or code.load(at + offset, "float32", lanes)
+            after.append(code.let(fma(factor, vector, next(before))))
     return after

@@ -35,13 +35,20 @@ class Panel(NamedTuple):
     depthwise: bool
 
     @classmethod
-    def of(cls, filters: int, depthwise: bool) -> "Panel":
+    def of(cls, filters: int, depthwise: bool, most: int = max(_HEIGHTS)) -> "Panel":
+        """The one that wastes least, of at `most` so many vectors."""
         written = records.lanes_for(filters)
-        if depthwise:
-            return cls(written, 1, written, True)
-        count = math.ceil(filters / compiler.LANES)
-        vectors = min(_HEIGHTS, key=lambda n: math.ceil(count / n) * (n + _HANDICAPS.get(n, 0)))
-        return cls(compiler.LANES, vectors, written, False)
+        lanes = written if depthwise else compiler.LANES
+        # A depthwise panel reads as many channels as it is wide.
+        fitting = (n for n in _HEIGHTS if n <= most and (n * lanes <= filters or not depthwise))
+        count = math.ceil(filters / lanes)
+        vectors = min(fitting, key=lambda n: math.ceil(count / n) * (n + _HANDICAPS.get(n, 0)))
+        return cls(lanes, vectors, written, depthwise)
+
+    @property
+    def least(self) -> int:
+        """The filters in the last panel, which overlaps the one before it to have so many."""
+        return self.width if self.depthwise else self.written
 
     @property
     def width(self) -> int:
@@ -60,7 +67,7 @@ class Panel(NamedTuple):
 
     def columns(self, code: Emitter, index: Expr, filters: Expr) -> tuple[Expr, Expr]:
         """The range of filters in the panel of this number."""
-        first = code.let(minimum(index * self.width, filters - self.written))
+        first = code.let(minimum(index * self.width, filters - self.least))
         return first, code.let(minimum(first + self.width, filters))
 
 
