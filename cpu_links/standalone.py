@@ -117,6 +117,7 @@ def batch_norm(
 def batch_norm_inference(
     input: Any, bn_scale: Any, bn_bias: Any, output: Any, mean: Any, var: Any, eps: float = 1e-5
 ) -> None:
+    """Writes to `output` the input normalised by a given mean and variance for each channel."""
     problem = _Problem("input", input, eps)
     scale, bias = problem.optional("bn_scale", bn_scale), problem.optional("bn_bias", bn_bias)
     stats = problem.vector("mean", mean), problem.vector("var", var)

@@ -32,10 +32,12 @@ Home = Literal["arena", "feed", "variable", "prepared", "result"]
 
 
 def plain(shape: Shape) -> Order:
+    """The order of a C-contiguous array."""
     return tuple(range(len(shape)))
 
 
 def strides(shape: Shape, order: Order, itemsize: int) -> Shape:
+    """In bytes, for a dense array whose axes lie in this order."""
     result, step = [0] * len(shape), itemsize
     for axis in reversed(order):
         result[axis] = step
@@ -59,14 +61,17 @@ class Value:
 
     @property
     def root(self) -> Value:
+        """The value that owns the memory."""
         return self.base or self
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that it takes in its layout."""
         if isinstance(self.layout, Opaque):
             return self.layout.nbytes
         return self.size * self.dtype.itemsize
@@ -77,6 +82,7 @@ class Value:
         return plain(self.shape) if isinstance(self.layout, Opaque) else self.layout
 
     def lies_as(self, layout: Layout) -> bool:
+        """Whether its elements lie in memory as they would in this layout."""
         if isinstance(layout, Opaque) or isinstance(self.layout, Opaque):
             return layout == self.layout
         if layout == self.layout or self.size == 0:
@@ -155,23 +161,28 @@ class Step:
 
     @property
     def op_type(self) -> str:
+        """That of the step's main op."""
         return self.op.op_type
 
     @property
     def implementation(self) -> str:
+        """Which of its back end's kernels runs it."""
         return self.kernel.implementation if self.kernel else ""
 
     @property
     def unfused(self) -> list[Step]:
+        """The steps that it stands for, or itself."""
         return self.parts or [self]
 
     def set_input(self, index: int, value: Value) -> None:
+        """Replaces an input, in the step's parts too."""
         old, self.inputs[index] = self.inputs[index], value
         for part in self.parts:
             part.inputs = [value if each is old else each for each in part.inputs]
 
     @property
     def results(self) -> list[Value]:
+        """The outputs that something needs."""
         return [value for value, needed in zip(self.outputs, self.needed, strict=True) if needed]
 
     def __repr__(self) -> str:

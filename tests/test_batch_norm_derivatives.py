@@ -159,17 +159,18 @@ def test_add_and_relu_fuse_both_ways(backend, slope, data_format):
         assert error(a, b) < 1e-5
 
 
-def test_in_place_saves_memory():
+def test_in_place_saves_memory_where_the_outputs_stay_anyway():
     peaks, grads = [], []
     for inplace in (False, True):
         (x,), feeds = slots(normal(8, 8, 16, 16))
-        node, weights = x, []
-        for _ in range(8):
+        node, weights, outputs = x, [], []
+        for _ in range(16):
             weights += [ht.init.he_normal((8, 8, 3, 3)), ht.init.ones((8,)), ht.init.zeros((8,))]
             conv = ht.conv2d_op(node, weights[-3], padding=1)
             y = ht.batch_normalization_op(conv, *weights[-2:], inplace=inplace)
             node = ht.leaky_relu_op(y, 0.01)
-        values, executor = run(ht.gradients(node * node, weights), feeds, seed=0)
+            outputs.append(node)
+        values, executor = run([*ht.gradients(node * node, weights), *outputs], feeds, seed=0)
         assert backends_of(executor, "BatchNormGradientOp") == {"numba"}
         peaks.append(executor.plan().peak_bytes)
         grads.append(values)

@@ -16,11 +16,14 @@ class Declined(Exception):
 
 
 def require(condition: object, reason: str) -> None:
+    """Declines the step unless the condition holds."""
     if not condition:
         raise Declined(reason)
 
 
 class Backend:
+    """The rules that make kernels for one kind of device."""
+
     def __init__(self, name: str, device_kind: str = "cpu") -> None:
         self.name = name
         self.device_kind = device_kind
@@ -44,5 +47,6 @@ class Backend:
         return register
 
     def rule_for(self, step: Step) -> Rule | None:
+        """The rule for the step's op or its nearest base class, or the one for fused steps."""
         rules = (self._rules[kind] for kind in type(step.op).__mro__ if kind in self._rules)
         return self.fused if step.parts else next(rules, None)
