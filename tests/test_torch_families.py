@@ -31,7 +31,7 @@ FAMILIES = {
     "ResNetForImageClassification": (IMAGE, dict(embedding_size=8, **STAGES)),
     "MobileNetV2ForImageClassification": (IMAGE, dict(depth_multiplier=0.1, output_stride=8,
         finegrained_output=False)),
-    "EfficientNetForImageClassification": (IMAGE, dict(width_coefficient=0.25, depth_coefficient=1,
+    "EfficientNetForImageClassification": (IMAGE, dict(width_coefficient=0.25, depth_coefficient=1.0,
         kernel_sizes=[3, 5], in_channels=[32, 16], out_channels=[16, 24], strides=[1, 2],
         num_block_repeats=[1, 2], expand_ratios=[1, 6], hidden_dim=320)),
     "MobileNetV1ForImageClassification": ((3, 64, 64), dict(depth_multiplier=0.03)),
@@ -54,7 +54,7 @@ FAMILIES = {
     "MobileViTV2ForImageClassification": ((3, 64, 64), dict(width_multiplier=0.125,
         n_attn_blocks=[1, 0, 0], output_stride=16)),
     "CvtForImageClassification": (IMAGE, dict(embed_dim=[4, 4, 8], num_heads=[1, 1, 2],
-        depth=[1, 1, 1], patch_stride=[2, 2, 2])),
+        depth=[1, 2, 3], patch_stride=[2, 2, 2])),
     "SwiftFormerForImageClassification": (IMAGE, dict(depths=[2, 1], embed_dims=[8, 8],
         downsamples=[True, True])),
     "ViTForImageClassification": (IMAGE, dict(image_size=32, patch_size=8, **ENCODER)),
@@ -105,15 +105,12 @@ def build(name):
                 tensor.normal_(0, tensor[0].numel() ** -0.5)
             else:
                 tensor.normal_(1 if key.endswith("weight") else 0, 0.2)
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
-                momentum, layer.momentum = layer.momentum, 1
-                layer.register_forward_hook(
-                    lambda layer, *_, m=momentum: setattr(layer, "momentum", m)
-                )
+        norms = {m: m.momentum for m in model.modules() if hasattr(m, "momentum")}
+        for layer in norms:
+            layer.momentum = 1.0
         model.train()(torch.randn(8, *shape))
-    for layer in model.modules():
-        layer._forward_hooks.clear()
+        for layer, momentum in norms.items():
+            layer.momentum = momentum
     return model.eval(), x
 
 

@@ -31,7 +31,8 @@ def check_module(module, *inputs, tolerance=2e-5, examples=None, **options):
     Unless there are `examples`, the module is traced with the first two samples only.
     """
     examples = examples or pytree.tree_map_only(torch.Tensor, lambda x: x[:2], inputs)
-    model, reference = ht.from_torch(module, examples), copy.deepcopy(module)
+    model = ht.from_torch(module, examples)
+    reference, result = copy.deepcopy(module), copy.deepcopy(module)
     feeds, rng = feeds_for(model, inputs), np.random.default_rng(0)
     with torch.no_grad():
         expected = reference.eval()(*copy.deepcopy(inputs))
@@ -53,7 +54,6 @@ def check_module(module, *inputs, tolerance=2e-5, examples=None, **options):
     assert_close(executor.run(feed_dict=feeds)[: len(tensors_of(expected))], expected, tolerance)
     assert_close(executor.run("train", feed_dict=feeds)[:-1], outputs, tolerance)
     torch.optim.SGD(trained, rate).step()
-    result = copy.deepcopy(module)
     model.copy_to(result, executor)
     for name, want in reference.state_dict().items():
         got = result.state_dict()[name]

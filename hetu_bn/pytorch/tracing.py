@@ -4,6 +4,7 @@ import builtins
 import pickle
 import random
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,6 +19,9 @@ from torch.utils import _pytree as pytree
 from hetu_bn.errors import UnsupportedError
 from hetu_bn.pytorch.calls import Trace
 from hetu_bn.pytorch.recorder import flatten
+
+
+_PLAIN_DICTS = dict, OrderedDict
 
 
 def trace_modes(module: Any, inputs: tuple[Any, ...], freeze_batch_norm: bool) -> list[Trace]:
@@ -71,10 +75,13 @@ def _random_state() -> bytes:
 
 @contextmanager
 def _in_mode(module: Any, training: bool, freeze_batch_norm: bool) -> Iterator[None]:
-    # A module's own `train` may set any attribute, and may freeze parameters.
-    attributes = [(layer, dict(vars(layer))) for layer in module.modules()]
+    # A module's own `train` and `forward` may set attributes, add hooks and freeze parameters.
+    owned = [vars(layer) for layer in module.modules()]
+    owned += [x for attributes in owned for x in attributes.values() if isinstance(x, dict)]
+    contents = [(mapping, dict(mapping)) for mapping in owned if type(mapping) in _PLAIN_DICTS]
     flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
     try:
+        module.train()  # which makes a module drop what it has cached for inference
         module.train(training)
         for layer in module.modules():
             if isinstance(layer, _BatchNorm):
@@ -83,9 +90,9 @@ def _in_mode(module: Any, training: bool, freeze_batch_norm: bool) -> Iterator[N
                     layer.momentum = 0.0
         yield
     finally:
-        for layer, saved in attributes:
-            vars(layer).clear()
-            vars(layer).update(saved)
+        for mapping, saved in contents:
+            mapping.clear()
+            mapping.update(saved)
         for parameter, flag in flags:
             parameter.requires_grad_(flag)
 
