@@ -214,7 +214,7 @@ def test_one_error_names_every_unsupported_op_and_its_module():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda self, x: x if x.sum() > 0 else -x, "cannot be traced in training mode"),
+        (lambda self, x: x if x.sum() > 0 else -x, "cannot be traced in inference mode"),
         (lambda self, x: x * np.random.rand(), "NumPy's random numbers"),
         (lambda self, x: x[x > 0], "depends on the values"),
         (
@@ -228,6 +228,16 @@ def test_what_a_trace_cannot_follow_is_refused(function, message):
     with pytest.raises(ht.UnsupportedError, match=message):
         ht.from_torch(module, (torch.ones(2, 3),))
     assert not module.training
+
+
+def test_a_module_that_can_be_traced_only_in_inference_serves_only_for_that():
+    module = Net(lambda self, x: x * np.random.rand() if self.training else x * 2)
+    with pytest.warns(UserWarning, match="only inference will run"):
+        model = ht.from_torch(module, (torch.ones(2, 3),))
+    feeds = {model.inputs[0]: np.ones((1, 3))}
+    assert run(model.outputs, feeds, **NUMPY)[0][0].sum() == 6
+    with pytest.raises(ht.UnsupportedError, match="training mode: .*NumPy's random numbers"):
+        run(model.outputs, feeds, inference=False, **NUMPY)
 
 
 def test_a_function_with_its_own_backward_runs_but_is_not_differentiated():

@@ -97,3 +97,14 @@ class RefuseGradientOp(IdentityOp):
             f"{self.function} has its own backward, which a trace loses; write it in plain ops"
         )
         raise self.error(UnsupportedError, problem)
+
+
+class RefuseTrainingOp(IdentityOp):
+    """The result of a module that could be traced only in inference."""
+
+    problem: str
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        if training:
+            raise self.error(UnsupportedError, self.problem)
+        return self.inputs[0]

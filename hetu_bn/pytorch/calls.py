@@ -59,6 +59,7 @@ class Trace:
     outputs: list[Value]
     writes: list[tuple[Call, Value]]  # each tensor of the module that changes, and its new value
     guards: list[Any]  # what the batch size must satisfy for the module to take this path
+    refusal: str = ""  # why this mode has no trace, if it has none and this is the other's
 
     def holds_for_one_sample(self) -> bool:
         """Whether the inputs may all have a batch of 1."""

@@ -25,7 +25,7 @@ from hetu_bn.graph.variables import VariableOp, placeholder_op
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.ops.basic import ConstantOp
 from hetu_bn.ops.batch_norm.running import batch_counter
-from hetu_bn.ops.modes import BranchOp, EnterBranchOp, WithWritesOp, WriteInModeOp
+from hetu_bn.ops.modes import BranchOp, EnterBranchOp, RefuseTrainingOp, WithWritesOp, WriteInModeOp
 from hetu_bn.ops.sized import AssumeOp
 from hetu_bn.pytorch.aten import RULES
 from hetu_bn.pytorch.aten.rules import Result
@@ -53,6 +53,8 @@ def convert(module: Any, example_inputs: Any, freeze_batch_norm: bool) -> TorchM
     if (shape := model.inputs[0].shape) and shape[0] is not None:
         problem = f"PyTorch's trace of this module takes only batches of {shape[0]}"
         warnings.warn(problem, stacklevel=3)
+    if traces[0].refusal:
+        warnings.warn(f"only inference will run, since {traces[0].refusal}", stacklevel=3)
     return model
 
 
@@ -142,6 +144,8 @@ class _Import:
                 problem = f"the module was traced for {condition}, and may act otherwise if not"
                 size = as_size(guard, self.symbols)
                 result = AssumeOp.of([size], result, problem=problem, training=training)
+        if refusal := self.traces[0].refusal:
+            result = RefuseTrainingOp(result, problem=refusal)
         return result
 
     def _node(self, value: Value) -> Op:

@@ -1,12 +1,13 @@
 """Runs `torch.export` on a module in each mode, and leaves the module as it was."""
 
 import builtins
+import dataclasses
 import pickle
 import random
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -15,11 +16,11 @@ import torch
 from torch.fx.experimental import _config as symbolic_shapes
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from hetu_bn.errors import UnsupportedError
 from hetu_bn.pytorch.calls import Trace
 from hetu_bn.pytorch.recorder import flatten
-
 
 _PLAIN_DICTS = dict, OrderedDict
 
@@ -33,17 +34,17 @@ def trace_modes(module: Any, inputs: tuple[Any, ...], freeze_batch_norm: bool) -
             return torch.cat([tensor.detach()] * copies) if is_single else tensor.detach().clone()
 
         examples = pytree.tree_map_only(torch.Tensor, own, inputs)
-        return [_trace(module, examples, mode, freeze_batch_norm) for mode in (True, False)]
+        inference = _trace(module, examples, False, freeze_batch_norm)
+        try:
+            return [_trace(module, examples, True, freeze_batch_norm), inference]
+        except UnsupportedError as error:  # inference is still of use
+            return [dataclasses.replace(inference, refusal=str(error)), inference]
 
     tensors = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
     if all(tensor.shape[:1] in ((1,), ()) for tensor in tensors):
         # One sample is too few for batch norm to train on, and `squeeze()` would drop its axis.
-        try:
-            doubled = traces(2)
-        except UnsupportedError:
-            pass
-        else:
-            if doubled[1].holds_for_one_sample():
+        with suppress(UnsupportedError):
+            if (doubled := traces(2))[1].holds_for_one_sample():
                 return doubled
     return traces(1)
 
@@ -121,7 +122,7 @@ def _traceable() -> Iterator[None]:
         # Or code that tests for a batch of 1 would leave no guard.
         stack.enter_context(symbolic_shapes.patch(backed_size_oblivious=True))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(_NoChance())
+        stack.enter_context(_Foregone())
         stack.enter_context(warnings.catch_warnings())
         # Of `weight_norm` and `spectral_norm`, which compute the attribute afresh for each call.
         warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
@@ -137,16 +138,30 @@ def _own_backward(x: torch.Tensor, function: str) -> torch.Tensor:
 _own_backward.register_fake(lambda x, function: torch.empty_like(x))
 
 
-class _NoChance(torch.overrides.TorchFunctionMode):
-    """Knows that `torch.rand([]) < 0` is false. Transformers test that for a LayerDrop of 0."""
+class _Foregone(torch.overrides.TorchFunctionMode):
+    """Settles two tests of values, at which a trace would stop, that transformers make in training.
 
-    draw = None
+    `torch.rand([]) < 0` is a LayerDrop of 0, and is false. `isfinite(x).all()` and the like guard
+    against overflow: we take values to be finite, and if they are not, they stay so.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws = WeakTensorKeyDictionary()
+        self.truths = WeakTensorKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_limit = func.__name__ in ("lt", "__lt__") and isinstance(args[-1], int | float)
-        if is_limit and args[0] is self.draw and args[-1] <= 0:
-            return False
+        name, x = func.__name__, args[0] if args and torch.is_tensor(args[0]) else None
+        if x is not None and name == "__bool__" and x in self.truths:
+            return self.truths[x]
         result = func(*args, **(kwargs or {}))
-        if func is torch.rand and not result.ndim:
-            self.draw = result
+        if name == "rand":
+            self.draws[result] = True
+        elif name in ("isfinite", "isinf", "isnan"):
+            self.truths[result] = name == "isfinite"
+        elif name in ("all", "any") and x is not None and x in self.truths:
+            self.truths[result] = self.truths[x]
+        elif name in ("lt", "__lt__") and x is not None and x in self.draws:
+            if isinstance(args[-1], int | float) and args[-1] <= 0:
+                self.truths[result] = False
         return result
