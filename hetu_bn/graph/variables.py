@@ -206,6 +206,7 @@ def slot(
     """Training state that is stored as "<owner's name>/<name>", by default in the owner's shape."""
     details.update(name=name, owner=owner, kind="slot", element_type=dtype)
     details.update(sample=ConstantSampler(start))
+    details.setdefault("optional", owner.optional)  # a checkpoint without the owner lacks it too
     if shape is None and isinstance(owner, PerChannelVariableOp) and known_shape(owner) is None:
         return PerChannelVariableOp(*owner.inputs, axis=owner.axis, **details)
     return VariableOp(declared_shape=known_shape(owner) if shape is None else shape, **details)

@@ -107,7 +107,8 @@ def _update(
             if variable.dtype in HALVES:  # in which small updates would round away
                 state.append(slot(variable, "float32", FLOAT32, optional=True))
         if rule.counts_steps:
-            state.append(slot(next(iter(group)), "steps", FLOAT64, shape=(1,)))
+            owner = min(group, key=lambda variable: variable.optional)  # one that checkpoints have
+            state.append(slot(owner, "steps", FLOAT64, shape=(1,)))
         rate = LearningRateOp(
             name="learning_rate", optimizer=optimizer, element_type=FLOAT64, declared_shape=(1,)
         )

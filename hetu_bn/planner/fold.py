@@ -3,9 +3,11 @@
 from hetu_bn.dtypes import HALVES
 from hetu_bn.graph.builtin import present
 from hetu_bn.ir import Step, Value, plain
+from hetu_bn.ops.basic import CastOp, ConstantOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.convolution import Convolution
 from hetu_bn.ops.planned import FoldBatchNormOp
+from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import Rewriter
 
@@ -19,6 +21,15 @@ def fold_batch_norms(plan: Plan) -> None:
     graph.finish()
 
 
+def _is_stored(value: Value) -> bool:
+    """Whether it is a variable or a constant, in any shape or type, and so outlasts a run."""
+    step = value.producer
+    if step is None:
+        return value.home == "variable"
+    kinds = CastOp, ConstantOp, ReshapeOp, TransposeOp
+    return isinstance(step.op, kinds) and all(map(_is_stored, step.inputs))
+
+
 def _fold(graph: Rewriter, step: Step) -> None:
     assert isinstance(step.op, BatchNormOp)
     given, settings = step.op.by_role(step.inputs), step.op.settings
@@ -30,7 +41,7 @@ def _fold(graph: Rewriter, step: Step) -> None:
         return
     old = conv.op.by_role(conv.inputs)
     sources = present(weight=old["weight"], conv_bias=old.get("bias"), **given)
-    if conv.device != step.device or any(value.home != "variable" for value in sources.values()):
+    if conv.device != step.device or not all(map(_is_stored, sources.values())):
         return
     with step.op.deriving():
         along = conv.op.filter_outputs()
