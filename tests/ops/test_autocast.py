@@ -152,3 +152,13 @@ def test_inference_casts_each_weight_once(native):
     assert names.isdisjoint(["w1", "w2", "w3"])
     executor.load_dict({"w3": 2 * executor.state_dict()["w3"]}, strict=False)
     assert np.array_equal(executor.run(feed_dict=feeds)[0].asnumpy(), 2 * first)
+
+
+def test_the_gradient_of_a_dilated_bfloat16_filter_on_long_rows():
+    rng = np.random.default_rng(0)
+    shapes = (5, 17, 13, 43), (32, 17, 7, 7), (5, 32, 7, 37)
+    (x, w, dy), feeds = slots(*(rng.normal(size=s).astype(ml_dtypes.bfloat16) for s in shapes))
+    nodes = ht.gradients(ht.conv_op(x, w, padding=3, dilation=2), [w], dy)
+    (got,), executor = run(nodes, feeds, num_threads=16)
+    assert "numpy" not in backends_of(executor, "Conv2dGradientOfFilterOp")
+    assert error(got, run(nodes, feeds, backends=["numpy"])[0][0]) < 0.01
