@@ -1,8 +1,9 @@
 """`autocast`: types, values against PyTorch's, and the kernels that run."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-from support import error, run, slots
+from support import backends_of, error, run, slots
 
 import hetu_bn as ht
 from hetu_bn import autocast
