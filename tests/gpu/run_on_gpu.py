@@ -55,6 +55,8 @@ def main():
     parser.add_argument("--processes", type=int, default=min(6, os.cpu_count()))
     given = parser.parse_args()
     end = time.monotonic() + 60 * given.minutes
+    if subprocess.call([sys.executable, "-c", "import hetu_bn as ht; ht.empty((1,), 'gpu:0')"]):
+        sys.exit("No test can run without gpu:0.")
     with ThreadPoolExecutor(given.processes) as pool:
         outcomes = list(pool.map(lambda file: run(file, end), files()))
     print(*(f"{f.name}: {outcome}" for f, outcome in zip(files(), outcomes, strict=True)), sep="\n")

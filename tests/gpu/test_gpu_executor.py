@@ -1,5 +1,6 @@
 """Whole graphs on a GPU: training, transfers, feeds, streams, and what goes wrong."""
 
+import functools
 import weakref
 
 import numpy as np
@@ -14,16 +15,17 @@ import hetu_bn as ht
 
 GPU = ht.gpu(0)
 TF32_EPSILON = 2**-10
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
     ("options", "limit"),
     [
         ({}, 1e-3),
-        ({"backends": ["cudnn"]}, 1e-3),
-        ({"backends": ["cupy"]}, 1e-3),
-        ({"optimize": False, "check_numerics": True}, 1e-3),
-        ({"allow_tf32": True}, 5 * 6 * TF32_EPSILON),  # five steps, through six convolutions
+        slow({"backends": ["cudnn"]}, 1e-3),
+        slow({"backends": ["cupy"]}, 1e-3),
+        slow({"optimize": False, "check_numerics": True}, 1e-3),
+        slow({"allow_tf32": True}, 5 * 6 * TF32_EPSILON),  # five steps, through six convolutions
     ],
     ids=str,
 )
@@ -44,7 +46,7 @@ def test_a_resnet_trains_as_on_the_cpu(gpu, options, limit):
     assert error(on_gpu.predict(), on_cpu.predict()) < limit / 10
 
 
-@pytest.mark.parametrize("allow_tf32", [False, True])
+@pytest.mark.parametrize("allow_tf32", [False, slow(True)])
 def test_the_plan_of_a_resnet_is_fused(gpu, allow_tf32):
     model = Training(ctx=GPU, allow_tf32=allow_tf32)
     model.step(), model.predict()
