@@ -5,6 +5,7 @@ import pytest
 from support import error, run, slots
 
 import hetu_bn as ht
+from cpu_links.jit.convolution import records
 
 WIDTHS = [1, 3, 12, 16, 24, 40, 64, 72, 200]
 
@@ -82,3 +83,19 @@ def test_a_filter_whose_axes_lie_in_another_order():
     (got,), executor = run([y], feeds)
     assert "direct" in {step.implementation for step in executor.plan().steps}
     assert error(got, want) < 2e-6
+
+
+def test_a_result_that_is_written_past_the_cache(monkeypatch):
+    rng, answers = np.random.default_rng(0), []
+    streams = records.Epilogue.streams
+    monkeypatch.setattr(records, "_STREAM_BYTES", 0)
+    monkeypatch.setattr(
+        records.Epilogue, "streams", lambda *args: answers.append(streams(*args)) or answers[-1]
+    )
+    for filters in (64, 24):  # only whole cache lines can be
+        arrays = [rng.standard_normal(s, np.float32) for s in [(2, 3, 9, 7), (filters, 3, 2, 2)]]
+        inputs, feeds = slots(*arrays)
+        (want,), _ = run([ht.conv_op(*inputs)], feeds, backends=["numpy"])
+        (got,), _ = run([ht.conv_op(*inputs)], feeds, num_threads=2)
+        assert error(got, want) < 2e-6
+    assert answers == [True, False]

@@ -131,6 +131,7 @@ class Convolve(_OverPatches):
         """The source and the packed filter come first among the epilogue's arrays."""
         places = {"source": arrays[0], "weight": arrays[1], "scratch": scratch}
         fields = self._fields | {name: address(array) for name, array in places.items()}
+        fields["streamed"] = self._epilogue.streams(arrays)
         launch = self._filter.panel, fields, self._threads, self._epilogue, arrays
         return records.bind(_convolve, *launch, table=self._table)
 
@@ -196,6 +197,8 @@ def _convolve(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
                         _finish_tile(code, job, panel, *place, sums)
                         each.carried = [ahead]
                     code.store(own + job.cursors, *each.carried)
+    if panel.written == 16:
+        code.fence()
 
 
 def _sum_tile(
@@ -254,7 +257,7 @@ def _finish_tile(
                 code.when(first + column < last) if column and not panel.depthwise else code.block()
             ):
                 value = code.load(start + channel * 4, "float32", panel.written)
-                job.writer.finish(value, pixel, channel, ahead=16)
+                job.writer.finish(value, pixel, channel, job.streamed.ne(0))
         row.carried = [start + 4 * panel.width]
 
 

@@ -18,6 +18,8 @@ from hetu_bn.kernels.program import Program
 # In an epilogue's program: the convolution's own result.
 RESULT = Expr("result", "float32", level=ir.Level.ELEMENT)
 
+_AHEAD = 16  # pixels
+_STREAM_BYTES = 1 << 23  # a smaller result is still in cache for its reader
 _Variant = TypeVar("_Variant", bound=Hashable)
 
 
@@ -63,6 +65,14 @@ class Epilogue(NamedTuple):
             ]
         return words
 
+    def streams(self, arrays: Sequence[Array | None]) -> bool:
+        """Whether the result is best written past the cache: it is huge, and in whole lines."""
+        (store,) = self.program.stages[0].stores
+        starts = self.task.addresses(list(map(address, arrays)), 0)
+        start, step = starts[store.operand], self.pixels.strides[store.operand]
+        is_huge = self.pixels.size * step >= _STREAM_BYTES
+        return is_huge and not (start | step) % 64 and starts.count(start) == 1
+
 
 class Writer:
     """An epilogue inside a kernel, whose words are at the given address."""
@@ -82,12 +92,14 @@ class Writer:
         }
 
     @property
-    def streams(self) -> list[Sequence[Expr]]:
+    def images(self) -> list[Sequence[Expr]]:
         """The address, and bytes for each pixel, of all that lies like the result."""
         return [self._places[i][:2] for i, move in self._moves.items() if move == (True, "dense")]
 
-    def finish(self, vector: Expr, pixel: Expr, channel: Expr, ahead: int = 0) -> None:
-        """Maps a vector of results and stores it. It prefetches so many pixels `ahead`."""
+    def finish(
+        self, vector: Expr, pixel: Expr, channel: Expr, streamed: Expr | None = None
+    ) -> None:
+        """Maps a vector of results and stores it. Told whether to stream, it prefetches too."""
         code, program, width = self._code, self._program, self._code.width_of(vector)
         (store,) = program.stages[0].stores
         with code.block():
@@ -99,12 +111,19 @@ class Writer:
                 addresses[operand] = (
                     start + pixel * per_pixel if moving else start
                 ) + channel * step
-                if ahead and moving and access == "dense":
-                    code.prefetch(addresses[operand] + per_pixel * ahead, 2)
+                if streamed and moving and access == "dense" and operand != store.operand:
+                    code.prefetch(addresses[operand] + per_pixel * _AHEAD, 2)
             for node in (node for node in program.nodes if node.op == "load"):
                 stride, access = self._places[node.data][2], self._moves[node.data][1]
                 code.bind(node, code.read(addresses[node.data], node.dtype, width, access, stride))
-            code.store(addresses[store.operand], store.value, width)
+            value, target = code.let(store.value, width), code.let(addresses[store.operand])
+            if streamed and width == 16:
+                with code.when(streamed):
+                    code.store(target, value, streamed=True)
+            with code.when(~streamed) if streamed and width == 16 else code.block():
+                if streamed:
+                    code.prefetch(target + self._places[store.operand][1] * _AHEAD, 2)
+                code.store(target, value)
 
 
 _functions: dict[Hashable, int] = {}

@@ -250,7 +250,7 @@ def _products(
 def _convolve(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
     with _blocks(code, team, job, clear=False) as (own, first, count):
         variant.tiles.gather(code, job, variant.channel_lanes, own, first, count, of_result=False)
-        ahead = [_ahead(job, first, count, at, size, True) for at, size in job.writer.streams]
+        ahead = [_ahead(job, first, count, at, size, True) for at, size in job.writer.images]
         ahead.append(_ahead(job, first + count, count, job.source, job.channels * 4, False))
         inputs, outputs = own + job.inputs, own + job.outputs
         _products(
