@@ -1,5 +1,6 @@
 """Our CUDA C under NVRTC, which needs no GPU, and a dry run of the real CuPy."""
 
+import contextlib
 import importlib
 import json
 import re
@@ -14,12 +15,15 @@ import numpy as np
 import pytest
 from batch_norm_cases import Layer, Target, normal
 from support import slots
+from test_ops import built
 
 import hetu_bn as ht
-from gpu_links.kernels import compiler
+from gpu_links.kernels import compiler, take
 from gpu_links.kernels.render import Variant, render
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.program import Program, Store
+from hetu_bn.kernels.take import Move
+from hetu_bn.testing.cases import CASES
 
 TYPES = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
 
@@ -87,6 +91,27 @@ def test_nvrtc_compiles_every_kind_of_kernel(nvrtc, simulated, monkeypatch, dtyp
             assert re.search(r"ld(\.global)?\.v4", ptx)
         if "store<float32, DENSE>" in source:
             assert re.search(r"st\.global\S*\.v4", ptx)
+
+
+@pytest.mark.slow
+def test_nvrtc_compiles_every_op(nvrtc, simulated, monkeypatch):
+    """g++ knows functions and conversions that CUDA lacks. Only PTX is made, which is quicker."""
+    sources = set()
+    monkeypatch.setattr(cuda_on_cpu, "kernel", lambda text, *_: sources.add(text) or (lambda *_: 0))
+    for index, case in enumerate(CASES):
+        node, feeds, _, _ = built(case, TYPES[index % len(TYPES)])
+        # Nothing is computed, so the checks of indices and statistics read NaN.
+        with contextlib.suppress(ht.LabelError), warnings.catch_warnings(action="ignore"):
+            ht.Executor([node], ctx=ht.gpu(0)).run(feed_dict=feeds, inference=False)
+    moves = [("add", "float32", 4), ("add", "float64", 0, True), ("put", "bfloat16")]
+    sources.update(take.source(Move(*move)) for move in moves)
+    assert len(sources) > 80
+    for source in sources:
+        program = nvrtc.createProgram(source, "kernel.cu", [], [])
+        with contextlib.suppress(nvrtc.NVRTCError):
+            nvrtc.compileProgram(program, [*compiler.OPTIONS, "-arch=compute_80"])
+        assert nvrtc.getProgramLog(program) == "" and "run" in nvrtc.getPTX(program).decode()
+        nvrtc.destroyProgram(program)
 
 
 def test_the_simulation_notices_a_missing_barrier(simulated, monkeypatch):
