@@ -1,6 +1,6 @@
 """ResNet-20 on single-threaded ranks of this machine, beside DistributedDataParallel over gloo.
 
-    python -m benchmarks.distributed [--ranks 2] [--batch 64] [--rounds 30]
+    python -m benchmarks.distributed [--ranks 2] [--batch 64] [--rounds 20]
 
 Prints the tables of docs/distributed.md. The contenders take turns, one step each, so that a
 noisy machine disturbs them alike; a figure is the median step, timed on the slowest rank.
@@ -21,6 +21,7 @@ import numpy as np
 from resnet import resnet
 
 import hetu_bn as ht
+from benchmarks.turns import KEEP_MEMORY
 
 WARM_UP = 3
 
@@ -153,7 +154,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--batch", type=int, default=64, help="per rank")
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--meeting-place", help=argparse.SUPPRESS)  # given to the ranks
     arguments = parser.parse_args()
     if arguments.ranks < 2 or min(arguments.batch, arguments.rounds) < 1:
@@ -166,6 +167,7 @@ def main():
         sys.exit('This benchmark needs MPI: pip install ".[mpi]" mpich')
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+    environment.update(KEEP_MEMORY)
     environment.setdefault("MPIEXEC_TIMEOUT", "1800")
     with tempfile.TemporaryDirectory() as directory:
         worker = ["-m", "benchmarks.distributed", *sys.argv[1:], "--meeting-place", directory]
