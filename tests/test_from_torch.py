@@ -61,6 +61,12 @@ def test_batch_norms_options(norm):
     check_module(module, torch.randn(5, 3, 6, 6), **NUMPY)
 
 
+def test_padding_before_a_convolution_costs_no_copy():
+    module = nn.Sequential(nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(3, 4, 3, 2, (0, 1)))
+    _, executor = check_module(module, torch.randn(3, 3, 6, 6), **NUMPY)
+    assert "PadOp" not in [step.op_type for step in executor.plan().steps]
+
+
 def test_frozen_batch_norm_keeps_its_state():
     module, x = small(), torch.randn(4, 3, 6, 6)
     module(x + 1)

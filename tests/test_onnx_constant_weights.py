@@ -24,8 +24,10 @@ def paddle_model():
         <ir_version: 8, opset_import: ["": 15]> model (float[N,3,5,5] x) => (float[N,2] y) {
             image_mean = Constant<value=float[3,1,1] {0.1, 0.2, 0.3}>() centred = Sub(x, image_mean)
             to = Constant<value_ints=[1, 4, 1, 1]>() shaped = Reshape(shift, to)
-            a = Conv(centred, filter) b = Add(a, shaped) c = BatchNormalization(b, scale, bias, mean, var)
-            d = Relu(c) e = GlobalAveragePool(d) f = Flatten(e) g = MatMul(f, matrix) y = Add(g, offset)
+            a = Conv(centred, filter) b = Add(a, shaped)
+            c = BatchNormalization(b, scale, bias, mean, var)
+            d = Relu(c) e = GlobalAveragePool(d) f = Flatten(e)
+            g = MatMul(f, matrix) y = Add(g, offset)
         }""")  # fmt: skip
     rng = np.random.default_rng(1)
     for name, shape in SHAPES.items():

@@ -116,6 +116,42 @@ def test_older_opsets(opset, body):
     assert error(computed(model, x), in_runtime(model, x)) < 1e-6
 
 
+SIZES = """
+    zero = Constant<value_ints=[0]>() one = Constant<value_ints=[1]>()
+    two = Constant<value_ints=[2]>() three = Constant<value_ints=[3]>()
+    shape = Shape(x) h = Gather(shape, two) half = Div(h, two) odd = Mod(h, two)
+    pads = Concat<axis=0>(zero, zero, half, zero, zero, zero, odd, one)
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Slice(x, odd, half, two)",
+        "back = Neg(h) far = Mul(back, three) down = Neg(one) y = Slice(x, far, far, two, down)",
+        "rest = Sub(h, half) parts = Concat<axis=0>(half, rest) a, y = Split<axis=2>(x, parts)",
+        "a, y = Split<axis=2, num_outputs=2>(x)",
+        *(f'y = Pad<mode="{mode}">(x, pads)' for mode in ("constant", "edge", "reflect", "wrap")),
+        "real = CastLike(h, x) root = Sqrt(real) y = Div(x, root)",
+        "n = Squeeze(h) a = Squeeze(zero) b = Squeeze(two) r = Range(a, n, b)"
+        " y = Gather<axis=2>(x, r)",
+        "big = Greater(h, three) n = Where(big, h, two) to = Concat<axis=0>(n, one, one, one, one)"
+        " y = Expand(x, to)",
+        "to = Concat<axis=0>(one, half, one, two) y = Tile(x, to)",
+        'more = Add(h, half) y = Resize<mode="cubic", axes=[2]>(x, , , more)',
+        "by = Constant<value_floats=[1.0, 1.0, 1.5, 0.75]>() y = Resize(x, , by)",
+        'y = Einsum<equation="b...w,bchv->b...v">(x, x)',
+    ],
+)
+def test_arguments_that_follow_from_free_axes(body, tmp_path):
+    model = model_of("(float[N,2,H,W] x) => (float[?,?,?,?] y)", SIZES + body)
+    loaded, again = ht.onnx.load(model), exported_again(model, tmp_path / "model.onnx")
+    for x in normal(2, 2, 3, 4), normal(1, 2, 6, 5):
+        (y,), _ = run(loaded.outputs, {loaded.inputs[0]: x}, backends=["numpy"])
+        assert error(y, in_runtime(model, x)) < 1e-5
+        assert error(y, in_runtime(again, x)) < 1e-5
+
+
 def test_a_fixed_batch_is_freed_only_where_the_model_allows():
     def reshape(to):
         return model_of("(float[2,3,4] x) => (float[] y)", "y = Reshape(x, to)", to=np.int64(to))

@@ -3,14 +3,14 @@
 import os
 
 import pytest
-from support import run
+from support import error, run
 
 import hetu_bn as ht
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 
-from torch_checks import assert_close, check_module, feeds_for, tensors_of  # noqa: E402
+from torch_checks import check_module, feeds_for, tensors_of  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
@@ -31,7 +31,8 @@ FAMILIES = {
     "ResNetForImageClassification": (IMAGE, dict(embedding_size=8, **STAGES)),
     "MobileNetV2ForImageClassification": (IMAGE, dict(depth_multiplier=0.1, output_stride=8,
         finegrained_output=False)),
-    "EfficientNetForImageClassification": (IMAGE, dict(width_coefficient=0.25, depth_coefficient=1.0,
+    "EfficientNetForImageClassification": (IMAGE, dict(width_coefficient=0.25,
+        depth_coefficient=1.0,
         kernel_sizes=[3, 5], in_channels=[32, 16], out_channels=[16, 24], strides=[1, 2],
         num_block_repeats=[1, 2], expand_ratios=[1, 6], hidden_dim=320)),
     "MobileNetV1ForImageClassification": ((3, 64, 64), dict(depth_multiplier=0.03)),
@@ -127,12 +128,19 @@ def test_inference_through_onnx(name, dynamo, tmp_path):
     pytest.importorskip("onnxscript", reason="needs onnx and onnxscript")
     (model, x), path = build(name), tmp_path / "model.onnx"
     free = {"dynamic_shapes": [{0: "batch"}]} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
-    torch.onnx.export(
-        Tensors(model).eval(), (x[:2],), path, dynamo=dynamo, input_names=["x"], **free
-    )
+    if not dynamo and name.startswith(("Beit", "MobileViTV2")):  # or that exporter fails
+        free, x = {}, x[:2]
+    options = {"dynamo": dynamo, "input_names": ["x"], **free}
+    torch.onnx.export(Tensors(model).eval(), (x[:2],), path, **options)
     loaded = ht.onnx.load(path)
     results, _ = run(loaded.outputs, feeds_for(loaded, x), backends=["numpy"])
-    assert_close(results, model(x), 1e-4)
+    with torch.no_grad():
+        rounded = tensors_of(model(x))
+        model.train().eval()  # which empties LeViT's cache
+        exact = tensors_of(model.double()(x.double()))
+    for got, theirs, want in zip(results, rounded, exact, strict=True):
+        # A deep network with random weights magnifies rounding, in PyTorch too.
+        assert error(got, want) < max(1e-5, 5 * error(theirs, want))
 
 
 class Tensors(torch.nn.Module):

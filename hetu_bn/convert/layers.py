@@ -1,18 +1,44 @@
-"""Normalisation and attention, in the forms that other frameworks have."""
+"""Convolution, normalisation, dropout and attention, in the forms that other frameworks have."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from hetu_bn.convert.arithmetic import product
-from hetu_bn.convert.shapes import along, as_type, filled, rank_of, scalar, sizes_of, triangle
+from hetu_bn.convert.shapes import (
+    along,
+    as_type,
+    filled,
+    rank_of,
+    scalar,
+    shape_of,
+    sizes_of,
+    triangle,
+)
 from hetu_bn.dtypes import widened
 from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import is_known
 from hetu_bn.ops.arithmetic import where_op
+from hetu_bn.ops.convolution import convolve
 from hetu_bn.ops.dropout import dropout_op
 from hetu_bn.ops.losses import softmax_op
 from hetu_bn.ops.modes import BranchOp
 from hetu_bn.ops.normalization import NormalizeOp, batch_norm_with_stats_op
+from hetu_bn.ops.slicing import PadOp
 from hetu_bn.ops.unary import rsqrt_op
+from hetu_bn.ops.window import Window, make_window, per_axis
+
+
+def convolution(x: Op, weight: Op, bias: Op | None, window: Window, groups: int) -> Op:
+    """A convolution that takes over zeros which were put around its input, to spare that copy."""
+    if type(x) is PadOp and x.fill == 0 and not isinstance(window.padding, str) and weight.shape:
+        rank, kernel = rank_of(x), shape_of(weight)[2:]
+        margins = [(0, 0)] * (rank - len(x.begin)) + list(zip(x.begin, x.end, strict=True))
+        sums = np.add(margins[2:], per_axis(window.padding, rank - 2))
+        if not np.any(margins[:2]) and is_known(kernel) and (sums.max(1) < kernel).all():
+            x, window = x.inputs[0], make_window(sums.tolist(), window.stride, window.dilation)
+    return convolve(x, weight, bias, window, groups)
 
 
 def _affine(y: Op, scale: Op | None, bias: Op | None) -> Op:

@@ -52,6 +52,7 @@ class Problems:
     def __init__(self, *kinds: type[Exception], most_places: int = 1) -> None:
         self._most_places = most_places
         # What `require`, NumPy and our own ops raise for an op that makes no sense.
+        self._kinds: tuple[type[Exception], ...]
         self._kinds = (ArithmeticError, LookupError, TypeError, ValueError, *kinds)
         self._places: dict[str, dict[str, None]] = {}
 

@@ -17,7 +17,7 @@ from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import ConstantOp, cast_op
 from hetu_bn.ops.sized import ExpandOp, RangeOp, ReshapeBySizesOp, SizesOp, SliceBySizesOp
 from hetu_bn.ops.slicing import concatenate_op, pad_op
-from hetu_bn.ops.unary import FloorOp, clamp_op
+from hetu_bn.ops.unary import FloorOp, abs_op, clamp_op
 
 INT64: DType = np.dtype(np.int64)
 END = 2**63 - 1  # a slice's stop that leaves nothing out
@@ -197,7 +197,7 @@ def _padded_by_sizes(x: Op, margins: Sequence[Sequence[Any]], mode: str, value: 
         if mode == "wrap":
             inside = places - length * FloorOp(places / length)
         elif mode == "reflect":
-            inside = 2 * inside - places
+            inside = last - abs_op(places - 2 * last * FloorOp(places / (2 * last)) - last)
         x = taken(x, axis, inside)
         if mode == "constant":
             x = where_op(along(inside == places, axis, rank_of(x)), x, scalar(value, x.dtype))

@@ -15,7 +15,7 @@ from hetu_bn.graph.shapes import Shape, axis_index, axis_indices, is_known
 from hetu_bn.onnx.reader import Call
 from hetu_bn.ops.basic import oneslike_op
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
-from hetu_bn.ops.convolution import conv_transpose_op, convolve
+from hetu_bn.ops.convolution import conv_transpose_op
 from hetu_bn.ops.dropout import DropoutOp
 from hetu_bn.ops.group_norm import group_normalization_op
 from hetu_bn.ops.normalization import batch_norm_with_stats_op
@@ -62,7 +62,7 @@ def _kernel(call: Call, weight: Op) -> Shape:
 def _conv(call: Call) -> Op:
     x, weight, *bias = call.nodes()
     window = _window(call, len(_kernel(call, weight)))
-    return convolve(x, weight, next(iter(bias), None), window, call.get("group", 1))
+    return layers.convolution(x, weight, next(iter(bias), None), window, call.get("group", 1))
 
 
 def _conv_transpose(call: Call) -> Op:
@@ -230,7 +230,9 @@ def _lp_norm(call: Call) -> Op:
 def _mean_variance_norm(call: Call) -> Op:
     x, axes = call.node(), call.get("axes", [0, 2, 3])
     centred = x - x.mean(axes, True)
-    return centred / (sqrt_op((centred * centred).mean(axes, True)) + call.get("epsilon", 1e-9))
+    return centred / (
+        sqrt_op((centred * centred).mean(axes, True)) + float(call.get("epsilon", 1e-9))
+    )
 
 
 def _local_response_norm(call: Call) -> Op:

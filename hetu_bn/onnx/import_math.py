@@ -8,6 +8,7 @@ from typing import Any
 
 from hetu_bn.convert import arithmetic, shapes
 from hetu_bn.convert.arithmetic import product, reduced_axes
+from hetu_bn.convert.einsum import einsum
 from hetu_bn.convert.model import require
 from hetu_bn.convert.shapes import as_type, flattened, rank_of, reshaped, sizes_of
 from hetu_bn.dtypes import FLOAT64, FLOATS, widened
@@ -42,7 +43,7 @@ def _add(call: Call) -> Op:
     """A convolution takes a bias that is added to it, or no batch norm could be folded into it."""
     for conv, bias in call.nodes(), call.nodes()[::-1]:
         if isinstance(conv, Convolution) and "bias" not in conv.roles and conv.ndim and bias.ndim:
-            channels, ones = conv.shape[1], (1,) * (conv.ndim - 2)
+            channels, ones = (conv.shape or ())[1], (1,) * (conv.ndim - 2)
             if channels and bias.shape in ((channels, *ones), (1, channels, *ones)):
                 settings = {**conv.attributes, "roles": (*conv.roles, "bias")}
                 if call.scope.readers[call.inputs[conv is not call.node()]] == 1:
@@ -175,6 +176,7 @@ RULES: dict[str, Rule] = {
     "Cos": _unary(unary.CosOp),
     "CumSum": _cumulative_sum,
     "Div": _plain(_divide),
+    "Einsum": lambda call: einsum(call.get("equation"), *call.nodes()),
     "Elu": lambda call: arithmetic.elu(_float(call), call.get("alpha", 1.0)),
     "Equal": _plain(operator.eq),
     "Erf": _unary(unary.ErfOp),

@@ -16,7 +16,7 @@ def inline_weights(graph: Any, has_others: bool) -> set[str]:
     """
     origin: dict[str, str] = {}  # of a constant, and of what merely rearranges one
     unbiased: set[str] = set()  # results to which a bias may yet be added
-    found = set()
+    found: set[str] = set()
     for node in graph.node:
         inputs, result = list(node.input), next(iter(node.output), "")
         used = [inputs[i] for i in _LAYERS.get(node.op_type, ()) if i < len(inputs)]

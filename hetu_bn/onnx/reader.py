@@ -90,17 +90,21 @@ class Call:
         self.unread = set(self._attributes)
 
     def get(self, name: str, default: Any = None) -> Any:
+        """An attribute, which then counts as read."""
         self.unread.discard(name)
         value = self._attributes.get(name, default)
         return value.decode() if isinstance(value, bytes) else value
 
     def ignore(self, *names: str) -> None:
+        """Lets attributes pass that make no difference to us."""
         self.unread.difference_update(names)
 
     def has(self, index: int) -> bool:
+        """Whether this optional input is given."""
         return index < len(self.inputs) and bool(self.inputs[index])
 
     def is_known(self, index: int) -> bool:
+        """Whether this input is known while loading."""
         return not isinstance(self.scope.values[self.inputs[index]], Op)
 
     def is_foldable(self) -> bool:
@@ -109,18 +113,23 @@ class Call:
         return small and self.scope.weights.isdisjoint(self.inputs)
 
     def values(self) -> list[Any]:
+        """The inputs that are given, as nodes or arrays."""
         return [self.scope.values[name] for name in self.inputs if name]
 
     def optional(self, index: int) -> Op | None:
+        """An optional input as a node."""
         return self.node(index) if self.has(index) else None
 
     def node(self, index: int = 0) -> Op:
+        """An input as a node."""
         return self.scope.node(self.inputs[index])
 
     def nodes(self) -> list[Op]:
+        """The inputs that are given, as nodes."""
         return [self.scope.node(name) for name in self.inputs if name]
 
     def array(self, index: int = 0) -> Array:
+        """An input that must be known while loading."""
         value = self.scope.values[self.inputs[index]]
         require(
             not isinstance(value, Op), f"input {index} must be a constant, or follow from shapes"
@@ -141,9 +150,11 @@ class Call:
         return values if isinstance(values, list) else [values]
 
     def integers(self, name: str, index: int) -> list[int]:
+        """A setting that holds constant integers, as a list."""
         values = self.sizes(name, index)
         require(all(isinstance(n, int) for n in values), f"{name} must be constant integers")
         return values
 
     def number(self, name: str, index: int, default: float) -> float:
+        """A setting that is one constant number."""
         return float(np.asarray(self.setting(name, index, default)).item())

@@ -61,8 +61,8 @@ def convert(module: Any, example_inputs: Any, freeze_batch_norm: bool) -> TorchM
 def _pairs(training: Trace, inference: Trace) -> Iterator[tuple[Call | None, Call | None]]:
     """The calls of both, in an order that suits both, and side by side where they are alike."""
     ours, theirs = training.calls, inference.calls
-    keys = [[_signature(call) for call in calls] for calls in (ours, theirs)]
-    for tag, *ends in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+    a, b = ([_signature(call) for call in calls] for calls in (ours, theirs))
+    for tag, *ends in difflib.SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
         left, right = ours[ends[0] : ends[1]], theirs[ends[2] : ends[3]]
         if tag == "equal":
             yield from zip(left, right, strict=True)
@@ -111,8 +111,8 @@ class _Import:
 
     def build(self) -> TorchModel:
         training, inference = self.traces
-        for pair in zip(training.inputs, inference.inputs, strict=True):
-            self._input(*pair)
+        for twins in zip(training.inputs, inference.inputs, strict=True):
+            self._input(*twins)
         for pair in _pairs(training, inference):
             self._convert(*pair)
         writes = [write for trace in self.traces for write in self._writes(trace)]

@@ -115,7 +115,7 @@ class _Recorder(TorchDispatchMode):
             if node.op == "get_attr":
                 known[node] = operator.attrgetter(node.target)(module)
             elif node.op == "call_function":
-                *_, self.module = ("", ""), *node.meta.get("nn_module_stack", {}).values()
+                self.module = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
                 self.label = getattr(node.target, "_overloadpacket", node.target).__name__
                 known[node] = self._run_node(node.target, args, kwargs, node.meta.get("val"))
 

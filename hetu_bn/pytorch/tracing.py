@@ -162,6 +162,7 @@ class _Foregone(torch.overrides.TorchFunctionMode):
         elif name in ("all", "any") and x is not None and x in self.truths:
             self.truths[result] = self.truths[x]
         elif name in ("lt", "__lt__") and x is not None and x in self.draws:
-            if isinstance(args[-1], int | float) and args[-1] <= 0:
+            limit = args[-1]
+            if isinstance(limit, int | float) and limit <= 0:
                 self.truths[result] = False
         return result

@@ -16,7 +16,7 @@ from hetu_bn.ops import activations
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import stop_gradient_op
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
-from hetu_bn.ops.convolution import conv_op, conv_transpose_op
+from hetu_bn.ops.convolution import conv_transpose_op
 from hetu_bn.ops.cross_entropy import cross_entropy_op
 from hetu_bn.ops.group_norm import group_normalization_op
 from hetu_bn.ops.indexing import embedding_lookup_op
@@ -24,6 +24,7 @@ from hetu_bn.ops.losses import log_softmax_op, one_hot_op, softmax_op
 from hetu_bn.ops.pooling import adaptive_avg_pool_op, avg_pool_op, max_pool_op
 from hetu_bn.ops.resample import Method, ResampleOp
 from hetu_bn.ops.resize import interpolate_op
+from hetu_bn.ops.window import make_window
 from hetu_bn.pytorch.aten.rules import Rule, scaled
 
 
@@ -39,7 +40,7 @@ def _batched(function: Rule, axes: int) -> Rule:
 
 
 def _conv(x: Op, weight: Op, bias: Any, stride: Any, padding: Any, gaps: Any, groups: int) -> Op:
-    return conv_op(x, weight, bias, stride=stride, padding=padding, dilation=gaps, groups=groups)
+    return layers.convolution(x, weight, bias, make_window(padding, stride, gaps), groups)
 
 
 def _conv_transpose(
@@ -151,7 +152,7 @@ def _cross_entropy(
     return cross_entropy_op(x, target, reduction=("none", "mean", "sum")[reduction], **settings)
 
 
-def _add_product(c: Op, a: Op, b: Op, beta: float, alpha: float) -> Op:
+def _add_product(c: Op, a: Op, b: Op, beta: float, alpha: float) -> Any:
     y = scaled(product(a, b), alpha)
     return y + scaled(c, beta) if beta else y
 

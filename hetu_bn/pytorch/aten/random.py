@@ -14,7 +14,7 @@ def _uniform(out: Result, low: float = 0, high: float = 1) -> Op:
     return uniform_sample_op(filled(out.sizes, 0, floating(out.dtype)), low, high)
 
 
-def _normal(out: Result, mean: Any = 0, deviation: Any = 1) -> Op:
+def _normal(out: Result, mean: Any = 0, deviation: Any = 1) -> Any:
     return scaled(normal_sample_op(filled(out.sizes, 0, out.dtype), 0, 1), deviation) + mean
 
 

@@ -31,7 +31,8 @@ def _spread(finish: Callable[[Op, Op], Any]) -> Rule:
     """The overloads are (x, unbiased), and (x, axes, unbiased or correction, keepdims)."""
 
     def rule(x: Op, *settings: Any) -> Any:
-        given, correction, keepdims = settings if settings[1:] else (None, *settings, False)
+        settings = settings if settings[1:] else (None, *settings, False)
+        given, correction, keepdims = settings
         axes = reduced_axes(x, given)
         variance = _variance(x, axes, keepdims, 1 if correction is None else correction)
         return finish(variance, x.mean(axes, keepdims))

@@ -124,7 +124,8 @@ def _filling(value: Any) -> WithResults:
 
 
 def _arange(out: Result, *bounds: Any) -> Op:
-    return shapes.arange(*(bounds if bounds[1:] else (0, *bounds)), dtype=out.dtype)
+    start, stop, step, *_ = (*bounds, 1) if bounds[1:] else (0, *bounds, 1)
+    return shapes.arange(start, stop, step, out.dtype)
 
 
 RULES: dict[str, Rule | WithResults] = {
