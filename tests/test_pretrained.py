@@ -1,4 +1,4 @@
-"""examples/pretrained_resnet18.py. Only the tests that take `published` need the hub."""
+"""The examples with published weights. Only the tests that load those need the hub."""
 
 import numpy as np
 import pytest
@@ -58,3 +58,15 @@ def test_without_weights_it_says_which_file_to_put_where(content, tmp_path, caps
     with pytest.raises(SystemExit):
         example.main(["--weights", str(tmp_path)])
     assert "Put model.safetensors of timm/resnet18.a1_in1k in a folder" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_published_resnet_50_is_fine_tuned_and_handed_back():
+    finetune = pytest.importorskip("finetune_resnet50", reason="needs the models extra")
+    try:
+        module = finetune.load()
+    except OSError as error:
+        pytest.skip(f"{finetune.MODEL} cannot be downloaded: {error}")
+    losses, accuracy, gap = finetune.fine_tune(module, steps=20, batch=8, size=64)
+    assert losses[-1] < losses[0] / 2
+    assert accuracy > 0.9 and gap < 1e-3
