@@ -26,6 +26,7 @@ def job(request, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @needs_mpi
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_every_rank(job, name):
@@ -35,6 +36,7 @@ def test_on_every_rank(job, name):
     assert all((directory / f"{name} passed on rank {r}").exists() for r in range(ranks)), output
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_a_job_that_succeeds_ends_quietly(job):
     assert job[2:] == (0, "")
@@ -59,6 +61,7 @@ def test_a_rank_that_fails_ends_the_job(how, message):
     assert re.search(message, output, re.DOTALL), output
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_the_example_learns_and_saves(tmp_path):
     script = ROOT / "examples" / "train_distributed.py"

@@ -245,6 +245,7 @@ def _convolution_with_residual(x, other):
     ("build", "backend"),
     [
         (_batch_norm_and_gradient, "numba"),
+        (_convolution_with_residual, "numba"),
         (_convolution_with_residual, "onednn"),
         (lambda x, other: [ht.batch_matmul_op(x, other)], "onednn"),
         (lambda x, other: [x - other, ht.tanh_op(x), ht.concat_op(x, other, 2)], "numba"),
@@ -253,7 +254,7 @@ def _convolution_with_residual(x, other):
 def test_kernels_follow_each_runs_arrays_and_keep_none(build, backend):
     inputs = ht.placeholder_op("x"), ht.placeholder_op("other")
     nodes, rng = build(*inputs), np.random.default_rng(0)
-    fast, slow = ht.Executor(nodes, seed=0), ht.Executor(nodes, seed=0, backends=["numpy"])
+    fast, slow = (ht.Executor(nodes, seed=0, backends=[name]) for name in (backend, "numpy"))
     feeds = [{n: rng.standard_normal((4, 16, 16, 16), np.float32) for n in inputs} for _ in "abc"]
     results = [fast.run(feed_dict=each, convert_to_numpy_ret_vals=True) for each in feeds]
     assert {step.backend for step in fast.plan().steps} == {backend}
