@@ -130,6 +130,8 @@ def test_inference_through_onnx(name, dynamo, tmp_path):
     free = {"dynamic_shapes": [{0: "batch"}]} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
     if not dynamo and name.startswith(("Beit", "MobileViTV2")):  # or that exporter fails
         free, x = {}, x[:2]
+    if dynamo and name.startswith(("Beit", "SwinFor", "Wav2Vec2Conf")):  # or this one does
+        model.set_attn_implementation("eager")
     options = {"dynamo": dynamo, "input_names": ["x"], **free}
     torch.onnx.export(Tensors(model).eval(), (x[:2],), path, **options)
     loaded = ht.onnx.load(path)

@@ -186,6 +186,30 @@ def _statistic(call: Call, index: int) -> Op:
     return variable(call.inputs[index], call.array(index), dtype, trainable=False)
 
 
+def _columns_to_image(call: Call) -> Op:
+    x, image, kernel = call.node(), call.sizes("image_shape", 1), call.integers("block_shape", 2)
+    count = len(kernel)
+    pads = _per_axis(call, "pads", 2 * count, 0)
+    strides, gaps = (_per_axis(call, name, count, 1) for name in ("strides", "dilations"))
+    sizes = [size + sum(pads[axis::count]) for axis, size in enumerate(image)]
+    leading = [sizes_of(x)[0], sizes_of(x)[1] // math.prod(kernel)]
+
+    def columns(padded: Op) -> Op:
+        for axis in reversed(range(count)):
+            offsets = shapes.arange(0, kernel[axis] * gaps[axis], gaps[axis])
+            starts = shapes.arange(0, sizes[axis] - (kernel[axis] - 1) * gaps[axis], strides[axis])
+            padded = shapes.taken(padded, 2 + axis, offsets[:, None] + starts)
+        rank = rank_of(padded)
+        return shapes.reshaped(
+            padded.transpose(0, 1, *range(2, rank, 2), *range(3, rank, 2)), sizes_of(x)
+        )
+
+    y = shapes.written(shapes.filled([*leading, *sizes], 0, x.dtype), x, columns, accumulate=True)
+    return shapes.padded(
+        y, [(0, 0)] * 2 + [(-pads[i], -pads[count + i]) for i in range(count)], "constant"
+    )
+
+
 def _normalized_axes(call: Call) -> range:
     call.ignore("stash_type")  # our statistics are float64
     rank = rank_of(call.node())
@@ -287,6 +311,7 @@ def _dropout(call: Call) -> list[Op]:
 RULES: dict[str, Callable[[Call], Op | list[Op]]] = {
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
+    "Col2Im": _columns_to_image,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "Dropout": _dropout,
