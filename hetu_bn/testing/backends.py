@@ -111,15 +111,26 @@ def _spoil(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
             out[...] = np.nan
 
 
-def _reference(step: Step, inputs: Sequence[Array], rng: np.random.Generator | None) -> list[Any]:
-    """With a generator, each value inside a fused step gets a rounding error of its own type."""
-    if step.parts and rng:
+def _reference(
+    step: Step, inputs: Sequence[Array], rng: np.random.Generator | None, overflows: bool = False
+) -> list[Any]:
+    """The step in float64.
+
+    A value inside a fused step may act as its own type would: with `rng` it gets a rounding error,
+    and with `overflows` it becomes infinite beyond the type's range.
+    """
+    if step.parts and (rng or overflows):
         arrays = dict(zip(step.inputs, inputs, strict=True))
         for part in step.parts:
             results = _reference(part, [arrays[x] for x in part.inputs], None)
             for value, y in zip(part.outputs, results, strict=True):
-                rounds = y is not None and value.dtype in FLOATS
-                arrays[value] = _shaken(y, _epsilon(value.dtype) / 2, rng)[0] if rounds else y
+                if y is not None and value.dtype in FLOATS:
+                    if overflows:
+                        beyond = abs(y) > largest_number(value.dtype)
+                        y = np.where(beyond, np.copysign(np.inf, y), y)
+                    if rng:
+                        y = _shaken(y, _epsilon(value.dtype) / 2, rng)[0]
+                arrays[value] = y
         return [arrays[value] for value in step.outputs]
     if step.op_type == "RunningStatisticsOp":
         # It skips a batch that would overflow the variables, which here are widened.
@@ -165,14 +176,19 @@ def _check_step(
     _spoil(outputs, inputs)
     call()
     dtypes = [value.dtype for value in (*step.inputs, *step.results)]
-    found = _first_difference(
-        _settled(step, before, host_copies(step.outputs, outputs)),
-        functools.partial(_reference, step),
-        before,
-        default_tolerance(dtypes) if tolerance is None else tolerance,
-        noise=16 * max(_epsilon(widened(dtype)) for dtype in dtypes or [FLOAT64]),
-    )
-    if found:
+    results = _settled(step, before, host_copies(step.outputs, outputs))
+
+    def compare(overflows: bool) -> tuple[int, str] | None:
+        return _first_difference(
+            results,
+            functools.partial(_reference, step, overflows=overflows),
+            before,
+            default_tolerance(dtypes) if tolerance is None else tolerance,
+            noise=16 * max(_epsilon(widened(dtype)) for dtype in dtypes or [FLOAT64]),
+        )
+
+    # A fused kernel may keep its inner values wide, or overflow where its ops alone would.
+    if (found := compare(overflows=False)) and (not step.parts or compare(overflows=True)):
         raise _Diverged(step, f"gives {found[1]}" + (f" in output {found[0]}" if found[0] else ""))
     reused = {step.inputs[index].root for index in overwritten(step)}
     for value, array, old in zip(step.inputs, inputs, before, strict=True):
