@@ -46,8 +46,47 @@ def _graph(rng, x, shape):
         sizes = (shape[1], shape[1], *[rng.choice([1, 3])] * (rank - 2))
         return ht.conv_op(pick(), weight(sizes) * (1 / np.prod(sizes[1:])), padding="same")
 
+    def indexed():
+        axis = int(rng.integers(rank))
+        picks = rng.integers(-shape[axis], shape[axis], shape[axis])
+        return pick()[(*[slice(None)] * axis, picks if rng.integers(2) else slice(None, None, -1))]
+
+    def gathered():
+        axis = int(rng.integers(rank))
+        return ht.gather_op(pick(), axis, rng.integers(shape[axis], size=shape))
+
+    def normalized():
+        if rng.integers(2):
+            return ht.group_normalization_op(pick(), 1, weight(shape[1]), weight(shape[1]), 0.1)
+        return ht.batch_normalization_op(pick(), None, None, eps=0.1, virtual_batch_size=shape[0])
+
+    def classified():
+        labels = ht.Variable("labels", rng.integers(shape[1], size=(shape[0], *shape[2:])))
+        return pick() - 0.2 * ht.cross_entropy_op(pick(), labels, reduction="none")[:, None]
+
+    def windowed():
+        """Changes the spatial sizes, and resizes back."""
+        filters = weight((shape[1], shape[1], *[2] * (rank - 2))) * (1 / shape[1])
+        functions = [
+            lambda h: ht.max_pool_op(h + 0.37 * x, 2, padding="same"),  # x breaks the ties
+            lambda h: ht.avg_pool_op(h, 3, stride=2, padding=1),
+            lambda h: ht.adaptive_avg_pool_op(h, 3),
+            lambda h: ht.conv_transpose_op(h, filters) * 0.2,
+            lambda h: ht.pad_op(h, [(1, 2)], "EDGE"),
+        ]
+        mode = rng.choice(["nearest", ["linear", "bilinear", "trilinear"][rank - 3]])
+        return ht.interpolate_op(functions[rng.integers(len(functions))](pick()), x, mode=str(mode))
+
     unary = [ht.tanh_op, ht.sigmoid_op, ht.gelu_op, ht.relu_op, ht.softmax_op, ht.log_softmax_op]
+    smooth = [ht.silu_op, ht.mish_op, ht.softplus_op, ht.elu_op, ht.sin_op, ht.cos_op]
+    activations = [*smooth, ht.relu6_op, ht.hardswish_op, ht.hardsigmoid_op]
     builders = [
+        *(indexed, gathered, normalized, classified, *[windowed] * 2 * (rank > 2)),
+        *[lambda: activations[rng.integers(len(activations))](pick())] * 2,
+        lambda: ht.prelu_op(pick(), weight(shape[1]) - 1),
+        lambda: ht.max_op(pick(), 0.37 * x + 0.11) - ht.min_op(pick(), 0.37 * x - 0.11) / 3,
+        lambda: pick() * ht.tanh_op((pick() + 0.37 * x).max(some_axes(), keepdims=True)),
+        lambda: pick() * 0.5 + ht.stop_gradient_op(pick()),
         *[lambda function=function: function(pick()) for function in unary],
         *[lambda function=function: in_another_layout(function) for function in unary[::2]],
         *(batch_norm, batch_norm, rolled, shifted, convolved if rank > 2 else rolled),
