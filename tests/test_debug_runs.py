@@ -207,7 +207,7 @@ def test_profile_counts_the_work_and_writes_a_trace(tmp_path):
         assert sum(timing.seconds for timing in timings) == pytest.approx(profile.seconds)
     assert all(word in str(profile) for word in ("GFLOP/s", "GB/s", "share", "bn"))
 
-    profile.write_trace(tmp_path / "trace.json", memory=False)
+    profile.write_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [event["name"] for event in events] == [step.name for step in profile.steps] * 2
     assert all(event["ph"] == "X" and {"pid", "tid"} <= set(event) for event in events)

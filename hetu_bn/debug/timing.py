@@ -49,10 +49,10 @@ class Profile:
         """The time of all steps of one run."""
         return sum(step.seconds for step in self.steps)
 
-    def write_trace(self, path: str | os.PathLike[str], *, memory: bool = True) -> None:
+    def write_trace(self, path: str | os.PathLike[str], *, memory: bool = False) -> None:
         """Writes every timed run in Chrome's trace event format, which Perfetto opens.
 
-        Each device has a track of the bytes in use during each step, unless `memory` is False.
+        With `memory`, each device gets a track of the bytes that are in use during each step.
         """
         events = [event for event in self._events if memory or event["ph"] == "X"]
         trace = {"traceEvents": events, "displayTimeUnit": "ms"}
