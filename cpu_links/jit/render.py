@@ -262,8 +262,9 @@ class _Job:
         corner = self._site(starts, self.inner, self.low * job["spread"])
         steps = {operand: self.rows.strides(operand) for operand in starts}
         next_tile = {i: code.let(at + bottom * steps[i]) for i, at in corner.items()}
+        corner = {i: code.let(at + top * steps[i]) for i, at in corner.items()}
         for width in self.widths:
-            end = code.let(count & -width)
+            end, height = code.let(count & -width), code.let((bottom - top) * width)
             with code.loop(start, end, width) as column:
                 for node in stage.coefficients:
                     if node.level == Level.CHANNEL:
@@ -275,13 +276,14 @@ class _Job:
                 site = self._site(corner, self.inner, column.index)
                 sums = [code.let(ir.identity(node), width) for node in stage.reductions]
                 # The next tile is fetched in the order in which it lies, not that of its use.
-                done = column.index * (bottom - top) - top * width
+                done = column.index * (bottom - top)
                 later = {i: code.let(next_tile[i] + done * self._size(i)) for i in site}
-                with code.loop(top, bottom, 1, sums) as row:
-                    here = {i: at + row.index * steps[i] for i, at in site.items()}
-                    ahead = {i: at + row.index * (width * self._size(i)) for i, at in later.items()}
-                    row.carried = self._vector(stage, here, ahead, width, row.carried)
-                for node, value in zip(stage.reductions, row.carried, strict=True):
+                with code.loop(0, height, width, [*site.values(), *sums]) as row:
+                    here = dict(zip(site, row.carried, strict=False))
+                    ahead = {i: at + row.index * self._size(i) for i, at in later.items()}
+                    sums = self._vector(stage, here, ahead, width, row.carried[len(site) :])
+                    row.carried = [*(at + steps[i] for i, at in here.items()), *sums]
+                for node, value in zip(stage.reductions, row.carried[len(site) :], strict=True):
                     self._accumulate(node, column.index, part, value)
             start = end
 

@@ -73,7 +73,7 @@ def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Ti
         row_bytes, spread = copies * columns.size * itemsize, nest.inner.size
         reduce_rows = max(8, 2 * _PAGE // row_bytes)
         # Rows whole pages apart share a cache set, where loads and stores hold each other up.
-        apply_rows, chunk = reduce_rows // 2 if row_bytes % _PAGE else 2, channels
+        apply_rows, chunk = reduce_rows if row_bytes % _PAGE else 2, channels
         if not is_even(batch, threads) and rows >= 8 * threads * copies:
             row_parts = threads
     chunks = math.ceil(channels / min(chunk, _MOST_SLOTS // spread))
