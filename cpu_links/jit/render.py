@@ -311,8 +311,11 @@ class _Job:
                 for line in range(0, width * self._size(operand), 64):
                     code.prefetch(ahead[operand] + line, level)
 
+        for level in (1,) if self.planes else (1, 2):
+            with code.block() if self.planes else code.when(self.job["cache_level"].eq(level)):
+                for operand in stage.loads.values():
+                    prefetch(operand, level)
         for node, operand in stage.loads.items():
-            prefetch(operand, 1 if self.planes else 2)
             access, stride = self.access[operand], self.inner.strides(operand)
             code.bind(node, code.read(site[operand], node.dtype, width, access, stride))
         values = [code.let(root, width) for root in stage.pass_roots]

@@ -32,6 +32,7 @@ class Tiling(NamedTuple):
     spread: int  # neighbouring columns with the same channel
     slots: int
     scratch_bytes: int  # for one chunk
+    cache_level: int  # the first with room for the next block of columns, beside those in use
 
     @property
     def parts(self) -> int:
@@ -56,7 +57,7 @@ def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Ti
     threads, operands = threads_for(program, nest.size, threads), program.element_operands
     itemsize = max((ir.size_of(program.types[i]) for i in operands), default=4)
     batch, rows, channels = nest.batch_size, nest.row_count, nest.channels.size
-    copies, spread, row_parts, inner_parts = 1, 1, 1, 1
+    copies, spread, row_parts, inner_parts, level = 1, 1, 1, 1, 1
     if columns is None:
         plane = nest.inner.size * itemsize
         reduce_rows = apply_rows = max(1, min(4, _PAGE // 2 // plane), _PAGE // (channels * plane))
@@ -72,8 +73,9 @@ def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Ti
             copies = math.gcd(nest.rows.size, LINE // math.gcd(columns.size, LINE))
         row_bytes, spread = copies * columns.size * itemsize, nest.inner.size
         reduce_rows = max(8, 2 * _PAGE // row_bytes)
+        level = 1 if reduce_rows * row_bytes <= 2 * _PAGE else 2
         # Rows whole pages apart share a cache set, where loads and stores hold each other up.
-        apply_rows, chunk = reduce_rows if row_bytes % _PAGE else 2, channels
+        apply_rows, chunk = reduce_rows // 2 if row_bytes % _PAGE else 2, channels
         if not is_even(batch, threads) and rows >= 8 * threads * copies:
             row_parts = threads
     chunks = math.ceil(channels / min(chunk, _MOST_SLOTS // spread))
@@ -85,7 +87,7 @@ def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Ti
     slots = 8 * (math.ceil(math.ceil(channels / chunks) * copies * spread / 8) | 1)
     scratch_bytes = 8 * slots * (len(program.saved) + len(program.reductions) * parts)
     shares = chunks, row_parts, inner_parts
-    return Tiling(*shares, reduce_rows, apply_rows, copies, spread, slots, scratch_bytes)
+    return Tiling(*shares, reduce_rows, apply_rows, copies, spread, slots, scratch_bytes, level)
 
 
 def streamed_rows(tiling: Tiling, row_bytes: int) -> int:

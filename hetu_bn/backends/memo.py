@@ -1,6 +1,6 @@
 """Making kernels is most of planning, and networks repeat their layers: equal steps share one."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from hetu_bn.graph.builtin import settings_of
@@ -18,7 +18,7 @@ def once(make: Callable[[Step, Options], _T], step: Step, options: Options) -> _
     return made
 
 
-def _signature(step: Step) -> Hashable:
+def _signature(step: Step) -> tuple[object, ...]:
     numbers: dict[Value, int] = {}
 
     def number(values: Sequence[Value]) -> tuple[int, ...]:

@@ -196,7 +196,7 @@ def _convolve(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
                         *sums, ahead = _sum_tile(code, job, panel, *place, taps, *each.carried)
                         _finish_tile(code, job, panel, *place, sums)
                         each.carried = [ahead]
-                    code.store(own + job.cursors, *each.carried)
+                    code.store(own + job.cursors, each.carried[0])
     if panel.written == 16:
         code.fence()
 
