@@ -150,6 +150,14 @@ def test_random_layers_follow_the_run_unless_they_are_always_on():
     assert not np.array_equal(noise, again)
 
 
+def test_random_integers_and_ranges():
+    module = Net(lambda self, x: (torch.randint(2, 5, x.shape), x.clone().uniform_(-3, -2)))
+    model = ht.from_torch(module, (torch.ones(2, 3),))
+    (whole, real), _ = run(model.outputs, {model.inputs[0]: np.ones((50, 3))}, seed=0, **NUMPY)
+    assert set(whole.flat) == {2, 3, 4} and whole.dtype == np.int64
+    assert -3 <= real.min() < -2.9 and -2.1 < real.max() < -2
+
+
 def test_writes_through_views_and_behind_autograds_back():
     def forward(self, x):
         y = self.a(x) * 1
@@ -175,7 +183,9 @@ def test_buffers_that_the_module_updates():
         y = self.instance(self.new(self.old(self.weighted(x))))
         if self.training:
             self.mean = 0.9 * self.mean + 0.1 * y.detach().abs().mean()
-        return y - self.mean
+            self.peak.data = y.data.max()
+            self.peak.data.mul_(2)
+        return (y - self.mean) / self.peak / self.instance.weight.data.sum()
 
     module = Net(
         forward,
@@ -184,6 +194,7 @@ def test_buffers_that_the_module_updates():
         new=nn.utils.parametrizations.spectral_norm(nn.Conv1d(4, 4, 3)),
         instance=nn.InstanceNorm1d(4, affine=True, track_running_stats=True),
     )
+    module.register_buffer("peak", torch.tensor(3.0))
     module.register_buffer("mean", torch.tensor(0.5))
     check_module(module, torch.randn(5, 3, 8), **NUMPY)
 

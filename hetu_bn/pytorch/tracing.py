@@ -123,6 +123,7 @@ def _traceable() -> Iterator[None]:
         stack.enter_context(symbolic_shapes.patch(backed_size_oblivious=True))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_Foregone())
+        stack.enter_context(_DataAsDetach())
         stack.enter_context(warnings.catch_warnings())
         # Of `weight_norm` and `spectral_norm`, which compute the attribute afresh for each call.
         warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
@@ -136,6 +137,19 @@ def _own_backward(x: torch.Tensor, function: str) -> torch.Tensor:
 
 
 _own_backward.register_fake(lambda x, function: torch.empty_like(x))
+
+
+class _DataAsDetach(torch.overrides.TorchFunctionMode):
+    """Spells `tensor.data`, which a trace does not see, with `detach`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:
+            return args[0].detach()
+        if func == torch.Tensor.data.__set__:
+            if args[0].shape != args[1].shape or args[0].dtype != args[1].dtype:
+                raise ValueError("it gives a tensor `.data` of another shape or type")
+            return args[0].detach().copy_(args[1].detach())
+        return func(*args, **(kwargs or {}))
 
 
 class _Foregone(torch.overrides.TorchFunctionMode):

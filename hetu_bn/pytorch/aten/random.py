@@ -6,7 +6,7 @@ from hetu_bn.convert.shapes import filled
 from hetu_bn.dtypes import floating
 from hetu_bn.graph.node import Op
 from hetu_bn.ops.basic import stop_gradient_op
-from hetu_bn.ops.sampling import normal_sample_op, uniform_sample_op
+from hetu_bn.ops.sampling import normal_sample_op, randint_sample_op, uniform_sample_op
 from hetu_bn.pytorch.aten.rules import Result, Rule, WithResults, scaled, shaped
 
 
@@ -18,9 +18,15 @@ def _normal(out: Result, mean: Any = 0, deviation: Any = 1) -> Any:
     return scaled(normal_sample_op(filled(out.sizes, 0, out.dtype), 0, 1), deviation) + mean
 
 
+def _integers(out: Result, low: int, high: int) -> Op:
+    return randint_sample_op(filled(out.sizes, 0, out.dtype), low, high)
+
+
 RULES: dict[str, Rule | WithResults] = {
     "rand rand_like": shaped(lambda out, _: _uniform(out)),
     "randn randn_like": shaped(lambda out, _: _normal(out)),
+    "randint.default": shaped(lambda out, high, _: _integers(out, 0, high)),
+    "randint.low": shaped(lambda out, low, high, _: _integers(out, low, high)),
     "uniform": shaped(lambda out, _, low, high: _uniform(out, low, high)),
     "normal.default": shaped(lambda out, _, mean, deviation: _normal(out, mean, deviation)),
     "normal": shaped(
