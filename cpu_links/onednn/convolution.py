@@ -74,15 +74,22 @@ class Convolution:
 
     def _describe(self, kind: str, *args: object, attrs: Handle | None = None) -> Handle:
         descriptor = describe(f"convolution_{kind}", *args, attrs=attrs)
-        while self._passes_over(implementation_of(descriptor)):
+        while self._passes_over(kind, implementation_of(descriptor)):
             load().dnnl_primitive_desc_next_impl(descriptor)  # reads `args` again
         return descriptor
 
-    def _passes_over(self, implementation: str) -> bool:
+    def _passes_over(self, kind: str, implementation: str) -> bool:
         if self.reference_filter:
             return not implementation.startswith("ref")
         if self.is_depthwise and implementation.startswith("brgconv_strided"):
             return True  # it makes a matmul of each channel, and is some 20 times slower
+        if (
+            kind == "backward_weights"
+            and len(self.stride) == 3
+            and 1 < self.stride[0] < self.low[0]
+        ):
+            # These lose their place in the depth's padding: wrong sums, and writes out of bounds.
+            return implementation.startswith("jit") and "avx512" in implementation
         # With a stride, and fewer channels than a vector holds, the `jit_1x1` kernels write past
         # their scratch: https://github.com/uxlfoundation/oneDNN/issues/6035
         return "jit_1x1" in implementation and max(self.stride) > 1 and self.filter_shape[1] < 16

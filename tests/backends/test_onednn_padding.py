@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import run, slots
+from support import backends_of, run, slots
 
 import hetu_bn as ht
 
@@ -33,3 +33,14 @@ def test_padding_beside_infinity(case):
         for got, exact in zip(fast.run(feed_dict=feeds), slow.run(feed_dict=feeds), strict=True):
             np.testing.assert_allclose(got.asnumpy(), exact.asnumpy(), rtol=1e-5)
     assert {s.backend for s in fast.plan().steps if s.op_type.startswith("Conv")} == {"onednn"}
+
+
+@pytest.mark.parametrize(("depth", "kernel", "stride", "padding"), [(12, 7, 2, 3), (2, 4, 2, 3)])
+def test_a_3d_filter_gradient_with_more_padding_than_stride(depth, kernel, stride, padding):
+    rng = np.random.default_rng(0)
+    shapes = (2, 16, depth, 4, 4), (16, 16, kernel, 2, 2)
+    (x, w), feeds = slots(*(rng.standard_normal(shape, np.float32) for shape in shapes))
+    nodes = ht.gradients(ht.conv_op(x, w, stride=stride, padding=(padding, 0, 0)), [w])
+    (got,), executor = run(nodes, feeds, backends=["onednn"])
+    assert backends_of(executor, "Conv2dGradientOfFilterOp") == {"onednn"}
+    np.testing.assert_allclose(got, run(nodes, feeds, backends=["numpy"])[0][0], atol=1e-4)

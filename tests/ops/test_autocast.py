@@ -155,11 +155,18 @@ def test_inference_casts_each_weight_once(native):
     assert np.array_equal(executor.run(feed_dict=feeds)[0].asnumpy(), 2 * first)
 
 
-def test_the_gradient_of_a_dilated_bfloat16_filter_on_long_rows():
+@pytest.mark.parametrize(
+    ("shapes", "settings"),
+    [
+        ([(5, 17, 13, 43), (32, 17, 7, 7), (5, 32, 7, 37)], {"padding": 3, "dilation": 2}),
+        ([(2, 16, 4, 4, 4), (16, 16, 5, 2, 2), (2, 16, 4, 3, 3)], {"padding": (2, 0, 0)}),
+    ],
+    ids=["dilated on long rows", "deeper than the volume"],
+)
+def test_the_gradient_of_an_awkward_bfloat16_filter(shapes, settings):
     rng = np.random.default_rng(0)
-    shapes = (5, 17, 13, 43), (32, 17, 7, 7), (5, 32, 7, 37)
     (x, w, dy), feeds = slots(*(rng.normal(size=s).astype(ml_dtypes.bfloat16) for s in shapes))
-    nodes = ht.gradients(ht.conv_op(x, w, padding=3, dilation=2), [w], dy)
+    nodes = ht.gradients(ht.conv_op(x, w, **settings), [w], dy)
     (got,), executor = run(nodes, feeds, num_threads=16)
     assert "numpy" not in backends_of(executor, "Conv2dGradientOfFilterOp")
     assert error(got, run(nodes, feeds, backends=["numpy"])[0][0]) < 0.01
