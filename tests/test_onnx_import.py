@@ -152,6 +152,12 @@ def test_arguments_that_follow_from_free_axes(body, tmp_path):
         assert error(y, in_runtime(again, x)) < 1e-5
 
 
+@pytest.mark.parametrize("op_type", ["Gather", "GatherElements", "GatherND"])
+def test_indices_that_were_made_for_a_fixed_batch_keep_it_fixed(op_type):
+    model = model_of("(float[1,1] x) => (float[] y)", f"y = {op_type}(x, at)", at=np.int64([[0]]))
+    assert ht.onnx.load(model).inputs[0].shape == (1, 1)
+
+
 def test_a_fixed_batch_is_freed_only_where_the_model_allows():
     def reshape(to):
         return model_of("(float[2,3,4] x) => (float[] y)", "y = Reshape(x, to)", to=np.int64(to))

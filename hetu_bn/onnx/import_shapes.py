@@ -124,7 +124,7 @@ def _gather(call: Call) -> Value:
     is_constant = not isinstance(given, Op) and given.dtype != object
     if not isinstance(x, Op) and is_constant:
         return known(x.take(given, axis), type_of(x))
-    _require_free_batch(call, _sizes(x)[axis], not is_constant)
+    _require_free_batch(call, _sizes(x)[axis])
     return shapes.taken(
         call.node(), axis, int(given) if is_constant and not given.ndim else call.node(1)
     )
@@ -132,24 +132,29 @@ def _gather(call: Call) -> Value:
 
 def _gather_elements(call: Call) -> Op:
     (x, index), axis = call.nodes(), call.get("axis", 0)
+    _require_free_batch(call, sizes_of(x)[axis])
     return gather_op(x, axis, shapes.wrapped(index, sizes_of(x)[axis]))
 
 
-def _coordinates(index: Op) -> list[Op | None]:
-    return [index[..., axis] for axis in range(shapes.fixed_size(index, -1))]
+def _coordinates(call: Call, first_axis: int = 0) -> list[Op | None]:
+    index = call.node(1)
+    axes = range(shapes.fixed_size(index, -1))
+    for axis in axes:
+        _require_free_batch(call, sizes_of(call.node())[first_axis + axis])
+    return [index[..., axis] for axis in axes]
 
 
 def _gather_nd(call: Call) -> Op:
     x, index = call.nodes()
     rank, batches = rank_of(index) - 1, sizes_of(x)[: call.get("batch_dims", 0)]
     places = [shapes.along(shapes.arange(0, size), axis, rank) for axis, size in enumerate(batches)]
-    return shapes.picked(x, [*places, *_coordinates(index)])
+    return shapes.picked(x, [*places, *_coordinates(call, len(batches))])
 
 
 def _scatter_nd(call: Call) -> Op:
-    (x, index, values), reduction = call.nodes(), call.get("reduction", "none")
+    (x, _, values), reduction = call.nodes(), call.get("reduction", "none")
     require(reduction in ("none", "add"), f"reduction {reduction!r} is not supported")
-    places = _coordinates(index)
+    places = _coordinates(call)
     return shapes.written(x, values, lambda whole: shapes.picked(whole, places), reduction == "add")
 
 
