@@ -83,13 +83,11 @@ class Convolution:
             return not implementation.startswith("ref")
         if self.is_depthwise and implementation.startswith("brgconv_strided"):
             return True  # it makes a matmul of each channel, and is some 20 times slower
-        if (
-            kind == "backward_weights"
-            and len(self.stride) == 3
-            and 1 < self.stride[0] < self.low[0]
-        ):
-            # These lose their place in the depth's padding: wrong sums, and writes out of bounds.
-            return implementation.startswith("jit") and "avx512" in implementation
+        if kind == "backward_weights" and len(self.stride) == 3 and "avx512" in implementation:
+            # These lose their place in such padding of the depth: wrong sums, and stray writes.
+            low = self.low[0]
+            if 1 < self.stride[0] < low or 0 < self.high[0] < low:
+                return True
         # With a stride, and fewer channels than a vector holds, the `jit_1x1` kernels write past
         # their scratch: https://github.com/uxlfoundation/oneDNN/issues/6035
         return "jit_1x1" in implementation and max(self.stride) > 1 and self.filter_shape[1] < 16

@@ -35,8 +35,10 @@ def test_padding_beside_infinity(case):
     assert {s.backend for s in fast.plan().steps if s.op_type.startswith("Conv")} == {"onednn"}
 
 
-@pytest.mark.parametrize(("depth", "kernel", "stride", "padding"), [(12, 7, 2, 3), (2, 4, 2, 3)])
-def test_a_3d_filter_gradient_with_more_padding_than_stride(depth, kernel, stride, padding):
+@pytest.mark.parametrize(
+    ("depth", "kernel", "stride", "padding"), [(12, 7, 2, 3), (2, 4, 2, 3), (4, 7, 1, (5, 1))]
+)
+def test_a_3d_filter_gradient_with_wide_padding(depth, kernel, stride, padding):
     rng = np.random.default_rng(0)
     shapes = (2, 16, depth, 4, 4), (16, 16, kernel, 2, 2)
     (x, w), feeds = slots(*(rng.standard_normal(shape, np.float32) for shape in shapes))

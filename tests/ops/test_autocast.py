@@ -160,8 +160,9 @@ def test_inference_casts_each_weight_once(native):
     [
         ([(5, 17, 13, 43), (32, 17, 7, 7), (5, 32, 7, 37)], {"padding": 3, "dilation": 2}),
         ([(2, 16, 4, 4, 4), (16, 16, 5, 2, 2), (2, 16, 4, 3, 3)], {"padding": (2, 0, 0)}),
+        ([(2, 16, 3), (16, 16, 6), (2, 16, 2)], {"padding": 5, "stride": 4}),
     ],
-    ids=["dilated on long rows", "deeper than the volume"],
+    ids=["dilated on long rows", "deeper than the volume", "rows shorter than the stride"],
 )
 def test_the_gradient_of_an_awkward_bfloat16_filter(shapes, settings):
     rng = np.random.default_rng(0)

@@ -177,7 +177,8 @@ def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) 
     problem = _problem(op, x, step.outputs[0], grad)
     # On rows longer than about 32, oneDNN 3.2 then adds up memory that it never wrote.
     require(x.dtype == FLOAT32 or max(problem.dilation) == 1, "a dilated filter needs float32")
-    # It is also wrong if the filter is deeper than the volume.
+    # It is also wrong if a row is shorter than the stride, or the filter deeper than the volume.
+    require(x.dtype == FLOAT32 or x.shape[-1] >= problem.stride[-1], "short rows need float32")
     require(x.dtype == FLOAT32 or len(x.shape) < 5, "a 3-D filter needs float32")
     result, blocked = _kernel(problem, Convolution.backward_filter, Arg.DIFF_WEIGHTS)
     result.input_layouts, result.output_layouts = {0: _images(x), 1: _images(x)}, {0: blocked}
