@@ -14,6 +14,7 @@ from hetu_bn.kernels.ir import Expr
 from hetu_bn.kernels.take import Extents, Move
 
 _ARRAYS = 4  # the table, the rows, the positions and the weights
+_CACHED_BYTES, _AHEAD = 2**21, 12
 
 
 class _Kernel:
@@ -70,6 +71,15 @@ class _Kernel:
         value = self.code.load(at, self.dtype, width)
         return value if weight is None else value.real * weight
 
+    def prefetch(self, table: Expr, pick: Expr) -> None:
+        """The start of a later row of a large table, which the processor could not foresee."""
+        code = self.code
+        with code.when(self.size * self.row_bytes > _CACHED_BYTES):
+            position = code.load(self.positions + ir.minimum(pick + _AHEAD, self.picks - 1) * 8)
+            start = code.let(table + position * self.row_bytes)
+            with code.loop(0, ir.minimum(self.row_bytes, 512), 64) as line:
+                code.prefetch(start + line.index, 2)
+
     def take(self) -> None:
         code, row_bytes = self.code, self.row_bytes
         for outer, low, high in self.own_rows(self.picks):
@@ -80,6 +90,8 @@ class _Kernel:
                     for at, position in self.places(outer, loop.index):
                         code.store(row + at, self.read(table + position * row_bytes + at, 1, None))
                 else:
+                    if not self.move.taps:
+                        self.prefetch(table, loop.index)
                     taps = [(code.let(table + p * row_bytes), w) for p, w in self.taps(loop.index)]
                     for at, width in self.vectors(row_bytes):
                         first, *others = (self.read(start + at, width, w) for start, w in taps)
