@@ -126,7 +126,11 @@ class TakeRules:
                 (Move("take", dtype), summing, [sums, outputs[0], elected]),
             ]
             call = self.generator.chain([self.launch(*move, options) for move in moves])
-            return lambda alive=numbers: call()
+
+            def run(kept_alive: object = numbers) -> None:
+                call()
+
+            return run
 
         layouts = {0: plain(rows.shape), 1: (0,)}
         return Kernel(bind, "rows", layouts, scratch_bytes=end)
