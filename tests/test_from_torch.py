@@ -331,3 +331,14 @@ def test_a_converted_module_exports_to_onnx(tmp_path):
 def test_importing_hetu_bn_does_not_import_pytorch():
     code = "import sys, hetu_bn; hetu_bn.from_torch; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_guard_against_nan_converts_with_a_warning():
+    class Guarded(torch.nn.Module):
+        def forward(self, x):
+            return x * 0 if x.isnan().any() else x + 1
+
+    with pytest.warns(UserWarning, match="NaN or infinity"):
+        model = ht.from_torch(Guarded(), (torch.zeros(2, 3),))
+    (y,) = ht.Executor(model.outputs).run(feed_dict={model.inputs[0]: np.ones((2, 3))})
+    assert (y.asnumpy() == 2).all()

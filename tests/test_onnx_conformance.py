@@ -60,7 +60,9 @@ def check(case):
     (node,), ((inputs, outputs),) = model.graph.node, case.data_sets
     given = {info.name: as_array(x) for info, x in zip(model.graph.input, inputs, strict=True)}
     for index, name in enumerate(node.input):
-        if name and index in CONSTANT_INPUTS.get(node.op_type, []):
+        # These expect NumPy's own random numbers. With their ratio fed, they are refused.
+        is_random = index == 1 and "training_dropout" in case.name and given[name] > 0
+        if name and index in CONSTANT_INPUTS.get(node.op_type, []) and not is_random:
             model.graph.initializer.append(onnx.numpy_helper.from_array(given[name], name))
     loaded = ht.onnx.load(model)
     # Hundreds of kernels would take minutes to compile, and other tests compare them with NumPy.

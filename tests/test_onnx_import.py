@@ -350,3 +350,10 @@ def test_without_the_extra_it_says_what_to_install():
     code = "import sys; sys.modules['onnx'] = None; import hetu_bn as ht; ht.onnx"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install onnx" in result.stderr
+
+
+def test_dropout_with_a_fed_training_mode_loads_with_a_warning():
+    signature, half = "(float[N] x, bool mode) => (float[] y)", np.array(0.5, np.float32)
+    with pytest.warns(UserWarning, match="training_mode"):
+        loaded = ht.onnx.load(model_of(signature, "y = Dropout(x, half, mode)", half=half))
+    assert (run(loaded.outputs, {loaded.inputs[0]: np.ones(9)})[0][0] == 1).all()

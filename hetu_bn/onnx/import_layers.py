@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -301,8 +302,8 @@ def _dropout(call: Call) -> list[Op]:
     x, ratio = call.node(), call.number("ratio", 1, 0.5)
     if not ratio:
         return [x, oneslike_op(x) != 0]
-    is_fed = call.has(2) and not call.is_known(2)
-    require(not is_fed, "training_mode must be a constant, since the run's mode decides")
+    if call.has(2) and not call.is_known(2):
+        warnings.warn("Dropout follows the run's mode, not the fed training_mode", stacklevel=1)
     require(0 < ratio < 1, "ratio must be at least 0, and below 1")
     y = layers.dropout(x, ratio)
     return [y, DropoutOp(oneslike_op(x), y.inputs[1]) != 0]

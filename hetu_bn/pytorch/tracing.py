@@ -167,6 +167,8 @@ class _Foregone(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, x = func.__name__, args[0] if args and torch.is_tensor(args[0]) else None
         if x is not None and name == "__bool__" and x in self.truths:
+            if x not in self.draws:
+                warnings.warn("a test for NaN or infinity is taken to find none", stacklevel=2)
             return self.truths[x]
         result = func(*args, **(kwargs or {}))
         if name == "rand":
@@ -178,5 +180,5 @@ class _Foregone(torch.overrides.TorchFunctionMode):
         elif name in ("lt", "__lt__") and x is not None and x in self.draws:
             limit = args[-1]
             if isinstance(limit, int | float) and limit <= 0:
-                self.truths[result] = False
+                self.truths[result], self.draws[result] = False, True
         return result
