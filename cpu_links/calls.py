@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Call = Callable[[], object]
 # Points a bound call at another array like one that it was bound to, given by its address.
-Mover = Callable[[int], object]
+PointerSetter = Callable[[int], object]
 
 
 def address(array: Array | None) -> int:

@@ -27,8 +27,8 @@ class Opaque:
 
 
 Layout = Order | Opaque
-Mover = Callable[[int], object]
-Home = Literal["arena", "feed", "variable", "prepared", "result"]
+PointerSetter = Callable[[int], object]
+Storage = Literal["arena", "feed", "variable", "prepared", "result"]
 
 
 def plain(shape: Shape) -> Order:
@@ -56,7 +56,7 @@ class Value:
     layout: Layout
     producer: Step | None = None
     base: Value | None = None
-    home: Home = "arena"
+    storage: Storage = "arena"
     offset: int = 0
 
     @property
@@ -81,7 +81,7 @@ class Value:
         """The layout; for an opaque one, the plain order that it would be converted to."""
         return plain(self.shape) if isinstance(self.layout, Opaque) else self.layout
 
-    def lies_as(self, layout: Layout) -> bool:
+    def has_layout(self, layout: Layout) -> bool:
         """Whether its elements lie in memory as they would in this layout."""
         if isinstance(layout, Opaque) or isinstance(self.layout, Opaque):
             return layout == self.layout
@@ -98,7 +98,7 @@ class Value:
 
 def reshaped_order(value: Value, shape: Shape) -> Order | None:
     """The order in which the value's memory has this other shape, if there is one."""
-    if value.lies_as(plain(value.shape)):
+    if value.has_layout(plain(value.shape)):
         return plain(shape)
     old = strides(value.shape, value.order, 1)
     runs = [(size, step) for size, step in zip(value.shape, old, strict=True) if size != 1]
@@ -132,7 +132,7 @@ class Kernel:
     atomic: bool = False
     # By position among the inputs and then the outputs: what points the bound call at another array
     # on the host, given its address. That costs far less than binding again.
-    movers: Mapping[int, Mover] = field(default_factory=dict)
+    pointer_setters: Mapping[int, PointerSetter] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)

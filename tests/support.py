@@ -36,3 +36,11 @@ def large_numpy_steps(executor, name, size):
 
 def backends_of(executor, op_type, name="default"):
     return {step.backend for step in executor.plan(name).steps if step.op_type == op_type}
+
+
+def built(case, dtype):
+    arrays = case.arrays(dtype)
+    inputs, feeds = slots(*arrays)
+    wrt = inputs if case.wrt is None else [inputs[index] for index in case.wrt]
+    expected = case.expected(*(array.astype(np.float64) for array in arrays))
+    return case.build(*inputs), feeds, wrt, expected

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpu_links.calls import Array, Call, Mover, address, aligned
+from cpu_links.calls import Array, Call, PointerSetter, address, aligned
 from cpu_links.jit import compiler, team, tiling
 from cpu_links.jit.render import JOB, Variant, render, vector_width
 from hetu_bn.kernels import ir, loops
@@ -91,7 +91,7 @@ class Launch:
             calls.append(team.launch(compiled(program, variant), record, self._threads))
         return calls
 
-    def mover(self, array: int) -> Mover:
+    def pointer_setter(self, array: int) -> PointerSetter:
         """A new output must be aligned like the first, and apart from the inputs."""
         return functools.partial(_move, self._places, array)
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 from collections.abc import Sequence
 
-from cpu_links.calls import Array, Call, Mover, address
+from cpu_links.calls import Array, Call, PointerSetter, address
 from cpu_links.onednn.library import Algorithm, Arg, ExecArg, Handle, Query, engine, load
 from cpu_links.onednn.memory import Desc
 
@@ -84,7 +84,7 @@ class Primitive:
             ctypes.addressof(table),
         )
 
-    def movers(self) -> list[Mover]:
+    def pointer_setters(self) -> list[PointerSetter]:
         """For each array that `bind` takes."""
         point = load().dnnl_memory_set_data_handle
         return [functools.partial(point, memory) for memory in self._memories]

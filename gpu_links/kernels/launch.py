@@ -73,7 +73,7 @@ class Launch:
         """Whether a thread's neighbours read the same channel, or the next ones."""
         return "planes" if all(nest.planes for _, nest in self._tasks) else "columns"
 
-    def mover(self, array: int) -> None:
+    def pointer_setter(self, array: int) -> None:
         """A launch has its own copy of the addresses, so it is bound again instead."""
 
     def bind(self, arrays: Sequence[Any], scratch: Any) -> list[Call]:

@@ -55,7 +55,7 @@ def memory_order(step: Step, shape: Shape) -> Order:
     """That of an input of this rank, so that a fast layout passes through."""
     likes = (part.like for part in step.unfused if part.like)
     models = [x for x in (*step.inputs, *likes) if len(x.shape) == len(shape)]
-    best = max(models, key=lambda x: (x.size, not x.lies_as(plain(x.shape))), default=None)
+    best = max(models, key=lambda x: (x.size, not x.has_layout(plain(x.shape))), default=None)
     return plain(shape) if best is None else best.order
 
 

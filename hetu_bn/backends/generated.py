@@ -14,7 +14,7 @@ from hetu_bn.devices import Call
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Kernel, Mover, Opaque, Options, Order, Step, Value, plain, strides
+from hetu_bn.ir import Kernel, Opaque, Options, Order, PointerSetter, Step, Value, plain, strides
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.program import Program, Store
@@ -35,7 +35,7 @@ class Launch(Protocol):
 
     def bind(self, arrays: Sequence[Any], scratch: Any) -> list[Call]: ...
 
-    def mover(self, array: int) -> Mover | None: ...
+    def pointer_setter(self, array: int) -> PointerSetter | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +62,14 @@ class Generator:
 
         kernel = Kernel(bind, scratch_bytes=max(each.scratch_bytes for each in launches), **details)
         if len(launches) == 1:
-            movers = enumerate(map(launches[0].mover, range(len(step.inputs + step.outputs))))
-            kernel.movers = {position: mover for position, mover in movers if mover}
+            pointer_setters = enumerate(
+                map(launches[0].pointer_setter, range(len(step.inputs + step.outputs)))
+            )
+            kernel.pointer_setters = {
+                position: pointer_setter
+                for position, pointer_setter in pointer_setters
+                if pointer_setter
+            }
             kernel.implementation = kernel.implementation or launches[0].implementation
         return kernel
 

@@ -53,4 +53,4 @@ def gather_at_maxima(
         return kernel.bind(inputs, [*outputs, scratch], None)  # maps need no scratch of their own
 
     scratch_bytes = out.size * ir.size_of(best.dtype)
-    return dataclasses.replace(kernel, bind=bind, scratch_bytes=scratch_bytes, movers={})
+    return dataclasses.replace(kernel, bind=bind, scratch_bytes=scratch_bytes, pointer_setters={})

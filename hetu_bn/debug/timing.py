@@ -116,7 +116,7 @@ def _bytes_in_use(plan: Plan) -> dict[Step, dict[Context, int]]:
         live += [value for value in step.results if value.base is None and value.nbytes]
         during = [*live, *filter(None, [step.scratch])]
         # An output that overwrites an input lies at the same offset.
-        places = {(v.device, v.offset if v.home == "arena" else v): v.nbytes for v in during}
+        places = {(v.device, v.offset if v.storage == "arena" else v): v.nbytes for v in during}
         usage[step] = dict.fromkeys(plan.arena_bytes, 0)
         for (device, _), nbytes in places.items():
             usage[step][device] = usage[step].get(device, 0) + nbytes

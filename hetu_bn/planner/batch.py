@@ -33,8 +33,8 @@ def batch(plan: Plan) -> None:
 
 def _can_join(step: Step) -> bool:
     """A step that touches a feed or a result would make the whole batch bind again in each run."""
-    homes = {value.root.home for value in (*step.inputs, *step.results)}
-    return isinstance(step.kernel, MapKernel) and not homes & {"feed", "result"}
+    storages = {value.root.storage for value in (*step.inputs, *step.results)}
+    return isinstance(step.kernel, MapKernel) and not storages & {"feed", "result"}
 
 
 def _from_variables(plan: Plan) -> dict[Step, int]:
@@ -44,7 +44,7 @@ def _from_variables(plan: Plan) -> dict[Step, int]:
     for step in filter(_can_join, plan.steps):
         roots = [value.root for value in step.inputs]
         largest = max((root.size for root in roots), default=0)
-        known = all(root.home == "variable" or root in made for root in roots)
+        known = all(root.storage == "variable" or root in made for root in roots)
         if known and all(value.size <= largest for value in step.outputs):
             ranks[step] = max((made.get(root, 0) for root in roots), default=0) + 1
             made.update(dict.fromkeys(step.outputs, ranks[step]))
@@ -72,7 +72,7 @@ def _commit_copies(plan: Plan) -> list[Step]:
     """Steps in place of the copies into variables, which the runtime would make one by one."""
     steps = []
     for variable, value in plan.writes.items():
-        if variable.device.kind == "gpu" and value.root.home == "arena":
+        if variable.device.kind == "gpu" and value.root.storage == "arena":
             with value.node.deriving():
                 op = ReorderOp(name=variable.node.name)
             step = Step(op, [value], [variable.sibling(variable.layout)], variable.device, [])

@@ -25,7 +25,7 @@ def _is_stored(value: Value) -> bool:
     """Whether it is a variable or a constant, in any shape or type, and so outlasts a run."""
     step = value.producer
     if step is None:
-        return value.home == "variable"
+        return value.storage == "variable"
     kinds = CastOp, ConstantOp, ReshapeOp, TransposeOp
     return isinstance(step.op, kinds) and all(map(_is_stored, step.inputs))
 

@@ -146,7 +146,7 @@ class _Lowering:
         if node.declared_shape is not None and node.declared_shape != shape:
             raise node.error(ShapeError, f"expected shape {node.declared_shape}, got {shape}")
         value = Value(shape, node.dtype, self.device(node), node, plain(shape))
-        value.home = "variable" if is_variable else "feed"
+        value.storage = "variable" if is_variable else "feed"
         if not is_variable:
             self.plan.feeds[node] = value
         return value

@@ -89,7 +89,7 @@ def place(plan: Plan) -> None:
     lasting = kept | {value.root for step in plan.steps for value in step.inputs}
     for step in plan.prepare:
         for value in step.outputs:
-            value.home = "prepared" if value in lasting else "arena"
+            value.storage = "prepared" if value in lasting else "arena"
     last_use = {value.root: step for step in steps for value in (*step.results, *step.inputs)}
     arenas: defaultdict[Context, _Arena] = defaultdict(_Arena)
     placed: list[Value] = []
@@ -99,7 +99,7 @@ def place(plan: Plan) -> None:
 
     for value in plan.feeds.values():
         if is_small(value):
-            value.home = "arena"
+            value.storage = "arena"
             take(value)
     for step in steps:
         assert step.kernel is not None
@@ -107,7 +107,7 @@ def place(plan: Plan) -> None:
             value.root: None
             for value in (*step.inputs, *step.results)
             if plan.options.optimize
-            and value.root.home == "arena"
+            and value.root.storage == "arena"
             and last_use[value.root] is step
             and value.root not in kept
         }
@@ -115,7 +115,7 @@ def place(plan: Plan) -> None:
             if not step.needed[index] or value.base is not None:
                 continue
             placed.append(value)
-            if value.home != "arena":
+            if value.storage != "arena":
                 continue
             if (donor := _donor(step, index, dying)) is not None:
                 value.offset = donor.offset
@@ -131,7 +131,9 @@ def place(plan: Plan) -> None:
     plan.arena_bytes = {device: arena.size for device, arena in arenas.items()}
     for device in {value.device for value in placed}:
         here = [value for value in placed if value.device == device]
-        total = arenas[device].size + sum(value.nbytes for value in here if value.home != "arena")
+        total = arenas[device].size + sum(
+            value.nbytes for value in here if value.storage != "arena"
+        )
         require_fits(max(here, key=lambda value: value.nbytes), total)
         plan.peak_bytes += total
 
@@ -145,7 +147,7 @@ def _donor(step: Step, index: int, dying: dict[Value, None]) -> Value | None:
         if root in dying and all(
             position in allowed
             and (value.shape, value.dtype) == (out.shape, out.dtype)
-            and value.lies_as(out.layout)
+            and value.has_layout(out.layout)
             for position, value in enumerate(step.inputs)
             if value.root is root
         ):

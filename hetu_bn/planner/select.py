@@ -63,11 +63,11 @@ class _Selector:
             for value in {y for part in step.parts for y in part.outputs} - {*step.outputs}:
                 if value.shape == step.outputs[0].shape:
                     value.layout = step.outputs[0].order
-        from_weights = all(value.root.home in ("variable", "prepared") for value in step.inputs)
+        from_weights = all(value.root.storage in ("variable", "prepared") for value in step.inputs)
         if self.prepares and step.derived and from_weights:
             step.phase = "prepare"
             for value in step.outputs:
-                value.home = "prepared"
+                value.storage = "prepared"
         (self.plan.prepare if step.phase == "prepare" else self.plan.steps).append(step)
 
     def add_on_host(self, step: Step, reason: str) -> None:
@@ -100,7 +100,7 @@ class _Selector:
             layout_there = plain(value.shape)
             source = self.convert(value, layout_there, value.device)
             value = self._shared_copy(TransferOp, source, layout_there, device)
-        if value.lies_as(layout):
+        if value.has_layout(layout):
             return value
         if isinstance(layout, Opaque) and isinstance(value.layout, Opaque):
             value = self.convert(value, value.order, device)
@@ -111,15 +111,15 @@ class _Selector:
         value = self.convert(value, plain(value.shape), value.device)
         if is_small(value):
             return value
-        if value.root.home != "arena":
+        if value.root.storage != "arena":
             value = self._copy(ReorderOp, value, value.layout, value.device, derived=False)
-        value.root.home = "result"
+        value.root.storage = "result"
         return value
 
     def _shared_copy(self, kind: type[Op], value: Value, layout: Layout, device: Context) -> Value:
         copies = self.copies.setdefault(value, [])
         for copy in copies:
-            if copy.device == device and copy.lies_as(layout):
+            if copy.device == device and copy.has_layout(layout):
                 return copy
         copies.append(self._copy(kind, value, layout, device, derived=True))
         return copies[-1]

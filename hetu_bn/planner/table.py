@@ -127,7 +127,7 @@ def fused_nodes(step: Step) -> list[Op]:
 def _layout(value: Value) -> str:
     if isinstance(value.layout, Opaque):
         return value.layout.name
-    if value.lies_as(plain(value.shape)):
+    if value.has_layout(plain(value.shape)):
         return "plain"
     if value.layout == (0, *range(2, len(value.shape)), 1):
         return "channels last"

@@ -38,7 +38,7 @@ class PreparedWeights:
             sources = tuple((recipes.get(v.root, v.root.node), _form(v)) for v in step.inputs)
             for index, value in enumerate(step.outputs):
                 recipe = recipes[value] = _work(step), sources, index, _form(value)
-                if value.home == "prepared" and step.needed[index]:
+                if value.storage == "prepared" and step.needed[index]:
                     if (prepared := self._by_recipe.get(recipe)) is None:
                         prepared = Prepared(open_device(value.device).allocate(value.nbytes))
                         self._by_recipe[recipe] = prepared

@@ -9,7 +9,7 @@ from hetu_bn.dtypes import Array
 from hetu_bn.errors import HetuError, OutOfMemoryError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ir import Mover, Opaque, Step, Value, strides
+from hetu_bn.ir import Opaque, PointerSetter, Step, Value, strides
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
 from hetu_bn.ops.losses import OneHotOp
 from hetu_bn.ops.optimizer import ClipFactorOp
@@ -31,14 +31,14 @@ def _unbound() -> None:
     raise RuntimeError("this step is bound for one run at a time")
 
 
-def _moves(step: Step) -> list[tuple[Value, Mover | None]]:
+def _moves(step: Step) -> list[tuple[Value, PointerSetter | None]]:
     """The step's large feeds and results, each with what points its kernel at them."""
     assert step.kernel is not None
     used = [*(True for _ in step.inputs), *step.needed]
     return [
-        (value.root, step.kernel.movers.get(position))
+        (value.root, step.kernel.pointer_setters.get(position))
         for position, value in enumerate((*step.inputs, *step.outputs))
-        if used[position] and value.root.home in _PER_RUN
+        if used[position] and value.root.storage in _PER_RUN
     ]
 
 
@@ -61,9 +61,9 @@ class Program:
         self._views: dict[Value, Any] = {}  # of the memory that stays from run to run
         self._prepared_at = -1
         roots = dict.fromkeys(value.root for value in plan.results if value)
-        self._fresh = [(root, root.nbytes) for root in roots if root.home == "result"]
+        self._fresh = [(root, root.nbytes) for root in roots if root.storage == "result"]
         self._calls: list[Call] = []
-        self._movers: dict[Value, list[Mover]] = {}
+        self._pointer_setters: dict[Value, list[PointerSetter]] = {}
         self._to_bind: list[int] = []  # for the next run
         self._rebound: list[int] = []  # for every run
         for index, step in enumerate(self._steps):
@@ -71,11 +71,11 @@ class Program:
             self._calls.append(_unbound if moves else self._bind(step))
             if moves:
                 self._to_bind.append(index)
-            if not all(mover for _, mover in moves):
+            if not all(pointer_setter for _, pointer_setter in moves):
                 self._rebound.append(index)
-            for root, mover in moves:
-                if mover:
-                    self._movers.setdefault(root, []).append(mover)
+            for root, pointer_setter in moves:
+                if pointer_setter:
+                    self._pointer_setters.setdefault(root, []).append(pointer_setter)
         self._results = [self._result(value) for value in plan.results]
         self._commit_start = sum(step.phase != "commit" for step in self._steps)
         self._copies = [
@@ -105,12 +105,12 @@ class Program:
         if value in self._views:
             return self._views[value]
         root = value.root
-        if root.home in _PER_RUN:
+        if root.storage in _PER_RUN:
             buffer = self._buffers[root]
-            return buffer if value.home == "feed" else self._view(value, buffer)
-        if root.home == "arena":
+            return buffer if value.storage == "feed" else self._view(value, buffer)
+        if root.storage == "arena":
             buffer = self._arenas.blocks[root.device]
-        elif root.home == "variable":
+        elif root.storage == "variable":
             assert isinstance(root.node, VariableOp)
             buffer = self._store.array(root.node, root.shape)
         else:
@@ -120,7 +120,7 @@ class Program:
 
     def _view(self, value: Value, buffer: Any) -> Any:
         root = value.root
-        device, offset = open_device(root.device), root.offset if root.home == "arena" else 0
+        device, offset = open_device(root.device), root.offset if root.storage == "arena" else 0
         if isinstance(value.layout, Opaque):
             return device.view(buffer, offset, (value.nbytes,), BYTE, (1,))
         steps = strides(value.shape, value.layout, value.dtype.itemsize)
@@ -136,15 +136,15 @@ class Program:
             self._check_labels(feeds)
         buffers = self._buffers
         for node, value in self.plan.feeds.items():
-            if value.home == "feed":
+            if value.storage == "feed":
                 buffers[value] = feeds[node]
             else:
                 open_device(value.device).copier(self.array(value), feeds[node])()
         for root, nbytes in self._fresh:
             buffers[root] = pool.take(root.device, nbytes, 2 * len(self._fresh) + 2)
-        for root, movers in self._movers.items():
+        for root, pointer_setters in self._pointer_setters.items():
             address = buffers[root].ctypes.data
-            for move in movers:
+            for move in pointer_setters:
                 move(address)
         for index in self._to_bind:
             self._calls[index] = self._bind(self._steps[index])
@@ -195,7 +195,7 @@ class Program:
         if value is None:
             return lambda: None
         device, root, buffers = open_device(value.device), value.root, self._buffers
-        if root.home == "result":
+        if root.storage == "result":
             view = value.shape, value.dtype, strides(value.shape, value.order, value.dtype.itemsize)
             return lambda: device.view(buffers[root], 0, *view)
         array = self.array(value)

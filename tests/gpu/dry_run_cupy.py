@@ -157,8 +157,7 @@ def main():
     import cupy
     from batch_norm_cases import exact, normal
     from gpu_models import Square, Training
-    from support import error, run, slots
-    from test_ops import built
+    from support import built, error, run, slots
 
     import gpu_links
     import hetu_bn as ht

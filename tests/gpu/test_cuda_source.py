@@ -14,8 +14,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from batch_norm_cases import Layer, Target, normal
-from support import slots
-from test_ops import built
+from support import built, slots
 
 import hetu_bn as ht
 from gpu_links.kernels import compiler, take

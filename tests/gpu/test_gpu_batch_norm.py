@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from batch_norm_cases import F32, TABLE, Layer, Target, both_layouts, normal, rounding
+from batch_norm_problems import problem, subsets
 from support import backends_of, error, run, slots
-from test_batch_norm_derivatives import problem, subsets
 
 import hetu_bn as ht
 from hetu_bn.ops.basic import SecondOutputOp

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from batch_norm_cases import F32, normal
 from gpu_models import Square, Training
+from image_graphs import random_graph
 from random_graphs import agrees_with_the_plain_graph
 from support import backends_of, error, run, slots
-from test_planner import random_graph
 
 import hetu_bn as ht
 

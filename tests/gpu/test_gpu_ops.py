@@ -3,8 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import backends_of, error, run, slots
-from test_ops import built
+from support import backends_of, built, error, run, slots
 
 import hetu_bn as ht
 from hetu_bn.testing.cases import CASES

@@ -149,7 +149,9 @@ def test_inference_casts_each_weight_once(native):
     with autocast():
         y = network(x)
     (first,), executor = run([y], feeds, seed=0)
-    names = {v.node.name for s in executor.plan().steps for v in s.inputs if v.home == "variable"}
+    names = {
+        v.node.name for s in executor.plan().steps for v in s.inputs if v.storage == "variable"
+    }
     assert names.isdisjoint(["w1", "w2", "w3"])
     executor.load_dict({"w3": 2 * executor.state_dict()["w3"]}, strict=False)
     assert np.array_equal(executor.run(feed_dict=feeds)[0].asnumpy(), 2 * first)

@@ -90,7 +90,7 @@ def test_a_run_that_stops_while_preparing_spoils_no_other_plan():
     def interrupt(step, inputs, outputs, call):
         call()
         for value, array in zip(step.outputs, outputs, strict=True):
-            if value.home == "prepared":
+            if value.storage == "prepared":
                 array[...] = 0
                 raise KeyboardInterrupt
 

@@ -74,7 +74,7 @@ def kernel(primitive: Bindable, **details: Any) -> Kernel:
         return primitive.bind([*inputs, *outputs], scratch)
 
     if isinstance(primitive, Primitive):
-        details["movers"] = dict(enumerate(primitive.movers()))
+        details["pointer_setters"] = dict(enumerate(primitive.pointer_setters()))
     return Kernel(bind, primitive.implementation, scratch_bytes=primitive.scratch_bytes, **details)
 
 

@@ -146,7 +146,7 @@ def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
 
     layouts[position] = images
     donors = [position] if position else []  # the source is read around each pixel too
-    return dataclasses.replace(result, bind=bind, overwrites={0: donors}, movers={})
+    return dataclasses.replace(result, bind=bind, overwrites={0: donors}, pointer_setters={})
 
 
 @rule(Conv2dGradientOfDataOp, ConvTransposeOp, checks_types=True)
@@ -167,7 +167,7 @@ def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
         return chain([convolve, add.bind([outputs[0], inputs[2], outputs[0]], scratch)])
 
     scratch_bytes = max(result.scratch_bytes, add.scratch_bytes)
-    return dataclasses.replace(result, bind=bind, scratch_bytes=scratch_bytes, movers={})
+    return dataclasses.replace(result, bind=bind, scratch_bytes=scratch_bytes, pointer_setters={})
 
 
 @rule(Conv2dGradientOfFilterOp, checks_types=True)

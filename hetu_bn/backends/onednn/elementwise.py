@@ -71,7 +71,7 @@ def _flat(
         output_layouts={0: order},
         overwrites={} if overwritten is None else {0: [overwritten]},
     )
-    return offer if bind is None else dataclasses.replace(offer, bind=bind, movers={})
+    return offer if bind is None else dataclasses.replace(offer, bind=bind, pointer_setters={})
 
 
 @rule(*_UNARY)

@@ -20,7 +20,9 @@ _LONG_SUM = 2048
 def _usable_order(value: Value) -> Order:
     """Plain, or with the last two axes swapped."""
     *batch, rows, columns = plain(value.shape)
-    return (*batch, rows, columns) if value.lies_as(plain(value.shape)) else (*batch, columns, rows)
+    return (
+        (*batch, rows, columns) if value.has_layout(plain(value.shape)) else (*batch, columns, rows)
+    )
 
 
 def _left_order(a: Value, transposed: bool, out: Value) -> Order:

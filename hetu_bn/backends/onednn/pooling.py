@@ -75,7 +75,7 @@ def maximum(op: MaxPoolingPass, step: Step, options: Options) -> Kernel:
 
         return or_reference(run, op, inputs, outputs)
 
-    return dataclasses.replace(fast, bind=bind, movers={})
+    return dataclasses.replace(fast, bind=bind, pointer_setters={})
 
 
 @rule(AvgPool2dOp, AvgPool2dGradientOp)

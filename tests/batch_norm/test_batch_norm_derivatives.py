@@ -1,11 +1,10 @@
 """Batch norm's derivatives of order 1 to 3, and its fused kernels."""
 
-import itertools
-
 import ml_dtypes
 import numpy as np
 import pytest
 from batch_norm_cases import normal, rounding
+from batch_norm_problems import problem, subsets
 from support import backends_of, error, run, slots
 
 import hetu_bn as ht
@@ -20,25 +19,6 @@ MODES = {
     "masked": ({}, False),
     "inplace": ({"inplace": True}, False),
 }
-
-
-def problem(shape, data_format="NCHW", dtype=np.float64, masked=False, **keywords):
-    rng = np.random.default_rng(0)
-    channels = shape[-1 if data_format == "NHWC" else 1]
-    wide = np.float64 if dtype == np.float64 else np.float32
-    vectors = rng.uniform(0.5, 2, (4, channels)).astype(wide)
-    inputs, feeds = slots((rng.standard_normal(shape) * 2 - 3).astype(dtype), *vectors[:2])
-    if masked:
-        keywords["mask"] = ht.Variable("mask", np.arange(np.prod(shape)).reshape(shape) % 5)
-    y = ht.batch_normalization_op(
-        inputs[0] * 2,
-        *inputs[1:],
-        data_format=data_format,
-        running_mean=ht.Variable("mean", -vectors[2], dtype=wide),
-        running_var=ht.Variable("var", vectors[3], dtype=wide),
-        **keywords,
-    )
-    return y, inputs, feeds
 
 
 @pytest.mark.parametrize("backend", ["numba", "numpy"])
@@ -67,10 +47,6 @@ def test_frozen_statistics_have_gradients_of_their_own():
     (dmean, dvar, var), _ = run(nodes, feeds)
     assert error(dmean, -7 * feeds[scale] / np.sqrt(var + 1e-5)) < 1e-12
     assert error(dvar, -7 * feeds[scale] * (var + 1e-5) ** -1.5) < 1e-12
-
-
-def subsets(count):
-    return [s for size in (1, 2, 3) for s in itertools.combinations(range(count), size)]
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -298,7 +298,7 @@ def test_draw_refuses_clearly(tmp_path, monkeypatch):
 
 def machine_report(**environment):
     command = [sys.executable, "-m", "hetu_bn"]
-    options = {"cwd": Path(__file__).parents[1], "env": {**os.environ, **environment}}
+    options = {"cwd": Path(__file__).parents[2], "env": {**os.environ, **environment}}
     table, _, remedies = subprocess.check_output(command, text=True, **options).partition("\n\n")
     rows = {row["what"]: row for row in rows_of(table.strip() + "\n")}
     return rows, dict(line.split(": ", 1) for line in remedies.splitlines())

@@ -6,20 +6,12 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from support import CPU_BACKENDS, backends_of, error, run, slots
+from support import CPU_BACKENDS, backends_of, built, error, run, slots
 
 import hetu_bn as ht
 from hetu_bn.testing.cases import CASES
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-
-
-def built(case, dtype):
-    arrays = case.arrays(dtype)
-    inputs, feeds = slots(*arrays)
-    wrt = inputs if case.wrt is None else [inputs[index] for index in case.wrt]
-    expected = case.expected(*(array.astype(np.float64) for array in arrays))
-    return case.build(*inputs), feeds, wrt, expected
 
 
 @each_case

@@ -13,7 +13,7 @@ onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
 
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 IMAGES = np.random.default_rng(0).standard_normal((4, 3, 5, 5)).astype(np.float32)
 SHAPES = dict(filter=(4, 3, 3, 3), shift=4, scale=4, bias=4, mean=4, var=4, matrix=(4, 2), offset=2)
 TRAINED = SHAPES.keys() - {"mean", "var"}

@@ -93,7 +93,7 @@ fill_disk = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)
 executor.save(sys.argv[1], "run")
 """
     command = [sys.executable, "-c", script, folder]
-    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
 @posix

@@ -20,7 +20,7 @@ from hetu_bn.onnx.importer import RULES  # noqa: E402
 pytestmark = pytest.mark.skipif(
     not onnx.__version__.startswith("1.24."), reason="the list of cases is that of onnx 1.24"
 )
-PAGE = (Path(__file__).parents[1] / "docs" / "onnx.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
 NOT_PASSED = re.findall(r"`(test_[^`]+)`", PAGE)
 LAYERS = {"AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MaxPool"}
 # The cases feed these inputs, which we need as constants, as exporters write them.

@@ -148,7 +148,7 @@ def test_it_resumes_on_two_ranks_and_moves_between_numbers_of_ranks(tmp_path):
     steps(alone, 3)
     alone.executor.save(tmp_path, "one")
     script = """
-from test_checkpoint import *
+from checkpoint.test_checkpoint import *
 unbroken, resumed = (training(comm_mode="AllReduce") for _ in range(2))
 unbroken.executor.load(".", "one")
 np.testing.assert_equal(unbroken.executor.state_dict(), ht.checkpoint.read("one"))
@@ -268,7 +268,7 @@ def test_repeated_names_never_load_into_each_others_place(tmp_path):
 
 def test_the_version_1_fixture_still_loads_and_resumes():
     """Never write this file again: it stands for the files that users hold."""
-    folder, name = Path(__file__).parent / "fixtures", "checkpoint_v1.safetensors"
+    folder, name = Path(__file__).parents[1] / "fixtures", "checkpoint_v1.safetensors"
     run = training()
     run.executor.load(folder, name)
     stored = safetensors.numpy.load_file(folder / name)

@@ -134,7 +134,7 @@ def test_python_2_pickles(protocol, file):
 
 @pytest.mark.parametrize("protocol", [0, 2])
 def test_files_that_python_2_itself_wrote(protocol):
-    got = read_pickle(Path(__file__).parent / "fixtures" / f"python2_protocol{protocol}.pkl")
+    got = read_pickle(Path(__file__).parents[1] / "fixtures" / f"python2_protocol{protocol}.pkl")
     expected = {
         "data": np.arange(256).reshape(2, 128),
         "labels": [3, 7],

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_executor import classifier, same_state
+from classifier import classifier, same_state
 
 import hetu_bn as ht
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def in_new_process(code):
@@ -75,7 +75,7 @@ def test_threads_take_turns():
 def test_a_forked_child_computes_what_its_parent_does():
     output = in_new_process("""
         import os
-        from test_executor import classifier
+        from classifier import classifier
         executor, feeds = classifier(num_threads=2)
         executor.run("train", feed_dict=feeds)
         child = os.fork()
@@ -95,7 +95,7 @@ def test_without_onednn_and_numba_one_warning_says_how_to_install_them():
         os.environ["HETU_BN_ONEDNN"] = "no-such-library"
         sys.modules["numba"] = None
         import pytest, hetu_bn as ht
-        from test_executor import classifier
+        from classifier import classifier
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(2):
