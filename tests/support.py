@@ -1,6 +1,9 @@
 """What the tests share."""
 
+import itertools
+
 import numpy as np
+import pytest
 
 import hetu_bn as ht
 
@@ -44,3 +47,9 @@ def built(case, dtype):
     wrt = inputs if case.wrt is None else [inputs[index] for index in case.wrt]
     expected = case.expected(*(array.astype(np.float64) for array in arrays))
     return case.build(*inputs), feeds, wrt, expected
+
+
+def quick_first(values, count):
+    """Parameters of a test, of which all but the first few are marked slow."""
+    marked = ([pytest.mark.slow] * (index >= count) for index in itertools.count())
+    return [pytest.param(value, marks=marks) for value, marks in zip(values, marked, strict=False)]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from cpu_links.calls import chain
 from hetu_bn.backends.base import Backend, require
 from hetu_bn.backends.compose import memory_order
 from hetu_bn.devices import Call
@@ -82,6 +81,7 @@ BACKEND.generates, BACKEND.fused = True, reference
 @BACKEND.rule(PutRowsOp)
 def put_rows(op: PutRowsOp, step: Step, options: Options) -> Kernel:
     """Made of C callables alone, so that it may write into the table where that is."""
+    from cpu_links.calls import chain  # here, so that `import hetu_bn` loads no link package
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         (table, rows, positions), (out,) = inputs, outputs

@@ -27,7 +27,11 @@ each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 
 
 @each_target
-@pytest.mark.parametrize("check", TABLE, ids=lambda check: check.__name__)
+@pytest.mark.parametrize(
+    "check",
+    [pytest.param(c, marks=[pytest.mark.slow] * (c.__name__ == "long_sums")) for c in TABLE],
+    ids=lambda check: check.__name__,
+)
 def test_table(check, target):
     check(target)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from batch_norm_cases import normal, rounding
 from batch_norm_problems import problem, subsets
-from support import backends_of, error, run, slots
+from support import backends_of, error, quick_first, run, slots
 
 import hetu_bn as ht
 from hetu_bn.graph.traversal import topo_sort
@@ -24,7 +24,7 @@ MODES = {
 @pytest.mark.parametrize("backend", ["numba", "numpy"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
-@pytest.mark.parametrize("shape", SHAPES, ids=len)
+@pytest.mark.parametrize("shape", quick_first(SHAPES, 1), ids=len)
 def test_three_orders_match_finite_differences(shape, data_format, mode, backend):
     keywords, inference = MODES[mode]
     y, inputs, feeds = problem(shape, data_format, masked=mode == "masked", **keywords)
@@ -34,6 +34,7 @@ def test_three_orders_match_finite_differences(shape, data_format, mode, backend
     assert backends_of(executor, "BatchNormDoubleGradientOp") == {backend}
 
 
+@pytest.mark.slow
 def test_saved_statistics_are_differentiable():
     y, inputs, feeds = problem((4, 3, 5))
     mixed = ht.reduce_sum_op(y**3, [0, 2]) * y.save_mean + y.save_var**2
@@ -51,6 +52,7 @@ def test_frozen_statistics_have_gradients_of_their_own():
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("incoming", subsets(3), ids=str)
+@pytest.mark.slow
 def test_second_order_kernel_takes_and_gives_any_subset(incoming, training):
     y, (x, scale, bias), feeds = problem((5, 3, 40), training=training)
     dy = ht.placeholder_op("dy", dtype=np.float64)

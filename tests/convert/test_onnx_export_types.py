@@ -7,6 +7,7 @@ from support import run, slots
 
 import hetu_bn as ht
 from hetu_bn.dtypes import FLOATS
+from hetu_bn.ops.arithmetic import AddOp
 from hetu_bn.testing.cases import CASES
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
@@ -92,8 +93,7 @@ def test_float16_does_not_round_the_numbers_of_an_op(tmp_path):
 def test_a_type_that_nothing_can_stand_in_for_is_refused(tmp_path, monkeypatch):
     from hetu_bn.onnx.export_rules import RULES
 
-    kind = type(ht.stop_gradient_op(ht.placeholder_op("x")))
-    monkeypatch.setitem(RULES, kind, lambda w, node: w.emit("Round", *w.operands(node)))
+    monkeypatch.setitem(RULES, AddOp, lambda w, node: w.emit("Round", w.operands(node)[0]))
     with pytest.raises(ht.OnnxError, match="Round does not take int64.*\n.*defined at"):
-        exported(ht.stop_gradient_op, [np.int64([1])], tmp_path / "model.onnx")
+        exported(ht.add_op, [np.int64([1])] * 2, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

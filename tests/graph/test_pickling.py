@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import run, slots
+from support import quick_first, run, slots
 
 import hetu_bn as ht
 from hetu_bn.graph.traversal import topo_sort
@@ -37,7 +37,7 @@ def train(x, *nodes):
 
 
 @copiers
-@pytest.mark.parametrize("depth", [2, 200])
+@pytest.mark.parametrize("depth", quick_first([2, 200], 1))
 def test_a_copy_trains_alike(duplicate, depth):
     graph = network(depth)
     np.testing.assert_equal(train(*duplicate(graph)), train(*graph))
@@ -94,6 +94,7 @@ def test_a_pickler_that_is_still_alive_does_not_matter(tmp_path):
         assert pickle.dumps(graph) and copy.deepcopy(graph)[1].name == graph[1].name
 
 
+@pytest.mark.slow
 def test_another_process_goes_on_building():
     x, loss, _ = network(200)
     code = """

@@ -4,6 +4,7 @@ import gradient_penalty
 import train_resnet
 
 
+@pytest.mark.slow
 def test_digits_reach_97_percent():
     accuracy, executor = train_resnet.train(
         train_resnet.digits(), **train_resnet.SETTINGS["digits"]

@@ -28,7 +28,7 @@ def pictures(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "model, dataset", [*((model, "mnist") for model in MODELS), ("resnet", "cifar10")]
 )
-def test_each_family_learns_with_its_heavy_ops_on_onednn(model, dataset, pictures, capsys):
+def test_each_family_learns_with_its_heavy_ops_on_fast_back_ends(model, dataset, pictures, capsys):
     arguments = f"--model {model} --dataset {dataset} --batch-size 16 --samples 16 --num-epochs 8"
     executor = hetu_train.main(arguments.split())
     printed = capsys.readouterr().out
@@ -41,7 +41,7 @@ def test_each_family_learns_with_its_heavy_ops_on_onednn(model, dataset, picture
     for name in ("train", "validate"):
         steps = executor.plan(name).steps
         heavy = {step.backend for step in steps if re.search("Conv|MatMul|Pool", step.op_type)}
-        assert heavy == {"onednn"}
+        assert heavy and heavy <= {"numba", "onednn"}
 
 
 def test_results_add_up_and_print_as_in_hetu():

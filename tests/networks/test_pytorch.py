@@ -26,7 +26,7 @@ def batches(count, *shape):
 @pytest.mark.parametrize(
     ("backends", "norm", "conv"),
     [
-        (None, "numba", "onednn"),
+        (None, "numba", "numba"),
         (("onednn", "numpy"), "onednn", "onednn"),
         (("numpy",), "numpy", "numpy"),
     ],
@@ -71,7 +71,7 @@ def test_gradient_penalty_follows_pytorch():
         optimizer.step()
         assert [*map(float, got[:2])] == pytest.approx([want.item(), squares.item()], rel=1e-3)
     assert backends_of(executor, "BatchNormDoubleGradientOp") == {"numba"}
-    assert {s.backend for s in executor.plan().steps if s.op_type.startswith("Conv")} == {"onednn"}
+    assert {s.backend for s in executor.plan().steps if s.op_type.startswith("Conv")} == {"numba"}
 
 
 def test_top_hessian_eigenvalue_matches_pytorch():

@@ -43,6 +43,7 @@ def test_other_types(case, dtype):
 
 
 @each_case
+@pytest.mark.slow
 def test_gradients_to_third_order_match_finite_differences(case):
     node, feeds, wrt, _ = built(case, np.float64)
     if wrt:

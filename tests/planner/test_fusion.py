@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from random_graphs import agrees_with_the_plain_graph
-from support import error, run, slots
+from support import error, quick_first, run, slots
 
 import hetu_bn as ht
 from cpu_links.jit import launch
@@ -32,7 +32,7 @@ def silu(x):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", quick_first(range(30), 6))
 def test_random_graphs_over_all_ops(seed, threads):
     assert "numba" in agrees_with_the_plain_graph(2 * seed + threads // 2, num_threads=threads)
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from image_graphs import random_graph
 from resnet import resnet
-from support import error
+from support import error, quick_first
 
 import hetu_bn as ht
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", quick_first(range(40), 4))
 @pytest.mark.parametrize(
     ("dtype", "backends", "tolerance"),
     [(np.float32, None, 1e-4), (np.float32, ["onednn"], 1e-4), (np.float64, None, 1e-10)],

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from classifier import classifier, same_state
+from support import quick_first
 
 import hetu_bn as ht
 
@@ -25,7 +26,7 @@ def in_new_process(code):
     return done.stdout
 
 
-@pytest.mark.parametrize("backends", [None, ["numpy"]])
+@pytest.mark.parametrize("backends", quick_first([None, ["numpy"]], 1))
 def test_an_interrupt_at_any_line_leaves_all_old_or_all_new(backends):
     x = ht.placeholder_op("x")
     y = ht.batch_normalization_op(x @ ht.init.he_normal((3, 2)), ht.init.ones((2,)), None)
@@ -140,6 +141,7 @@ def test_planning_work_is_linear():
     assert calls(1000) < 10.5 * calls(100)
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000_nodes():
     x, node = chain(100_000)
     executor = ht.Executor([node])
