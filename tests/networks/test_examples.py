@@ -1,6 +1,7 @@
 """The training examples reach what they promise."""
 
 import gradient_penalty
+import pytest
 import train_resnet
 
 
