@@ -38,6 +38,7 @@ def test_table(check, target):
 
 @each_target
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_random_problems(target, seed):
     random_problem(target, seed)
 

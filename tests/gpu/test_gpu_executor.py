@@ -29,6 +29,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_resnet_trains_as_on_the_cpu(gpu, options, limit):
     on_cpu, on_gpu = Training(backends=["numpy"]), Training(ctx=GPU, **options)
     want, got = ([float(model.step()) for _ in range(5)] for model in (on_cpu, on_gpu))

@@ -58,6 +58,7 @@ def test_fused_optimizer(gpu, name, dtype, optimize):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.slow
 def test_clipping_and_accumulation(gpu, accumulate):
     optimizer, (_, loss) = OPTIMIZERS["momentum"](), weights_and_loss()
     update = optimizer.minimize(loss, clip_norm=30, accumulate=accumulate)
@@ -87,6 +88,7 @@ def test_a_gradient_that_is_not_finite_skips_a_clipped_update(gpu_at_any_pace):
         assert executor.state_dict()["w"].tolist() == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_assignment_and_moving_averages(gpu):
     weights, loss = weights_and_loss()
     total = ht.Variable("total", [0.0], trainable=False)

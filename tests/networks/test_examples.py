@@ -14,5 +14,6 @@ def test_digits_reach_97_percent():
     assert {"numba", "onednn"} <= {step.backend for step in executor.plan("train").steps}
 
 
+@pytest.mark.slow
 def test_training_with_a_gradient_penalty_learns():
     assert gradient_penalty.main(steps=150) < 0.5

@@ -28,6 +28,7 @@ def pictures(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "model, dataset", [*((model, "mnist") for model in MODELS), ("resnet", "cifar10")]
 )
+@pytest.mark.slow
 def test_each_family_learns_with_its_heavy_ops_on_fast_back_ends(model, dataset, pictures, capsys):
     arguments = f"--model {model} --dataset {dataset} --batch-size 16 --samples 16 --num-epochs 8"
     executor = hetu_train.main(arguments.split())

@@ -35,6 +35,7 @@ MIXED = {"instance_norm", "batch_norm_with_stats"}
 
 @each_case
 @pytest.mark.parametrize("dtype", [np.float64, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.slow
 def test_other_types(case, dtype):
     node, feeds, _, expected = built(case, dtype)
     (value,), _ = run([node], feeds, inference=False)
@@ -55,6 +56,7 @@ def test_gradients_to_third_order_match_finite_differences(case):
 
 @each_case
 @pytest.mark.parametrize("backend", ["numba", "onednn"])
+@pytest.mark.slow
 def test_float32_first_and_second_derivatives_match_float64(case, backend):
     results = []
     for dtype, name in [(np.float32, backend), (np.float64, "numpy")]:

@@ -58,6 +58,7 @@ def test_right_gradients_pass_for_feeds_variables_and_inner_nodes(dtype, inferen
 
 
 @pytest.mark.parametrize("level", [1, 2, 3])
+@pytest.mark.slow
 def test_a_planted_gradient_is_named_at_its_order(level):
     def plant(node):
         return Power(Power(Power(node, 3), 4, wrong=level, by=1.05), 1 + level)
@@ -137,6 +138,7 @@ def small_resnet():
     return loss, feeds, ht.Executor([loss]).param_nodes
 
 
+@pytest.mark.slow
 def test_a_resnet_has_right_first_and_second_derivatives():
     loss, feeds, weights = small_resnet()
     check_gradients(loss, feeds, weights[:3], order=2)
