@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import error, run, slots
+from support import error, quick_first, run, slots
 
 import hetu_bn as ht
 from cpu_links.jit.convolution import records
@@ -40,7 +40,7 @@ def three_passes(arrays, settings, **options):
     return values, [step for step in executor.plan().steps if "Conv" in step.op_type]
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", quick_first(range(48), 12))
 def test_three_passes_with_and_without_special_values(seed):
     (arrays, settings), rng = problem(seed), np.random.default_rng(seed)
     for _ in range(2):

@@ -103,6 +103,7 @@ def test_the_quota_limits_only_the_default(monkeypatch):
         openmp.set_threads(previous)
 
 
+@pytest.mark.slow
 def test_a_onednn_without_openmp_gives_a_warning():
     child("""
 import pytest

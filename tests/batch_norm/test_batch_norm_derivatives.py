@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from batch_norm_cases import normal, rounding
 from batch_norm_problems import problem, subsets
-from support import backends_of, error, quick_first, run, slots
+from support import backends_of, error, run, slots
 
 import hetu_bn as ht
 from hetu_bn.graph.traversal import topo_sort
@@ -24,7 +24,8 @@ MODES = {
 @pytest.mark.parametrize("backend", ["numba", "numpy"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
-@pytest.mark.parametrize("shape", quick_first(SHAPES, 1), ids=len)
+@pytest.mark.parametrize("shape", SHAPES, ids=len)
+@pytest.mark.slow
 def test_three_orders_match_finite_differences(shape, data_format, mode, backend):
     keywords, inference = MODES[mode]
     y, inputs, feeds = problem(shape, data_format, masked=mode == "masked", **keywords)

@@ -143,6 +143,7 @@ def test_the_plan_table_shows_what_each_step_does():
 
 
 @pytest.mark.parametrize("columns", [60, 80, 100, 120])
+@pytest.mark.slow
 def test_tables_fit_the_terminal_and_notebooks_get_every_column(columns, monkeypatch):
     monkeypatch.setenv("COLUMNS", str(columns))
     x = ht.placeholder_op("x" * 300, shape=(2, 3, 8, 8))

@@ -79,6 +79,7 @@ def test_half_precision_converts_exactly(half, in_hardware, monkeypatch):
 
 
 @pytest.mark.parametrize("source", TYPES)
+@pytest.mark.slow
 def test_every_cast_agrees_with_the_interpreter_and_with_numpy(source):
     values = np.array([0, 1, -1, 2.75, -2.75, 127, 200, -129, 7e4, 3e9, 1e19, np.inf, np.nan] * 3)
     with np.errstate(all="ignore"):
