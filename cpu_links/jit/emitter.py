@@ -99,6 +99,17 @@ class Emitter:
         manner = "align 64, !nontemporal !0" if streamed else "align 1"
         self._lines.append(f"store {self._typed(value, width)}, {target}, {manner}")
 
+    def increment(self, address: Expr) -> Expr:
+        """Adds 1 to an integer that threads share, and returns what it held."""
+        target = self._pointer(address, "i64")
+        return self._write("int64", 1, f"atomicrmw add {target}, i64 1 monotonic")
+
+    def local(self) -> Expr:
+        """The address of an integer on this thread's stack."""
+        name = f"%v{next(self._numbers)}"
+        self._lines[0] += f"\n{name} = alloca i64"
+        return self._write("int64", 1, f"ptrtoint i64* {name} to i64")
+
     def read(self, address: Expr, dtype: str, width: int, access: str, stride: Expr) -> Expr:
         """A vector whose lanes are "dense", all the "same", or "strided"."""
         if access == "strided":

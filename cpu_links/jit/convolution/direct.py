@@ -16,10 +16,11 @@ from cpu_links.jit.convolution.panels import PackedFilter, Panel, strips
 from cpu_links.jit.convolution.patches import PATCH_BYTES, POINT_BYTES, Axis, Box, Run
 from cpu_links.jit.convolution.records import Epilogue
 from cpu_links.jit.emitter import Emitter, integer
-from cpu_links.jit.team import Team, is_even, share, team_size
+from cpu_links.jit.team import Team, is_even, queues, share, team_size
 from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 _BLOCK = 240  # pixels that are listed at a time
+_PIECES = 16  # of a worker's share, so that its neighbour can take some
 _CACHE_BYTES = 300_000  # for what is used over and over: part of a filter, or a few samples
 _PANEL_BYTES = 24_000  # for a block of the result's gradient, in the first level of cache
 _DEPTHWISE_BLOCK, _DEPTHWISE_TAPS = 32, 9  # the sides of a depthwise gradient's tile
@@ -126,6 +127,9 @@ class Convolve(_OverPatches):
             count = math.ceil(problem.pixels / parts / packed.panel.height)
             step = min(64, math.ceil(4 * packed.panel.width / count))
             self._fields |= {"chunk": 1, "source_step": step}
+        pieces = math.ceil(_PIECES * self._fields["chunk"] / self._panels)  # in each chunk
+        block = records.round_up(math.ceil(problem.pixels / parts / pieces), packed.panel.height)
+        self._fields["block"] = min(block, _BLOCK)
 
     def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
         """The source and the packed filter come first among the epilogue's arrays."""
@@ -161,8 +165,8 @@ def _part(code: Emitter, count: Expr, worker: Expr, parts: Expr) -> Sequence[Exp
     return list(map(code.let, share(count, worker % parts, parts)))
 
 
-def _blocks(code: Emitter, job: Any, worker: Expr, own: Expr) -> Iterator[tuple[Expr, Box]]:
-    """Yields in a loop over a worker's pixels: how many are listed in its scratch, and the taps."""
+def _patches(code: Emitter, job: Any, worker: Expr) -> Iterator[tuple[Box, Box, Expr, Expr]]:
+    """Yields in a loop over patches: the pixels, the taps, and the worker's range of the pixels."""
     first, last = _part(code, job.batch, worker, job.sample_parts)
     with (
         code.loop(first, last, job.group) as group,
@@ -173,32 +177,39 @@ def _blocks(code: Emitter, job: Any, worker: Expr, own: Expr) -> Iterator[tuple[
         ends = _part(code, minimum(last - group.index, job.group) * each, worker, job.pixel_parts)
         low, high = (code.let(group.index * each + end) for end in ends)
         with code.when(low < high):
-            taps.list_points(integer(0), taps.count, integer(0), own + job.taps)
-        with code.loop(low, high, job.block) as block:
-            end = code.let(minimum(block.index + job.block, high))
-            pixels.list_points(block.index, end, job.source, own)
-            yield code.let(end - block.index), taps
+            yield pixels, taps, low, high
 
 
 def _convolve(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
-    with code.loop(team.thread, job.workers, team.threads) as worker:
-        own = code.let(job.scratch + worker.index * job.stride)
-        first, last = _part(code, job.panels, worker.index, job.panel_parts)
+    own = code.let(job.scratch + team.thread * job.stride)
+    for worker, queue in queues(code, team, job.workers, job.counters):
+        first, last = _part(code, job.panels, worker, job.panel_parts)
         with code.loop(first, last, job.chunk) as chunk:
             end = code.let(minimum(chunk.index + job.chunk, last))
             code.store(own + job.cursors, job.weight + end * job.panel_bytes)
-            for count, taps in _blocks(code, job, worker.index, own):
-                for points in strips(code, own, count, panel.height):
-                    ahead = job.source + code.load(points[0] + 8) * job.pace + job.lead
-                    ahead = select(job.fetches_filter, code.load(own + job.cursors), ahead)
-                    with code.loop(chunk.index, end, 1, [ahead]) as each:
-                        place = own, points, each.index
-                        *sums, ahead = _sum_tile(code, job, panel, *place, taps, *each.carried)
-                        _finish_tile(code, job, panel, *place, sums)
-                        each.carried = [ahead]
-                    code.store(own + job.cursors, each.carried[0])
+            for pixels, taps, low, high in _patches(code, job, worker):
+                with code.loop(low, high, job.block) as block, queue.piece():
+                    count = code.let(minimum(job.block, high - block.index))
+                    taps.list_points(integer(0), taps.count, integer(0), own + job.taps)
+                    pixels.list_points(block.index, block.index + count, job.source, own)
+                    _convolve_block(code, job, panel, own, count, taps, chunk.index, end)
     if panel.written == 16:
         code.fence()
+
+
+def _convolve_block(
+    code: Emitter, job: Any, panel: Panel, own: Expr, count: Expr, taps: Box, *panels: Expr
+) -> None:
+    """The listed pixels, for a range of panels."""
+    for points in strips(code, own, count, panel.height):
+        ahead = job.source + code.load(points[0] + 8) * job.pace + job.lead
+        ahead = select(job.fetches_filter, code.load(own + job.cursors), ahead)
+        with code.loop(panels[0], panels[1], 1, [ahead]) as each:
+            place = own, points, each.index
+            *sums, ahead = _sum_tile(code, job, panel, *place, taps, *each.carried)
+            _finish_tile(code, job, panel, *place, sums)
+            each.carried = [ahead]
+        code.store(own + job.cursors, each.carried[0])
 
 
 def _sum_tile(
@@ -263,6 +274,16 @@ def _finish_tile(
 
 def _gradient_height(panel: Panel) -> int:
     return _DEPTHWISE_TAPS if panel.depthwise else panel.height
+
+
+def _blocks(code: Emitter, job: Any, worker: Expr, own: Expr) -> Iterator[tuple[Expr, Box]]:
+    """Yields in a loop over a worker's pixels: how many are listed in its scratch, and the taps."""
+    for pixels, taps, low, high in _patches(code, job, worker):
+        taps.list_points(integer(0), taps.count, integer(0), own + job.taps)
+        with code.loop(low, high, job.block) as block:
+            end = code.let(minimum(block.index + job.block, high))
+            pixels.list_points(block.index, end, job.source, own)
+            yield code.let(end - block.index), taps
 
 
 def _filter_gradient(code: Emitter, team: Team, job: Any, panel: Panel) -> None:

@@ -140,10 +140,11 @@ def bind(
 ) -> Call:
     """A launch of `body(code, team, job, variant)`, which is compiled once for each variant.
 
-    The job has the fields, the epilogue's `writer`, and the address of the `table`.
+    The job has the fields, the epilogue's `writer`, and the addresses of the `table` and of the
+    team's `counters`.
     """
     key = body, variant, tuple(fields), epilogue and epilogue.key
-    words = [*fields.values(), *(epilogue.words(arrays) if epilogue else ())]
+    words = [*fields.values(), *(epilogue.words(arrays) if epilogue else ()), len(table)]
     if key not in _functions:
         code = Emitter()
         own = Team(code)
@@ -152,9 +153,11 @@ def bind(
         )
         job.writer = epilogue and Writer(code, epilogue, own.words + 8 * len(fields))
         job.table = own.words + 8 * len(words)
+        job.counters = job.table + code.load(job.table - 8) * 8
         body(code, own, job, variant)
         _functions[key] = compiler.compile_function(code.source(), reduce_strength=not table)
-    return team.launch(_functions[key], team.record([*words, *table]), threads)
+    counters = [0] * team.counter_words(threads)
+    return team.launch(_functions[key], team.record([*words, *table, *counters]), threads)
 
 
 def lanes_for(channels: int) -> int:

@@ -18,7 +18,7 @@ from cpu_links.calls import Array, Call, address, aligned
 from cpu_links.jit.convolution import lines, matmul, records, squares
 from cpu_links.jit.convolution.records import Epilogue, round_up
 from cpu_links.jit.emitter import Emitter
-from cpu_links.jit.team import Team, share, team_size
+from cpu_links.jit.team import Team, queues, share, team_size
 from hetu_bn.kernels.ir import Expr, minimum
 
 _CACHE_BYTES = 200_000  # for a block's inputs and outputs together
@@ -183,17 +183,17 @@ def _transform_filter(code: Emitter, team: Team, job: Any, variant: Variant) -> 
             code.store(target + job.depth * job.columns * (4 * position), value)
 
 
+def _clear(code: Emitter, start: Expr, stop: Expr) -> None:
+    with code.loop(start, stop, 32) as at:
+        code.store(at.index, matmul.zeros(code, 1, 8)[0])
+
+
 @contextlib.contextmanager
-def _blocks(code: Emitter, team: Team, job: Any, clear: bool) -> Iterator[tuple[Expr, Expr, Expr]]:
-    """A loop over this thread's blocks, with its scratch, first tile and count of tiles."""
-    with code.loop(team.thread, job.workers, team.threads) as worker:
-        own = code.let(job.scratch + worker.index * job.stride)
-        for start, stop in [(job.zeros, job.inputs), (job.sums, job.stride)][: 1 + clear]:
-            with code.loop(own + start, own + stop, 32) as at:
-                code.store(at.index, matmul.zeros(code, 1, 8)[0])
-        first, last = map(code.let, share(job.tiles, worker.index, job.workers))
-        with code.loop(first, last, job.block) as block:
-            yield own, block.index, code.let(minimum(last - block.index, job.block))
+def _blocks(code: Emitter, job: Any, worker: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """A loop over a worker's blocks, with the first tile and the count of tiles."""
+    first, last = map(code.let, share(job.tiles, worker, job.workers))
+    with code.loop(first, last, job.block) as block:
+        yield block.index, code.let(minimum(last - block.index, job.block))
 
 
 def _ahead(
@@ -248,50 +248,71 @@ def _products(
 
 
 def _convolve(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
-    with _blocks(code, team, job, clear=False) as (own, first, count):
-        variant.tiles.gather(code, job, variant.channel_lanes, own, first, count, of_result=False)
-        ahead = [_ahead(job, first, count, at, size, True) for at, size in job.writer.images]
-        ahead.append(_ahead(job, first + count, count, job.source, job.channels * 4, False))
-        inputs, outputs = own + job.inputs, own + job.outputs
-        _products(
-            code,
-            job,
-            variant,
-            (count, job.depth),
-            lambda at, tile, k: inputs + at * job.input_plane + tile * job.depth * 4 + k * 4,
-            lambda at, k, column, vectors: (
-                job.weight
-                + (at * job.columns + column) * job.depth * 4
-                + k * (4 * variant.lanes * vectors)
-            ),
-            lambda at: outputs + at * job.output_plane,
-            ahead,
-            adds=False,
-        )
-        variant.tiles.scatter(code, job, variant.filter_lanes, own, first, count)
+    own = code.let(job.scratch + team.thread * job.stride)
+    _clear(code, own + job.zeros, own + job.inputs)
+    for worker, queue in queues(code, team, job.workers, job.counters):
+        with _blocks(code, job, worker) as (first, count), queue.piece():
+            _convolve_block(code, job, variant, own, first, count)
+
+
+def _convolve_block(
+    code: Emitter, job: Any, variant: Variant, own: Expr, first: Expr, count: Expr
+) -> None:
+    variant.tiles.gather(code, job, variant.channel_lanes, own, first, count, of_result=False)
+    ahead = [_ahead(job, first, count, at, size, True) for at, size in job.writer.images]
+    ahead.append(_ahead(job, first + count, count, job.source, job.channels * 4, False))
+    inputs, outputs = own + job.inputs, own + job.outputs
+    _products(
+        code,
+        job,
+        variant,
+        (count, job.depth),
+        lambda at, tile, k: inputs + at * job.input_plane + tile * job.depth * 4 + k * 4,
+        lambda at, k, column, vectors: (
+            job.weight
+            + (at * job.columns + column) * job.depth * 4
+            + k * (4 * variant.lanes * vectors)
+        ),
+        lambda at: outputs + at * job.output_plane,
+        ahead,
+        adds=False,
+    )
+    variant.tiles.scatter(code, job, variant.filter_lanes, own, first, count)
+
+
+def _add_block(
+    code: Emitter, job: Any, variant: Variant, own: Expr, first: Expr, count: Expr
+) -> None:
+    """Adds a block of tiles to a worker's transformed gradient."""
+    lanes, plane = variant.filter_lanes, job.depth * job.columns * 4
+    variant.tiles.gather(code, job, variant.channel_lanes, own, first, count, of_result=False)
+    variant.tiles.gather(code, job, lanes, own, first, count, of_result=True)
+    images = (job.source, job.channels * 4, False), (job.result, job.filters * 4, True)
+    _products(
+        code,
+        job,
+        variant,
+        (job.depth, count),
+        lambda at, row, tile: (
+            own + job.inputs + at * job.input_plane + tile * job.depth * 4 + row * 4
+        ),
+        lambda at, tile, column, _: (
+            own + job.outputs + at * job.output_plane + column * 4 + tile * job.columns * 4
+        ),
+        lambda at: own + job.sums + at * plane,
+        [_ahead(job, first + count, count, *image) for image in images],
+        adds=True,
+    )
 
 
 def _filter_gradient(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
     lanes, plane = variant.filter_lanes, job.depth * job.columns * 4
-    with _blocks(code, team, job, clear=True) as (own, first, count):
-        variant.tiles.gather(code, job, variant.channel_lanes, own, first, count, of_result=False)
-        variant.tiles.gather(code, job, lanes, own, first, count, of_result=True)
-        images = (job.source, job.channels * 4, False), (job.result, job.filters * 4, True)
-        _products(
-            code,
-            job,
-            variant,
-            (job.depth, count),
-            lambda at, row, tile: (
-                own + job.inputs + at * job.input_plane + tile * job.depth * 4 + row * 4
-            ),
-            lambda at, tile, column, _: (
-                own + job.outputs + at * job.output_plane + column * 4 + tile * job.columns * 4
-            ),
-            lambda at: own + job.sums + at * plane,
-            [_ahead(job, first + count, count, *image) for image in images],
-            adds=True,
-        )
+    with code.loop(team.thread, job.workers, team.threads) as worker:
+        own = code.let(job.scratch + worker.index * job.stride)
+        _clear(code, own + job.zeros, own + job.inputs)
+        _clear(code, own + job.sums, own + job.stride)
+        with _blocks(code, job, worker.index) as (first, count):
+            _add_block(code, job, variant, own, first, count)
     team.barrier()
     tile, positions = job.scratch + team.thread * job.stride, variant.tiles.POSITIONS
     with code.loop(*share(job.depth, team.thread, team.threads)) as row:
