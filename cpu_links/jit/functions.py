@@ -65,15 +65,15 @@ def _with_sign_of(x: Expr, magnitude: Expr) -> Expr:
     return Expr("copysign", x.dtype, (magnitude, x))
 
 
-def _split_exp(x: Expr) -> tuple[Expr, Expr]:
-    """The integer n and the small p with exp(x) = 2^n (1 + p)."""
+def _split_exp(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """The whole number n, as an integer and as a float, and the small p: exp(x) = 2^n (1 + p)."""
     form, (high, low) = _FORMATS[x.dtype], _LN2[x.dtype]
     rounder = constant(1.5 * 2**form.fraction, x.dtype)  # adding it leaves no fraction
     shifted = fma(x, 1 / math.log(2), rounder)
     n = shifted - rounder
     r = fma(n, -low, fma(n, -high, x))
     series = _polynomial(r, [1 / math.factorial(k + 2) for k in range(form.exp_terms)])
-    return shifted.bitcast(form.word) - rounder.bitcast(form.word), fma(r * r, series, r)
+    return shifted.bitcast(form.word) - rounder.bitcast(form.word), n, fma(r * r, series, r)
 
 
 def _power_of_two(biased: Expr, dtype: str) -> Expr:
@@ -83,9 +83,9 @@ def _power_of_two(biased: Expr, dtype: str) -> Expr:
 def exp(x: Expr, has_ldexp: bool = False) -> Expr:
     form = _FORMATS[x.dtype]
     reach = math.log(2) * (form.bias + form.fraction + 2)
-    n, p = _split_exp(_clamp(x, -reach, reach))
+    n, power, p = _split_exp(_clamp(x, -reach, reach))
     if has_ldexp:  # the same result
-        return Expr("ldexp", x.dtype, (p + 1, n.bitcast("int32").astype(x.dtype)))
+        return Expr("ldexp", x.dtype, (p + 1, power))
     # In two factors, so that results near either end of the range round as they should.
     both = n + 2 * form.bias
     one, other = _power_of_two(both >> 1, x.dtype), _power_of_two(both - (both >> 1), x.dtype)
@@ -94,7 +94,7 @@ def exp(x: Expr, has_ldexp: bool = False) -> Expr:
 
 def expm1(x: Expr) -> Expr:
     form = _FORMATS[x.dtype]
-    n, p = _split_exp(_clamp(x, -40, math.log(2) * (form.bias + 1.25)))
+    n, _, p = _split_exp(_clamp(x, -40, math.log(2) * (form.bias + 1.25)))
     half = _power_of_two(n + (form.bias - 1), x.dtype)  # 2^n itself could overflow
     return select(abs(x) < 2.0**-form.fraction / 4, x, fma(p, half, half - 0.5) * 2)
 
