@@ -142,7 +142,7 @@ def _write_variables_in_place(plan: Plan) -> None:
     variable_of = {value: variable for variable, value in plan.writes.items()}
     changed: set[Value] = set()  # by the commit so far; staged values are copied at its very end
     for step in plan.steps:
-        written = writes_of(step)
+        written = set(writes_of(step))
         if not (written and step.kernel and step.kernel.atomic):
             continue
         if not all(value in variable_of for value in step.outputs):
