@@ -99,16 +99,15 @@ class Emitter:
         manner = "align 64, !nontemporal !0" if streamed else "align 1"
         self._lines.append(f"store {self._typed(value, width)}, {target}, {manner}")
 
-    def increment(self, address: Expr) -> Expr:
-        """Adds 1 to an integer that threads share, and returns what it held."""
-        target = self._pointer(address, "i64")
-        return self._write("int64", 1, f"atomicrmw add {target}, i64 1 monotonic")
+    def atomic(self, op: str, address: Expr, value: Expr) -> Expr:
+        """Applies "add" or "max" to an integer that threads share, and returns what it held."""
+        operands = f"{self._pointer(address, 'i64')}, {self._typed(value)}"
+        return self._write("int64", 1, f"atomicrmw {op} {operands} acq_rel")
 
-    def local(self) -> Expr:
-        """The address of an integer on this thread's stack."""
-        name = f"%v{next(self._numbers)}"
-        self._lines[0] += f"\n{name} = alloca i64"
-        return self._write("int64", 1, f"ptrtoint i64* {name} to i64")
+    def local(self, count: int) -> Expr:
+        """The address of so many integers on this thread's stack. Not for use inside a loop."""
+        pointer = self._write("int64", 1, f"alloca i64, i32 {count}").data.name
+        return self._write("int64", 1, f"ptrtoint i64* {pointer} to i64")
 
     def read(self, address: Expr, dtype: str, width: int, access: str, stride: Expr) -> Expr:
         """A vector whose lanes are "dense", all the "same", or "strided"."""

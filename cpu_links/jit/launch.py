@@ -85,7 +85,7 @@ class Launch:
                     if not job.task.is_empty(operand):
                         places.append((operand, team.HEADER_WORDS + index))
                 words += self._words(job, starts, address(scratch))
-            record = team.record(words)
+            record = team.record(words, self._threads)
             for operand, index in places:
                 self._places[operand.array].append((record, index, operand.offset))
             calls.append(team.launch(compiled(program, variant), record, self._threads))

@@ -4,7 +4,7 @@ The code knows no size: its record holds a count of jobs, the program's paramete
 A job is JOB's fields, each operand's address, and each loop's size and strides.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cpu_links.jit import compiler
@@ -51,6 +51,7 @@ def render(program: Program, variant: Variant) -> str:
     with code.loop(0, code.load(team.words)) as jobs:
         at = code.let(team.words + (jobs.index * words + 1 + len(program.parameters)) * 8)
         _Job(code, team, program, variant, at).write(jobs.index)
+    team.finish()
     return code.source()
 
 
@@ -190,14 +191,22 @@ class _Job:
 
     # A stage's pass over the elements.
 
+    def _own_parts(self) -> Iterator[Expr]:
+        """Yields in a loop: the parts that this thread takes."""
+        code, team = self.code, self.team
+        for owner in team.owners(helps=self.parts > team.threads):
+            first, last = share(self.parts, owner, team.threads)
+            first, last = select(self.shared, first, 0), select(self.shared, last, 1)
+            with code.loop(first, last) as part, team.piece():
+                yield part.index
+
     def _pass(self, stage: Stage) -> None:
-        code, team, job, rows = self.code, self.team, self.job, self.rows.size
+        code, job, rows = self.code, self.job, self.rows.size
         operands = list({*stage.loads.values(), *(store.operand for store in stage.stores)})
         starts, height = self._addresses(operands), job["reduce_rows"]
         if stage is self.program.stages[-1]:
             height = job["apply_rows"]
-        with code.loop(select(self.shared, team.thread, 0), self.parts, team.threads) as parts:
-            part = parts.index
+        for part in self._own_parts():
             if stage.reductions:
                 with code.loop(0, job["slots"]) as slots:
                     for node in stage.reductions:

@@ -140,4 +140,4 @@ def bind(move: Move, extents: Extents, arrays: Sequence[Array], threads: int) ->
     starts = [*map(address, arrays), 0][:_ARRAYS]
     heights = extents.picks * max(move.taps, 1) + extents.size * (move.action == "add")
     size = team.team_size(extents.outer * heights * extents.inner, threads)
-    return team.launch(_compiled(move), team.record([*starts, *extents]), size)
+    return team.launch(_compiled(move), team.record([*starts, *extents], size), size)

@@ -17,10 +17,11 @@ from cpu_links.jit.emitter import Emitter, integer
 from hetu_bn.kernels.ir import Expr, Operand
 
 _ENTRY_POINTS = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
-HEADER_WORDS = len(_ENTRY_POINTS)
+_COUNTERS = len(_ENTRY_POINTS)  # the word that says where in the record they are
+HEADER_WORDS = _COUNTERS + 1
 # Below this many elements for each thread, waking another costs more than it saves.
 _GRAIN = 16384
-_APART = 16  # words between what different threads write: cache lines are fetched in pairs
+_APART = 128  # bytes from one thread's counter to the next: cache lines are fetched in pairs
 
 
 def team_size(elements: int, threads: int) -> int:
@@ -38,10 +39,16 @@ def share(count: Expr, part: Expr, parts: Operand) -> tuple[Expr, Expr]:
 
 
 class Team:
-    """Inside a function: this thread's number, and how many there are."""
+    """Inside a function: this thread's number, and how many there are.
+
+    Cores are seldom equally fast, so a thread that is done may take pieces of its neighbour's
+    share. Both walk through that share in the same order, and a counter says how far it is taken.
+    """
 
     def __init__(self, code: Emitter) -> None:
         self._code = code
+        self._walked = code.local(2)  # pieces of this thread's share, and of its neighbour's
+        code.store(self._walked, integer(0), 2)
         number, size, self._barrier = (code.load(code.argument + 8 * i) for i in range(3))
         with code.loop(0, self._barrier.ne(0).astype("int64"), 1, [integer(0), integer(1)]) as once:
             once.carried = [code.call(number), code.call(size)]
@@ -52,57 +59,46 @@ class Team:
         with self._code.when(self._barrier):
             self._code.call(self._barrier)
 
-
-class Queue:
-    """One worker's pieces of work, which go to whichever thread asks first.
-
-    Each thread walks through all of the pieces, in the same order, and skips those of others.
-    """
-
-    def __init__(self, code: Emitter, counter: Expr) -> None:
-        self._code, self._counter = code, counter
-        self._seen, self._ticket = code.local(), code.local()
-        code.store(self._seen, integer(0))
-        code.store(self._ticket, code.increment(counter))
+    def owners(self, helps: Operand = 1) -> Iterator[Expr]:
+        """Yields in a loop: this thread's number and then, if it `helps`, its neighbour's."""
+        code, arguments = self._code, self._code.argument
+        self._helps = code.let(integer(helps).astype("int64"))
+        with code.loop(0, self._helps + 1) as turn:
+            owner = code.let((self.thread + turn.index) % self.threads)
+            self._counter = arguments + code.load(arguments + 8 * _COUNTERS) + owner * _APART
+            self._passed = self._walked + turn.index * 8
+            yield owner
 
     @contextlib.contextmanager
     def piece(self) -> Iterator[None]:
-        """Runs the block if this thread has drawn the next piece."""
-        code, number = self._code, self._code.load(self._seen)
-        code.store(self._seen, number + 1)
-        with code.when(number.eq(code.load(self._ticket))):
-            yield
-            code.store(self._ticket, code.increment(self._counter))
+        """Among `owners`: runs the block, unless the other thread came to it first.
 
-    def leave(self) -> None:
-        """Two threads each draw one ticket too many. The later one readies the next launch."""
+        No result may depend on which of them does. The function must end with `finish`.
+        """
         code = self._code
-        with code.when(code.load(self._ticket) > code.load(self._seen)):
-            code.store(self._counter, integer(0))
+        with code.loop(0, self._helps, 1, [integer(1)]) as contest:
+            number = code.load(self._passed)
+            code.store(self._passed, number + 1)
+            taken = code.atomic("max", self._counter, number + 1)
+            contest.carried = [(taken <= number).astype("int64")]
+        with code.when(contest.carried[0]):
+            yield
+
+    def finish(self) -> None:
+        """The later of a counter's two threads clears it for the next launch."""
+        code = self._code
+        for _ in self.owners():
+            with (
+                code.when(code.load(self._passed)),
+                code.when(code.atomic("add", self._counter + 8, integer(1)) & 1),
+            ):
+                code.store(self._counter, integer(0))
 
 
-def queues(
-    code: Emitter, team: Team, workers: Expr, counters: Expr
-) -> Iterator[tuple[Expr, Queue]]:
-    """Yields in a loop: this thread's worker and then the next one, each with its queue.
-
-    Cores are seldom equally fast, so a thread that is done helps its neighbour. No result may
-    depend on who computes it. `counters` has `counter_words` of zeros.
-    """
-    with code.loop(team.thread, workers, team.threads) as own, code.loop(0, 2) as turn:
-        worker = code.let((own.index + turn.index) % workers)
-        queue = Queue(code, code.let(counters + (worker + 1) * (8 * _APART)))
-        yield worker, queue
-        queue.leave()
-
-
-def counter_words(workers: int) -> int:
-    return (workers + 2) * _APART
-
-
-def record(words: Sequence[int]) -> Array:
+def record(words: Sequence[int], threads: int) -> Array:
     """The function's argument. Word i of `words` is at HEADER_WORDS + i."""
-    return np.array([0] * HEADER_WORDS + list(words), np.int64)
+    header = [0] * _COUNTERS + [8 * (HEADER_WORDS + len(words)) + _APART]
+    return np.array([*header, *words, *[0] * ((threads + 1) * _APART // 8)], np.int64)
 
 
 def launch(function: int, argument: Array, threads: int) -> Call:

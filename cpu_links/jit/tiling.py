@@ -19,6 +19,9 @@ _PAGE = 4096
 # A chunk of channels is small enough to be in cache for its second pass, if its runs stay long.
 _CHUNK_BYTES, _RUN_BYTES = 1 << 21, 1 << 16
 _MOST_SLOTS = 4096
+# A thread's share has several parts, so that its neighbour can take some. But each part has a cost:
+# a fixed one, and the joining of its reductions.
+_MOST_PIECES, _PART_ELEMENTS, _PART_ROWS = 8, 1 << 16, 512
 
 
 class Tiling(NamedTuple):
@@ -79,6 +82,14 @@ def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Ti
         if not is_even(batch, threads) and rows >= 8 * threads * copies:
             row_parts = threads
     chunks = math.ceil(channels / min(chunk, _MOST_SLOTS // spread))
+    each = rows * nest.inner.size // threads  # of a channel's elements
+    pieces = min(_MOST_PIECES, each * channels // chunks // _PART_ELEMENTS)
+    if program.reductions:
+        pieces = min(pieces, each // (_PART_ROWS * copies * spread))
+    if row_parts > 1:
+        row_parts *= max(1, min(pieces, rows // copies // threads))
+    elif inner_parts > 1:
+        inner_parts *= max(1, pieces)
     parts = row_parts * inner_parts
     if parts == 1 and not is_even(batch * chunks, threads):
         chunks = min(math.ceil(chunks / threads) * threads, channels)

@@ -85,7 +85,7 @@ def plan_boxes(plan: Plan) -> list[Box]:
         box.backends[step.backend] += 1
         details = box.tooltip, step.backend, step.implementation, step.fallback_reason
         box.tooltip = ", ".join(filter(None, details))
-        written = writes_of(step)
+        written = set(writes_of(step))
         box.sources = [source(value) for i, value in enumerate(step.inputs) if i not in written]
         for value in step.inputs:  # a copy of a weight belongs with the step that asked for it
             if isinstance(value.node, VariableOp) and value.producer and not value.producer.nodes:

@@ -16,7 +16,7 @@ from cpu_links.jit.convolution.panels import PackedFilter, Panel, strips
 from cpu_links.jit.convolution.patches import PATCH_BYTES, POINT_BYTES, Axis, Box, Run
 from cpu_links.jit.convolution.records import Epilogue
 from cpu_links.jit.emitter import Emitter, integer
-from cpu_links.jit.team import Team, is_even, queues, share, team_size
+from cpu_links.jit.team import Team, is_even, share, team_size
 from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 _BLOCK = 240  # pixels that are listed at a time
@@ -182,13 +182,13 @@ def _patches(code: Emitter, job: Any, worker: Expr) -> Iterator[tuple[Box, Box, 
 
 def _convolve(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
     own = code.let(job.scratch + team.thread * job.stride)
-    for worker, queue in queues(code, team, job.workers, job.counters):
+    for worker in records.workers(code, team, job):
         first, last = _part(code, job.panels, worker, job.panel_parts)
         with code.loop(first, last, job.chunk) as chunk:
             end = code.let(minimum(chunk.index + job.chunk, last))
             code.store(own + job.cursors, job.weight + end * job.panel_bytes)
             for pixels, taps, low, high in _patches(code, job, worker):
-                with code.loop(low, high, job.block) as block, queue.piece():
+                with code.loop(low, high, job.block) as block, team.piece():
                     count = code.let(minimum(job.block, high - block.index))
                     taps.list_points(integer(0), taps.count, integer(0), own + job.taps)
                     pixels.list_points(block.index, block.index + count, job.source, own)

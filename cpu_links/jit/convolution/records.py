@@ -140,11 +140,10 @@ def bind(
 ) -> Call:
     """A launch of `body(code, team, job, variant)`, which is compiled once for each variant.
 
-    The job has the fields, the epilogue's `writer`, and the addresses of the `table` and of the
-    team's `counters`.
+    The job has the fields, the epilogue's `writer`, and the address of the `table`.
     """
     key = body, variant, tuple(fields), epilogue and epilogue.key
-    words = [*fields.values(), *(epilogue.words(arrays) if epilogue else ()), len(table)]
+    words = [*fields.values(), *(epilogue.words(arrays) if epilogue else ())]
     if key not in _functions:
         code = Emitter()
         own = Team(code)
@@ -153,11 +152,17 @@ def bind(
         )
         job.writer = epilogue and Writer(code, epilogue, own.words + 8 * len(fields))
         job.table = own.words + 8 * len(words)
-        job.counters = job.table + code.load(job.table - 8) * 8
         body(code, own, job, variant)
+        own.finish()
         _functions[key] = compiler.compile_function(code.source(), reduce_strength=not table)
-    counters = [0] * team.counter_words(threads)
-    return team.launch(_functions[key], team.record([*words, *table, *counters]), threads)
+    return team.launch(_functions[key], team.record([*words, *table], threads), threads)
+
+
+def workers(code: Emitter, team: Team, job: Any) -> Iterator[Expr]:
+    """Yields in a loop: the workers whose pieces this thread may take, its own first."""
+    for owner in team.owners():
+        with code.loop(owner, job.workers, team.threads) as worker:
+            yield worker.index
 
 
 def lanes_for(channels: int) -> int:

@@ -18,7 +18,7 @@ from cpu_links.calls import Array, Call, address, aligned
 from cpu_links.jit.convolution import lines, matmul, records, squares
 from cpu_links.jit.convolution.records import Epilogue, round_up
 from cpu_links.jit.emitter import Emitter
-from cpu_links.jit.team import Team, queues, share, team_size
+from cpu_links.jit.team import Team, share, team_size
 from hetu_bn.kernels.ir import Expr, minimum
 
 _CACHE_BYTES = 200_000  # for a block's inputs and outputs together
@@ -250,8 +250,8 @@ def _products(
 def _convolve(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
     own = code.let(job.scratch + team.thread * job.stride)
     _clear(code, own + job.zeros, own + job.inputs)
-    for worker, queue in queues(code, team, job.workers, job.counters):
-        with _blocks(code, job, worker) as (first, count), queue.piece():
+    for worker in records.workers(code, team, job):
+        with _blocks(code, job, worker) as (first, count), team.piece():
             _convolve_block(code, job, variant, own, first, count)
 
 
