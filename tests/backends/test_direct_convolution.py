@@ -99,3 +99,26 @@ def test_a_result_that_is_written_past_the_cache(monkeypatch):
         (got,), _ = run([ht.conv_op(*inputs)], feeds, num_threads=2)
         assert error(got, want) < 2e-6
     assert answers == [True, False]
+
+
+@pytest.mark.parametrize("activation", [ht.relu_op, ht.silu_op], ids=["short", "long"])
+@pytest.mark.parametrize(("filters", "groups"), [(5, 1), (40, 1), (80, 1), (72, 72)])
+def test_epilogues_of_any_length_over_whole_and_partial_vectors(activation, filters, groups):
+    rng = np.random.default_rng(0)
+    shapes = (
+        (2, 72, 5, 7),
+        (filters, 72 // groups, 1, 1),
+        (filters,),
+        (2, 5, 7, filters),
+        (2, 1, 5, 7),
+    )
+    arrays, results = [rng.standard_normal(shape, np.float32) for shape in shapes], []
+    for dtype in (np.float64, np.float32):
+        (x, weight, bias, residual, gain), feeds = slots(*(a.astype(dtype) for a in arrays))
+        h = ht.conv_op(x, weight, bias, groups=groups)
+        y = activation(h * gain + ht.transpose_op(residual, (0, 3, 1, 2)))
+        (value,), executor = run([y], feeds)
+        results.append(value)
+    (step,) = (step for step in executor.plan().steps if y in step.nodes)
+    assert step.implementation == ("direct" if groups == 1 else "depthwise")
+    assert error(results[1], results[0]) < 2e-6

@@ -254,22 +254,28 @@ def _finish_tile(
     index: Expr,
     sums: Sequence[Expr],
 ) -> None:
-    """By way of memory, so that the epilogue's code is not repeated for each row."""
+    """A short epilogue takes whole vectors from their registers. The rest go by way of memory."""
     tile, (first, last) = code.let(own + job.tile), panel.columns(code, index, job.filters)
-    for place, value in enumerate(sums):
-        code.store(tile + 4 * panel.lanes * place, value)
-    channels = [first + column for column in panel.starts]
-    if not panel.depthwise:
-        channels = [code.let(minimum(channel, last - panel.written)) for channel in channels]
-    with code.loop(points[0], points[-1] + 1, POINT_BYTES, [tile - first * 4]) as row:
-        pixel, (start,) = code.load(row.index + 8), row.carried
-        for column, channel in zip(panel.starts, channels, strict=True):
-            with (
-                code.when(first + column < last) if column and not panel.depthwise else code.block()
-            ):
-                value = code.load(start + channel * 4, "float32", panel.written)
-                job.writer.finish(value, pixel, channel, job.streamed.ne(0))
-        row.carried = [start + 4 * panel.width]
+    pixels, streamed, rest = [code.load(at + 8) for at in points], job.streamed.ne(0), first
+    if panel.written == panel.lanes and job.writer.is_short:
+        for j in range(panel.vectors):
+            channel = code.let(first + j * panel.lanes)
+            with code.when(channel + panel.lanes <= last):
+                rows = list(zip(sums[j :: panel.vectors], pixels, strict=True))
+                job.writer.finish(rows, channel, streamed)
+        if panel.depthwise:
+            return
+        rest = code.let(last - (last - first) % panel.lanes)
+    with code.when(rest < last):
+        for place, value in enumerate(sums):
+            code.store(tile + 4 * panel.lanes * place, value)
+        with code.loop(rest, last, panel.written) as column:
+            channel = code.let(minimum(column.index, last - panel.written))
+            starts = (
+                tile + (row * panel.width + channel - first) * 4 for row in range(len(pixels))
+            )
+            vectors = [code.load(at, "float32", panel.written) for at in starts]
+            job.writer.finish(list(zip(vectors, pixels, strict=True)), channel, streamed)
 
 
 def _gradient_height(panel: Panel) -> int:

@@ -60,7 +60,7 @@ def scatter(code: Emitter, job: Any, lanes: int, own: Expr, first: Expr, count: 
             values = [code.load(start + job.output_plane * i, "float32", lanes) for i in range(6)]
             for k, value in enumerate(map(code.let, transforms.to_output(*values))):
                 with code.when(x + k < job.out_width):
-                    job.writer.finish(value, sample * job.out_width + x + k, channel)
+                    job.writer.finish([(value, sample * job.out_width + x + k)], channel)
 
 
 def _taps(job: Any, row: Expr) -> list[tuple[Expr, Expr]]:

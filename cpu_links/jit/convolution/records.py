@@ -19,6 +19,7 @@ from hetu_bn.kernels.program import Program
 RESULT = Expr("result", "float32", level=ir.Level.ELEMENT)
 
 _AHEAD = 16  # pixels
+_SHORT = 12  # operations, as in a bias, a residual and a clamp
 _STREAM_BYTES = 1 << 23  # a smaller result is still in cache for its reader
 _Variant = TypeVar("_Variant", bound=Hashable)
 
@@ -96,34 +97,53 @@ class Writer:
         """The address, and bytes for each pixel, of all that lies like the result."""
         return [self._places[i][:2] for i, move in self._moves.items() if move == (True, "dense")]
 
+    @property
+    def is_short(self) -> bool:
+        """Whether its code can be repeated, and leaves most registers free."""
+        nodes = [node for node in self._program.nodes if node.level == ir.Level.ELEMENT]
+        return len(nodes) <= _SHORT and not any(node.op in ir.TRANSCENDENTAL for node in nodes)
+
     def finish(
-        self, vector: Expr, pixel: Expr, channel: Expr, streamed: Expr | None = None
+        self, rows: Sequence[tuple[Expr, Expr]], channel: Expr, streamed: Expr | None = None
     ) -> None:
-        """Maps a vector of results and stores it. Told whether to stream, it prefetches too."""
-        code, program, width = self._code, self._program, self._code.width_of(vector)
+        """Maps and stores each row's vector of results, at its pixel. A row may repeat.
+
+        Told whether to stream, it prefetches too.
+        """
+        code, program, width = self._code, self._program, self._code.width_of(rows[0][0])
         (store,) = program.stages[0].stores
+        loads = [node for node in program.nodes if node.op == "load"]
+
+        def place(operand: int, pixel: Expr) -> Expr:
+            (start, per_pixel, step), (moving, access) = self._places[operand], self._moves[operand]
+            start += channel * (ir.size_of(program.types[operand]) if access == "dense" else step)
+            return code.let(start + pixel * per_pixel if moving else start)
+
+        def read(pixel: Expr, moving: bool) -> None:
+            for node in (node for node in loads if self._moves[node.data][0] == moving):
+                (_, per_pixel, stride), access = self._places[node.data], self._moves[node.data][1]
+                at = place(node.data, pixel)
+                if streamed and moving and access == "dense":
+                    code.prefetch(at + per_pixel * _AHEAD, 2)
+                code.bind(node, code.read(at, node.dtype, width, access, stride))
+
         with code.block():
-            code.bind(RESULT, vector)
-            addresses = {}
-            for operand, (start, per_pixel, per_channel) in self._places.items():
-                moving, access = self._moves[operand]
-                step = ir.size_of(program.types[operand]) if access == "dense" else per_channel
-                addresses[operand] = (
-                    start + pixel * per_pixel if moving else start
-                ) + channel * step
-                if streamed and moving and access == "dense" and operand != store.operand:
-                    code.prefetch(addresses[operand] + per_pixel * _AHEAD, 2)
-            for node in (node for node in program.nodes if node.op == "load"):
-                stride, access = self._places[node.data][2], self._moves[node.data][1]
-                code.bind(node, code.read(addresses[node.data], node.dtype, width, access, stride))
-            value, target = code.let(store.value, width), code.let(addresses[store.operand])
+            read(rows[0][1], moving=False)
+            results = []  # all are computed before any is stored, which may be over an operand
+            for vector, pixel in rows:
+                with code.block():
+                    code.bind(RESULT, vector)
+                    read(pixel, moving=True)
+                    results.append((place(store.operand, pixel), code.let(store.value, width)))
             if streamed and width == 16:
                 with code.when(streamed):
-                    code.store(target, value, streamed=True)
+                    for target, value in results:
+                        code.store(target, value, streamed=True)
             with code.when(~streamed) if streamed and width == 16 else code.block():
-                if streamed:
-                    code.prefetch(target + self._places[store.operand][1] * _AHEAD, 2)
-                code.store(target, value)
+                for target, value in results:
+                    if streamed:
+                        code.prefetch(target + self._places[store.operand][1] * _AHEAD, 2)
+                    code.store(target, value)
 
 
 _functions: dict[Hashable, int] = {}

@@ -85,7 +85,8 @@ def scatter(code: Emitter, job: Any, lanes: int, own: Expr, first: Expr, count: 
                 row = [code.load(at + k * vector, "float32", lanes) for k in range(6)]
                 for k, value in enumerate(map(code.let, transforms.to_output(*row))):
                     with code.when(x + k < job.out_width):
-                        job.writer.finish(value, corner + each.index * job.out_width + k, channel)
+                        pixel = corner + each.index * job.out_width + k
+                        job.writer.finish([(value, pixel)], channel)
 
 
 def from_filter(job: Any, row: Expr, tap: Callable[[int, Expr], Expr]) -> Sequence[Expr]:
