@@ -3,10 +3,15 @@
 import argparse
 import os
 
-from benchmarks import breakdown, footprint, report, turns
+from benchmarks import breakdown, footprint, planning, report, turns
 from benchmarks.works import GROUPS
 
-TABLES = {"breakdown": breakdown.table, "startup": footprint.startup, "memory": footprint.memory}
+TABLES = {
+    "breakdown": breakdown.table,
+    "startup": footprint.startup,
+    "planning": planning.table,
+    "memory": footprint.memory,
+}
 PARTS = [*GROUPS, *TABLES]
 
 

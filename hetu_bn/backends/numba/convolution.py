@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cpu_links.jit.convolution import direct, panels, patches, winograd
+from cpu_links.jit.convolution import direct, direct_gradient, panels, patches, winograd
 from cpu_links.jit.convolution.records import RESULT, Epilogue
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import NO_KERNEL, Declined, require
@@ -18,6 +18,11 @@ from hetu_bn.ops.convolution import Conv2dGradientOfFilterOp, Conv2dOp, Convolut
 from hetu_bn.ops.planned import ReorderOp
 from hetu_bn.ops.window import Axis, channels_last
 
+_KERNELS: dict[type, tuple[type, type]] = {
+    direct.Problem: (direct.Convolve, direct_gradient.FilterGradient),
+    winograd.Problem: (winograd.Convolve, winograd.FilterGradient),
+}
+
 
 def fused(op: Op, step: Step, options: Options) -> Kernel:
     rule = convolve if isinstance(op, ConvolutionPass) else GENERATOR.described
@@ -27,8 +32,10 @@ def fused(op: Op, step: Step, options: Options) -> Kernel:
 BACKEND.fused = fused
 
 
-def _method(op: ConvolutionPass, step: Step, options: Options) -> tuple[Any, Any]:
-    """The module whose kernels suit this pass, and the problem for them."""
+def _problem(
+    op: ConvolutionPass, step: Step, options: Options
+) -> direct.Problem | winograd.Problem:
+    """In the terms of the kernels that suit this pass."""
     (first, second, *_), out = step.unfused[0].inputs, step.outputs[0]
     x, weight, y = first, second, out
     if gradient := isinstance(op, Conv2dGradientOfFilterOp):
@@ -49,9 +56,9 @@ def _method(op: ConvolutionPass, step: Step, options: Options) -> tuple[Any, Any
         tiled = winograd.Problem(batch, *sizes, rows.low, columns.low, kernel)
         tiled = tiled.transposed() if for_data else tiled
         if tiled.pays(options.threads, gradient):
-            return winograd, tiled
+            return tiled
     problem = direct.Problem(batch, tuple(map(_axis, axes)), channels, filters, depthwise)
-    return direct, problem.transposed() if for_data else problem
+    return problem.transposed() if for_data else problem
 
 
 def _axis(axis: Axis) -> patches.Axis:
@@ -68,14 +75,15 @@ def _convolve(step: Step, options: Options) -> Kernel | None:
     """None if the epilogue has to be a pass of its own."""
     op = step.op
     assert isinstance(op, ConvolutionPass)
-    method, problem = _method(op, step, options)
+    problem = _problem(op, step, options)
+    convolution, filter_gradient = _KERNELS[type(problem)]
     images = channels_last(len(step.outputs[0].shape))
     if isinstance(op, Conv2dGradientOfFilterOp):
-        return _kernel(method.FilterGradient(problem, options.threads), {0: images, 1: images})
+        return _kernel(filter_gradient(problem, options.threads), {0: images, 1: images})
     made = epilogue(step, images, images, RESULT)
     if (finish := Epilogue.of(made.program, made.task)) is None:
         return None
-    own = method.Convolve(problem, options.threads, finish)
+    own = convolution(problem, options.threads, finish)
     weights = problem.filter(for_data=not isinstance(op, Conv2dOp))
     packed = Opaque(own.implementation, weights.nbytes, weights)
     kernel = _kernel(own, {**made.input_layouts, 1: packed})

@@ -1,0 +1,156 @@
+"""The filter's gradient of a `direct` convolution. Each worker sums its pixels in a fixed order."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cpu_links.calls import Array, Call, address
+from cpu_links.jit.convolution import matmul, records
+from cpu_links.jit.convolution.direct import BLOCK, OverPatches, Problem, each_patch, part
+from cpu_links.jit.convolution.panels import Panel, strips
+from cpu_links.jit.convolution.patches import POINT_BYTES, Box
+from cpu_links.jit.emitter import Emitter, integer
+from cpu_links.jit.team import Team, share
+from hetu_bn.kernels.ir import Expr, maximum, minimum
+
+_PANEL_BYTES = 24_000  # for a block of the result's gradient, in the first level of cache
+_DEPTHWISE_BLOCK, _DEPTHWISE_TAPS = 32, 9  # the sides of a depthwise gradient's tile
+
+
+class FilterGradient(OverPatches):
+    def __init__(self, problem: Problem, threads: int) -> None:
+        panel = problem.filter(gradient=True).panel
+        block = min(BLOCK, _PANEL_BYTES // (4 * panel.width))
+        block = _DEPTHWISE_BLOCK if problem.depthwise else block
+        super().__init__(problem, threads, block, gradient=True)
+        steps = self._panels * math.ceil(self._filter.rows / _gradient_height(panel))
+        self._prefetch(steps, block)
+        copies = self._threads // self._fields["panel_parts"]
+        self._fields |= {"sums": self.scratch_bytes, "copies": copies}
+        self._fields["result_step"] = min(64, math.ceil(4 * problem.filters / steps))
+        self.scratch_bytes += copies * self._filter.nbytes
+
+    def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
+        """Binds the source, the result's gradient, and the filter's, which is plain."""
+        names = "source", "result", "weight", "scratch"
+        fields = self._fields | dict(zip(names, map(address, [*arrays, scratch]), strict=True))
+        launch = self._filter.panel, fields, self._threads
+        return records.bind(_filter_gradient, *launch, table=self._table)
+
+
+def _gradient_height(panel: Panel) -> int:
+    return _DEPTHWISE_TAPS if panel.depthwise else panel.height
+
+
+def _blocks(code: Emitter, job: Any, worker: Expr, own: Expr) -> Iterator[tuple[Expr, Box]]:
+    """Yields in a loop over a worker's pixels: how many are listed in its scratch, and the taps."""
+    for pixels, taps, low, high in each_patch(code, job, worker):
+        taps.list_points(integer(0), taps.count, integer(0), own + job.taps)
+        with code.loop(low, high, job.block) as block:
+            end = code.let(minimum(block.index + job.block, high))
+            pixels.list_points(block.index, end, job.source, own)
+            yield code.let(end - block.index), taps
+
+
+def _filter_gradient(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
+    with code.loop(team.thread, job.workers, team.threads) as worker:
+        own = code.let(job.scratch + worker.index * job.stride)
+        copy = job.scratch + job.sums + worker.index % job.copies * job.panels * job.panel_bytes
+        first, last = part(code, job.panels, worker.index, job.panel_parts)
+        start, stop = (copy + index * job.panel_bytes for index in (first, last))
+        with code.loop(start, stop, 4 * panel.lanes) as at:
+            code.store(at.index, matmul.zeros(code, 1, panel.lanes)[0])
+        for count, taps in _blocks(code, job, worker.index, own):
+            pixel = code.load(own + 8)
+            code.store(own + job.cursors, job.source + pixel * job.pace + job.lead)
+            code.store(own + job.cursors + 8, job.result + (pixel + job.block) * job.filters * 4)
+            with code.loop(first, last) as each:
+                columns = panel.columns(code, each.index, job.filters)
+                if not panel.depthwise:
+                    _copy_panel(code, job, panel, own, count, *columns)
+                totals = code.let(copy + each.index * job.panel_bytes)
+                for points in strips(code, own + job.taps, taps.count, _gradient_height(panel)):
+                    _add_tile(code, job, panel, own, points, count, columns[0], totals)
+    team.barrier()
+    _write_gradient(code, team, job, panel)
+
+
+def _copy_panel(
+    code: Emitter, job: Any, panel: Panel, own: Expr, count: Expr, first: Expr, last: Expr
+) -> None:
+    """Side by side, the pixels of the result's gradient stay in the first level of cache."""
+    with code.loop(0, count) as pixel:
+        source = job.result + code.load(own + pixel.index * POINT_BYTES + 8) * job.filters * 4
+        target = own + job.tile + (pixel.index * panel.width - first) * 4
+        for column in panel.starts:
+            at = minimum(first + column, last - panel.written) * 4
+            code.store(target + at, code.load(source + at, "float32", panel.written))
+
+
+def _add_tile(
+    code: Emitter,
+    job: Any,
+    panel: Panel,
+    own: Expr,
+    points: Sequence[Expr],
+    count: Expr,
+    column: Expr,
+    totals: Expr,
+) -> None:
+    """Adds a block of pixels to a tile of the filter's gradient."""
+    rows = [code.let(code.load(at) + column * (4 * panel.depthwise)) for at in points]
+    places = itertools.product([totals + code.load(at + 8) for at in points], range(panel.vectors))
+    targets = [row + 4 * panel.lanes * j for row, j in places]
+    with code.block():
+        for at in targets:
+            code.prefetch(at, 2)
+    cursors, pitch = [own + job.cursors + 8 * i for i in range(2)], code.let(job.filters * 4)
+    start = job.result + column * 4 if panel.depthwise else own + job.tile
+    carried = [*map(code.load, cursors), start, *matmul.zeros(code, len(targets), panel.lanes)]
+    with code.loop(own, own + count * POINT_BYTES, POINT_BYTES, carried) as pixel:
+        source_ahead, result_ahead, vectors, *sums = pixel.carried
+        code.prefetch(result_ahead, 2)
+        if panel.depthwise:
+            records.fetch(code, source_ahead, job.source_step)
+            following, vectors = vectors, vectors + code.load(pixel.index + 8) * pitch
+        else:
+            code.prefetch(source_ahead, 2)
+            following = vectors + 4 * panel.width
+        source = code.load(pixel.index)
+        sums = matmul.multiply_add(
+            code, sums, [source + row for row in rows], vectors, panel.depthwise
+        )
+        ahead = source_ahead + job.source_step, result_ahead + job.result_step
+        pixel.carried = [*ahead, following, *sums]
+    # All are read before any is written, since a row may repeat.
+    pairs = zip(targets, pixel.carried[3:], strict=True)
+    sums = [code.let(code.load(at, "float32", panel.lanes) + value) for at, value in pairs]
+    for at, value in zip([*cursors, *targets], [*pixel.carried[:2], *sums], strict=True):
+        code.store(at, value)
+
+
+def _write_gradient(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
+    """Adds up the workers' copies, and turns each panel's columns into rows of the result."""
+    pitch, lanes = integer(4 * panel.width), panel.lanes
+    rows, copy_bytes = code.let(job.panel_bytes // pitch), job.panels * job.panel_bytes
+    bands = code.let((rows + 15) // 16)
+    with code.loop(*share(job.panels * bands, team.thread, team.threads)) as band:
+        index, top = band.index // bands, code.let(band.index % bands * 16)
+        start = code.let(job.scratch + job.sums + index * job.panel_bytes + top * pitch)
+        height = code.let(minimum(rows - top, 16))
+        with (
+            code.loop(1, job.copies) as copy,
+            code.loop(start, start + height * pitch, 4 * lanes) as at,
+        ):
+            other = code.load(at.index + copy.index * copy_bytes, "float32", lanes)
+            code.store(at.index, code.load(at.index, "float32", lanes) + other)
+        first, last = panel.columns(code, index, job.filters)
+        with code.loop(maximum(first, index * panel.width), last) as k:
+            source = code.let(start + (k.index - first) * 4)
+            target = code.let(job.weight + (k.index * rows + top) * 4)
+            with code.when(height.eq(16)):
+                code.prefetch(target + 128, 2)
+                code.store(target, code.read(source, "float32", 16, "strided", pitch))
+            with code.loop(0, height % 16) as row:
+                code.store(target + row.index * 4, code.load(source + row.index * pitch, "float32"))
