@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cpu_links.jit import compiler
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, share
-from cpu_links.jit.tiling import LINE, Tiling
+from cpu_links.jit.tiling import GAP, LINE, Tiling
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import Expr, Level, minimum, select
 from hetu_bn.kernels.program import Program, Stage
@@ -126,10 +126,11 @@ class _Job:
         """The address of a saved value or, given a part, of a running reduction."""
         saved, reductions = self.program.saved, self.program.reductions
         if part is None:
-            row = integer(saved.index(node))
+            start, row = self.scratch, integer(saved.index(node))
         else:
+            start = self.scratch + (part + 1) * select(self.shared, GAP, integer(0))
             row = part * len(reductions) + (len(saved) + reductions.index(node))
-        return self.scratch + row * self.job["slots"] * 8 + slot * ir.size_of(node.dtype)
+        return start + row * self.job["slots"] * 8 + slot * ir.size_of(node.dtype)
 
     # A stage's per-channel part.
 

@@ -16,6 +16,9 @@ from hetu_bn.kernels.program import Program
 
 LINE = 16  # float32 values in a cache line
 _PAGE = 4096
+# Free bytes before each part's running reductions. A core prefetches past what it reads, and
+# would keep taking those lines from the core that adds to them.
+GAP = 2048
 # A chunk of channels is small enough to be in cache for its second pass, if its runs stay long.
 _CHUNK_BYTES, _RUN_BYTES = 1 << 21, 1 << 16
 _MOST_SLOTS = 4096
@@ -97,6 +100,8 @@ def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Ti
     # An odd number of cache lines keeps the rows of slots out of each other's cache sets.
     slots = 8 * (math.ceil(math.ceil(channels / chunks) * copies * spread / 8) | 1)
     scratch_bytes = 8 * slots * (len(program.saved) + len(program.reductions) * parts)
+    if parts > 1 and program.reductions:
+        scratch_bytes += GAP * parts
     shares = chunks, row_parts, inner_parts
     return Tiling(*shares, reduce_rows, apply_rows, copies, spread, slots, scratch_bytes, level)
 
