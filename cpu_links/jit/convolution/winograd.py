@@ -105,7 +105,8 @@ class Problem:
         if gradient and threads * nbytes > _SUMS_BYTES:
             return False
         # Each thread streams the whole filter, which is up to four times as large once transformed.
-        enough = self.tiles >= threads * (32 if gradient or nbytes > 144 * 128 * 128 else 12)
+        side = math.sqrt(nbytes / 144)  # of a 3x3 filter with as many channels as filters
+        enough = self.tiles >= threads * (32 if gradient or side > 128 else 12 if side > 48 else 8)
         if len(self.kernel) == 1:
             return enough and self.kernel[0] not in (1, 2, 4) and pixels >= 0.85 * 4 * self.tiles
         return enough and pixels >= 0.55 * 16 * self.tiles
