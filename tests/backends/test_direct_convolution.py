@@ -5,7 +5,7 @@ import pytest
 from support import error, quick_first, run, slots
 
 import hetu_bn as ht
-from cpu_links.jit.convolution import records
+from cpu_links.jit.convolution import direct_gradient, records
 
 WIDTHS = [1, 3, 12, 16, 24, 40, 64, 72, 200]
 
@@ -54,6 +54,20 @@ def test_three_passes_with_and_without_special_values(seed):
             assert error(got[finite], want[finite]) < 2e-6
         for array in arrays:  # padding is skipped, not multiplied
             array.flat[rng.integers(array.size)] = rng.choice([np.nan, np.inf, -np.inf])
+
+
+@pytest.mark.parametrize("seed", quick_first([seed for seed in range(48) if seed % 4], 3))
+def test_a_filter_gradient_from_a_packed_source(seed, monkeypatch):
+    (arrays, settings), bind, variants = problem(seed), records.bind, []
+    monkeypatch.setattr(direct_gradient, "_PACKED_PANELS", 1)
+    monkeypatch.setattr(direct_gradient, "_PACKED_ROWS", 1)
+    monkeypatch.setattr(records, "bind", lambda *a, **k: variants.append(a[1]) or bind(*a, **k))
+    arrays[0].flat[seed % arrays[0].size] = np.nan
+    (*_, want), _ = three_passes(map(np.float64, arrays), settings, backends=["numpy"])
+    (*_, got), _ = three_passes(arrays, settings, num_threads=1 + seed // 4 % 3)
+    assert any(isinstance(each, direct_gradient.Variant) and each.packs for each in variants)
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+    assert error(np.nan_to_num(got), np.nan_to_num(want)) < 2e-6
 
 
 @pytest.mark.parametrize(("filters", "groups"), [(64, 1), (24, 1), (32, 32)])

@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from cpu_links.calls import Array, Call, address
+from cpu_links.calls import Array, Call, address, aligned
 from cpu_links.jit.convolution import matmul, records
-from cpu_links.jit.convolution.direct import BLOCK, OverPatches, Problem, each_patch, part
+from cpu_links.jit.convolution.direct import OverPatches, Problem, each_patch, part
 from cpu_links.jit.convolution.panels import Panel, strips
 from cpu_links.jit.convolution.patches import POINT_BYTES, Box
 from cpu_links.jit.emitter import Emitter, integer
@@ -15,17 +15,35 @@ from cpu_links.jit.team import Team, share
 from hetu_bn.kernels.ir import Expr, maximum, minimum
 
 _PANEL_BYTES = 24_000  # for a block of the result's gradient, in the first level of cache
+_BLOCK = 128  # pixels, at most
 _DEPTHWISE_BLOCK, _DEPTHWISE_TAPS = 32, 9  # the sides of a depthwise gradient's tile
+# A packed copy of the source pays if so many panels read it, and the filter has so many rows.
+_PACKED_PANELS, _PACKED_ROWS = 5, 48
+
+
+class Variant(NamedTuple):
+    """All that the code depends on."""
+
+    panel: Panel
+    packs: bool
 
 
 class FilterGradient(OverPatches):
     def __init__(self, problem: Problem, threads: int) -> None:
         panel = problem.filter(gradient=True).panel
-        block = min(BLOCK, _PANEL_BYTES // (4 * panel.width))
+        block = min(_BLOCK, _PANEL_BYTES // (4 * panel.width))
         block = _DEPTHWISE_BLOCK if problem.depthwise else block
         super().__init__(problem, threads, block, gradient=True)
-        steps = self._panels * math.ceil(self._filter.rows / _gradient_height(panel))
+        tiles = math.ceil(self._filter.rows / _gradient_height(panel))  # in a panel
+        steps = self._panels * tiles
         self._prefetch(steps, block)
+        is_wide = self._panels >= _PACKED_PANELS and self._filter.rows >= _PACKED_ROWS
+        packs = is_wide and not problem.depthwise
+        self._variant = Variant(panel, packs)
+        packed_bytes = aligned(4 * block * tiles * panel.height) * packs
+        self._fields |= {"packed": self.scratch_bytes, "packed_bytes": packed_bytes}
+        self._fields["fetched"] = math.ceil(block / tiles)
+        self.scratch_bytes += self._threads * packed_bytes
         copies = self._threads // self._fields["panel_parts"]
         self._fields |= {"sums": self.scratch_bytes, "copies": copies}
         self._fields["result_step"] = min(64, math.ceil(4 * problem.filters / steps))
@@ -35,7 +53,7 @@ class FilterGradient(OverPatches):
         """Binds the source, the result's gradient, and the filter's, which is plain."""
         names = "source", "result", "weight", "scratch"
         fields = self._fields | dict(zip(names, map(address, [*arrays, scratch]), strict=True))
-        launch = self._filter.panel, fields, self._threads
+        launch = self._variant, fields, self._threads
         return records.bind(_filter_gradient, *launch, table=self._table)
 
 
@@ -53,9 +71,11 @@ def _blocks(code: Emitter, job: Any, worker: Expr, own: Expr) -> Iterator[tuple[
             yield code.let(end - block.index), taps
 
 
-def _filter_gradient(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
+def _filter_gradient(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
+    panel = variant.panel
     with code.loop(team.thread, job.workers, team.threads) as worker:
         own = code.let(job.scratch + worker.index * job.stride)
+        packed = code.let(job.scratch + job.packed + worker.index * job.packed_bytes)
         copy = job.scratch + job.sums + worker.index % job.copies * job.panels * job.panel_bytes
         first, last = part(code, job.panels, worker.index, job.panel_parts)
         start, stop = (copy + index * job.panel_bytes for index in (first, last))
@@ -65,15 +85,57 @@ def _filter_gradient(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
             pixel = code.load(own + 8)
             code.store(own + job.cursors, job.source + pixel * job.pace + job.lead)
             code.store(own + job.cursors + 8, job.result + (pixel + job.block) * job.filters * 4)
+            if variant.packs:
+                for row, points in _strips(code, job, panel, own, taps):
+                    _pack_strip(code, own, points, count, code.let(packed + row * count * 4))
             with code.loop(first, last) as each:
                 columns = panel.columns(code, each.index, job.filters)
                 if not panel.depthwise:
                     _copy_panel(code, job, panel, own, count, *columns)
                 totals = code.let(copy + each.index * job.panel_bytes)
-                for points in strips(code, own + job.taps, taps.count, _gradient_height(panel)):
-                    _add_tile(code, job, panel, own, points, count, columns[0], totals)
+                for row, points in _strips(code, job, panel, own, taps):
+                    if variant.packs:
+                        _fetch_panel(code, job, panel, own, count, row, columns[1])
+                    origin = packed + row * count * 4 if variant.packs else columns[0] * 4
+                    _add_tile(code, job, variant, own, points, count, origin, totals)
     team.barrier()
     _write_gradient(code, team, job, panel)
+
+
+def _strips(
+    code: Emitter, job: Any, panel: Panel, own: Expr, taps: Box
+) -> Iterator[tuple[Expr, Sequence[Expr]]]:
+    """Yields in a loop over strips of the filter's rows: the first, and where they are listed."""
+    for points in strips(code, own + job.taps, taps.count, _gradient_height(panel)):
+        yield (points[0] - own - job.taps) // POINT_BYTES, points
+
+
+def _pack_strip(
+    code: Emitter, own: Expr, points: Sequence[Expr], count: Expr, target: Expr
+) -> None:
+    """Lays side by side what a strip reads: in the source, each pixel of it costs a cache line."""
+    rows, height = list(map(code.load, points)), len(points)
+    # The rows rise, but for the last, which may repeat.
+    is_dense = code.let((rows[-1] - rows[0]).eq(4 * (height - 1)) & rows[-1].ne(rows[-2]))
+    for dense in (True, False):
+        with code.when(is_dense if dense else ~is_dense), code.loop(0, count) as pixel:
+            source = code.load(own + pixel.index * POINT_BYTES)
+            if dense:
+                values = code.load(source + rows[0], "float32", height)
+            else:
+                values = code.gather([source + row for row in rows], "float32")
+            code.store(target + pixel.index * (4 * height), values)
+
+
+def _fetch_panel(
+    code: Emitter, job: Any, panel: Panel, own: Expr, count: Expr, row: Expr, column: Expr
+) -> None:
+    """Each strip prefetches a few pixels of the panel that is copied next."""
+    first = code.let(row // panel.height * job.fetched)
+    with code.loop(first, minimum(first + job.fetched, count)) as pixel:
+        start = code.load(own + pixel.index * POINT_BYTES + 8) * job.filters + column
+        for line in range(0, 4 * panel.width, 64):
+            code.prefetch(job.result + start * 4 + line, 2)
 
 
 def _copy_panel(
@@ -91,25 +153,30 @@ def _copy_panel(
 def _add_tile(
     code: Emitter,
     job: Any,
-    panel: Panel,
+    variant: Variant,
     own: Expr,
     points: Sequence[Expr],
     count: Expr,
-    column: Expr,
+    origin: Expr,
     totals: Expr,
 ) -> None:
-    """Adds a block of pixels to a tile of the filter's gradient."""
-    rows = [code.let(code.load(at) + column * (4 * panel.depthwise)) for at in points]
+    """Adds a block of pixels to a tile of the filter's gradient.
+
+    `origin` is the address of the packed strip or, without one, the offset of the panel in a pixel.
+    """
+    panel, packs = variant
+    rows = [code.let(code.load(at) + origin * int(panel.depthwise)) for at in points]
     places = itertools.product([totals + code.load(at + 8) for at in points], range(panel.vectors))
     targets = [row + 4 * panel.lanes * j for row, j in places]
     with code.block():
         for at in targets:
             code.prefetch(at, 2)
     cursors, pitch = [own + job.cursors + 8 * i for i in range(2)], code.let(job.filters * 4)
-    start = job.result + column * 4 if panel.depthwise else own + job.tile
-    carried = [*map(code.load, cursors), start, *matmul.zeros(code, len(targets), panel.lanes)]
+    start = job.result + origin if panel.depthwise else own + job.tile
+    zeros = matmul.zeros(code, len(targets), panel.lanes)
+    carried = [*map(code.load, cursors), start, origin, *zeros]
     with code.loop(own, own + count * POINT_BYTES, POINT_BYTES, carried) as pixel:
-        source_ahead, result_ahead, vectors, *sums = pixel.carried
+        source_ahead, result_ahead, vectors, strip, *sums = pixel.carried
         code.prefetch(result_ahead, 2)
         if panel.depthwise:
             records.fetch(code, source_ahead, job.source_step)
@@ -118,13 +185,12 @@ def _add_tile(
             code.prefetch(source_ahead, 2)
             following = vectors + 4 * panel.width
         source = code.load(pixel.index)
-        sums = matmul.multiply_add(
-            code, sums, [source + row for row in rows], vectors, panel.depthwise
-        )
+        factors = [strip + 4 * i if packs else source + row for i, row in enumerate(rows)]
+        sums = matmul.multiply_add(code, sums, factors, vectors, panel.depthwise)
         ahead = source_ahead + job.source_step, result_ahead + job.result_step
-        pixel.carried = [*ahead, following, *sums]
+        pixel.carried = [*ahead, following, strip + 4 * len(rows), *sums]
     # All are read before any is written, since a row may repeat.
-    pairs = zip(targets, pixel.carried[3:], strict=True)
+    pairs = zip(targets, pixel.carried[4:], strict=True)
     sums = [code.let(code.load(at, "float32", panel.lanes) + value) for at, value in pairs]
     for at, value in zip([*cursors, *targets], [*pixel.carried[:2], *sums], strict=True):
         code.store(at, value)
