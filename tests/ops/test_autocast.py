@@ -68,7 +68,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("kind", LAYERS)
-def test_a_layer_rounds_as_pytorchs_does(kind, native):
+def test_a_layer_rounds_its_operands_and_results(kind, native):
     torch = pytest.importorskip("torch")
     *shapes, channels, options = LAYERS[kind]
     arrays = [*map(normal, *zip(*shapes, strict=True)), normal(channels)]
@@ -76,11 +76,12 @@ def test_a_layer_rounds_as_pytorchs_does(kind, native):
         "conv_transpose": (ht.conv_transpose_op, torch.conv_transpose2d),
         "linear": (ht.linear_op, lambda x, w, b: torch.addmm(b, x, w)),
     }.get(kind, (ht.conv_op, torch.conv2d))
-    tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
-    with torch.autocast("cpu", torch.bfloat16):
-        result = theirs(*tensors, **options)
+    # Not under its autocast: without AVX-512, that rounds a gradient's partial sums too.
+    tensors = [torch.tensor(array).bfloat16().double().requires_grad_() for array in arrays]
+    result = theirs(*tensors, **options)
     dy = normal(*result.shape)
-    expected = [result, *torch.autograd.grad(result, tensors, torch.tensor(dy).bfloat16())]
+    grads = torch.autograd.grad(result, tensors, torch.tensor(dy).bfloat16().double())
+    expected = [value.bfloat16() for value in (result, *grads)]
 
     (*nodes, grad), feeds = slots(*arrays, dy)
     with autocast():

@@ -36,7 +36,7 @@ class Model:
 
 
 def test_plans_share_their_prepared_weights():
-    model = Model()
+    model = Model(num_threads=1)  # so that all of these batches get the same kernels
     model.check(2)
     first = model.prepared()
     model.check(3, 4, 5, 2)
