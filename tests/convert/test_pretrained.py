@@ -67,6 +67,7 @@ def test_the_published_resnet_50_is_fine_tuned_and_handed_back():
         module = finetune.load()
     except OSError as error:
         pytest.skip(f"{finetune.MODEL} cannot be downloaded: {error}")
-    losses, accuracy, gap = finetune.fine_tune(module, steps=20, batch=8, size=64)
+    # After a shorter run on smaller batches, the accuracy depends on rounding, in PyTorch too.
+    losses, accuracy, gap = finetune.fine_tune(module)
     assert losses[-1] < losses[0] / 2
     assert accuracy > 0.9 and gap < 1e-3
