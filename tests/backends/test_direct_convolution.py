@@ -40,8 +40,7 @@ def three_passes(arrays, settings, **options):
     return values, [step for step in executor.plan().steps if "Conv" in step.op_type]
 
 
-@pytest.mark.parametrize("seed", quick_first(range(48), 12))
-def test_three_passes_with_and_without_special_values(seed):
+def check_three_passes(seed):
     (arrays, settings), rng = problem(seed), np.random.default_rng(seed)
     for _ in range(2):
         wanted, _ = three_passes(map(np.float64, arrays), settings, backends=["numpy"])
@@ -56,18 +55,19 @@ def test_three_passes_with_and_without_special_values(seed):
             array.flat[rng.integers(array.size)] = rng.choice([np.nan, np.inf, -np.inf])
 
 
+@pytest.mark.parametrize("seed", quick_first(range(48), 12))
+def test_three_passes_with_and_without_special_values(seed):
+    check_three_passes(seed)
+
+
 @pytest.mark.parametrize("seed", quick_first([seed for seed in range(48) if seed % 4], 3))
 def test_a_filter_gradient_from_a_packed_source(seed, monkeypatch):
-    (arrays, settings), bind, variants = problem(seed), records.bind, []
+    bind, variants = records.bind, []
     monkeypatch.setattr(direct_gradient, "_PACKED_PANELS", 1)
     monkeypatch.setattr(direct_gradient, "_PACKED_ROWS", 1)
     monkeypatch.setattr(records, "bind", lambda *a, **k: variants.append(a[1]) or bind(*a, **k))
-    arrays[0].flat[seed % arrays[0].size] = np.nan
-    (*_, want), _ = three_passes(map(np.float64, arrays), settings, backends=["numpy"])
-    (*_, got), _ = three_passes(arrays, settings, num_threads=1 + seed // 4 % 3)
+    check_three_passes(seed)
     assert any(isinstance(each, direct_gradient.Variant) and each.packs for each in variants)
-    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
-    assert error(np.nan_to_num(got), np.nan_to_num(want)) < 2e-6
 
 
 @pytest.mark.parametrize(("filters", "groups"), [(64, 1), (24, 1), (32, 32)])

@@ -91,9 +91,8 @@ def test_a_layer_rounds_its_operands_and_results(kind, native):
         assert error(value, exact.detach().float()) <= ULP
     # Unrounded operands would change about half of the results. A transposed convolution in
     # bfloat16 rounds once more, before its bias.
-    rounded = [array.astype(bfloat16()).astype(np.float32) for array in arrays]
-    exact = theirs(*map(torch.tensor, rounded), **options).numpy().astype(bfloat16())
-    assert (got[0] == exact).mean() > (0.6 if native and kind == "conv_transpose" else 0.99)
+    same = got[0] == expected[0].detach().float().numpy()
+    assert same.mean() > (0.6 if native and kind == "conv_transpose" else 0.99)
     steps = products(executor)
     assert len(steps) == 3 and all(step.backend != "numpy" for step in steps)
     assert {step.inputs[0].dtype for step in steps} == {bfloat16() if native else np.dtype("f4")}

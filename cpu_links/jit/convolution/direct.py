@@ -19,7 +19,7 @@ from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, is_even, share, team_size
 from hetu_bn.kernels.ir import Expr, minimum, select
 
-BLOCK = 240  # pixels that are listed at a time
+_BLOCK = 240  # pixels that are listed at a time
 _PIECES = 16  # of a worker's share, so that its neighbour can take some
 _CACHE_BYTES = 300_000  # for what is used over and over: part of a filter, or a few samples
 
@@ -112,7 +112,7 @@ class OverPatches:
 
 class Convolve(OverPatches):
     def __init__(self, problem: Problem, threads: int, epilogue: Epilogue) -> None:
-        super().__init__(problem, threads, BLOCK, gradient=False)
+        super().__init__(problem, threads, _BLOCK, gradient=False)
         packed, self._epilogue = self._filter, epilogue
         self.writes_once = problem.filters % packed.panel.least == 0
         self._fields["chunk"] = chunk = min(self._panels, _CACHE_BYTES // packed.panel_bytes or 1)
@@ -129,7 +129,7 @@ class Convolve(OverPatches):
             self._fields |= {"chunk": 1, "source_step": step}
         pieces = math.ceil(_PIECES * self._fields["chunk"] / self._panels)  # in each chunk
         block = records.round_up(math.ceil(problem.pixels / parts / pieces), packed.panel.height)
-        self._fields["block"] = min(block, BLOCK)
+        self._fields["block"] = min(block, _BLOCK)
 
     def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
         """The source and the packed filter come first among the epilogue's arrays."""
