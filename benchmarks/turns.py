@@ -72,8 +72,12 @@ class Field:
         self.pipes[name].send(request)
         return self.pipes[name].recv()
 
-    def race(self, work, rounds):
-        """For each contestant that takes part, its median in milliseconds in each round."""
+    def race(self, work, rounds, seconds=0):
+        """For each contestant that takes part, its median in milliseconds in each round.
+
+        More rounds follow until `seconds` have passed, since a few short ones see the machine at
+        different speeds.
+        """
         outputs = {name: self.ask(name, work) for name in self.pipes}
         for name, values in outputs.items():
             for got, want in zip(values, outputs["hetu_bn"], strict=True) if values else ():
@@ -81,7 +85,8 @@ class Field:
                 if not gap < 2e-3:
                     raise SystemExit(f"{work}: {name} differs from hetu_bn by {gap:.1e}")
         times = {name: [] for name, values in outputs.items() if values is not None}
-        for _ in range(rounds):
+        end = time.perf_counter() + seconds
+        while len(times["hetu_bn"]) < rounds or time.perf_counter() < end:
             for name in times:
                 time.sleep(0.05)  # lets the last contestant's threads stop spinning
                 times[name].append(self.ask(name, "time"))
