@@ -19,7 +19,7 @@ from cpu_links.jit.convolution import lines, matmul, records, squares
 from cpu_links.jit.convolution.records import Epilogue, round_up
 from cpu_links.jit.emitter import Emitter
 from cpu_links.jit.team import Team, share, team_size
-from hetu_bn.kernels.ir import Expr, minimum
+from hetu_bn.kernels.ir import Expr, maximum, minimum
 
 _CACHE_BYTES = 200_000  # for a block's inputs and outputs together
 _SUMS_BYTES = 1 << 28  # for all threads' own filter gradients
@@ -189,21 +189,37 @@ def _clear(code: Emitter, start: Expr, stop: Expr) -> None:
         code.store(at.index, matmul.zeros(code, 1, 8)[0])
 
 
+class _Block(NamedTuple):
+    """Consecutive tiles of a worker's share."""
+
+    first: Expr
+    size: Expr
+    limit: Expr  # where that share ends
+
+    @property
+    def following(self) -> "_Block":
+        return self._replace(first=self.first + self.size)
+
+
 @contextlib.contextmanager
-def _blocks(code: Emitter, job: Any, worker: Expr) -> Iterator[tuple[Expr, Expr]]:
-    """A loop over a worker's blocks, with the first tile and the count of tiles."""
+def _blocks(code: Emitter, job: Any, worker: Expr) -> Iterator[_Block]:
+    """A loop over a worker's blocks."""
     first, last = map(code.let, share(job.tiles, worker, job.workers))
     with code.loop(first, last, job.block) as block:
-        yield block.index, code.let(minimum(last - block.index, job.block))
+        yield _Block(block.index, code.let(minimum(last - block.index, job.block)), last)
 
 
 def _ahead(
-    job: Any, first: Expr, count: Expr, start: Expr, pixel_bytes: Expr, of_result: bool
+    job: Any, block: _Block, start: Expr, pixel_bytes: Expr, of_result: bool
 ) -> tuple[Expr, Expr]:
-    """About where the memory that some tiles are the first to touch starts, and its size."""
+    """About where the memory that a block is the first to touch starts, and its size.
+
+    It ends with the share: to prefetch further would take lines from the core that writes them.
+    """
     height, width = (job.out_height, job.out_width) if of_result else (job.height, job.width)
     pace = job.batch * height * width * pixel_bytes // job.tiles
-    return start + first * pace + minimum(height - 1, 4) * width * pixel_bytes, count * pace
+    offset = block.first * pace + minimum(height - 1, 4) * width * pixel_bytes
+    return start + offset, maximum(minimum(block.size * pace, block.limit * pace - offset), 0)
 
 
 def _products(
@@ -252,16 +268,15 @@ def _convolve(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
     own = code.let(job.scratch + team.thread * job.stride)
     _clear(code, own + job.zeros, own + job.inputs)
     for worker in records.workers(code, team, job):
-        with _blocks(code, job, worker) as (first, count), team.piece():
-            _convolve_block(code, job, variant, own, first, count)
+        with _blocks(code, job, worker) as block, team.piece():
+            _convolve_block(code, job, variant, own, block)
 
 
-def _convolve_block(
-    code: Emitter, job: Any, variant: Variant, own: Expr, first: Expr, count: Expr
-) -> None:
+def _convolve_block(code: Emitter, job: Any, variant: Variant, own: Expr, block: _Block) -> None:
+    first, count, _ = block
     variant.tiles.gather(code, job, variant.channel_lanes, own, first, count, of_result=False)
-    ahead = [_ahead(job, first, count, at, size, True) for at, size in job.writer.images]
-    ahead.append(_ahead(job, first + count, count, job.source, job.channels * 4, False))
+    ahead = [_ahead(job, block, at, size, True) for at, size in job.writer.images]
+    ahead.append(_ahead(job, block.following, job.source, job.channels * 4, False))
     inputs, outputs = own + job.inputs, own + job.outputs
     _products(
         code,
@@ -281,10 +296,9 @@ def _convolve_block(
     variant.tiles.scatter(code, job, variant.filter_lanes, own, first, count)
 
 
-def _add_block(
-    code: Emitter, job: Any, variant: Variant, own: Expr, first: Expr, count: Expr
-) -> None:
+def _add_block(code: Emitter, job: Any, variant: Variant, own: Expr, block: _Block) -> None:
     """Adds a block of tiles to a worker's transformed gradient."""
+    first, count, _ = block
     lanes, plane = variant.filter_lanes, job.depth * job.columns * 4
     variant.tiles.gather(code, job, variant.channel_lanes, own, first, count, of_result=False)
     variant.tiles.gather(code, job, lanes, own, first, count, of_result=True)
@@ -301,7 +315,7 @@ def _add_block(
             own + job.outputs + at * job.output_plane + column * 4 + tile * job.columns * 4
         ),
         lambda at: own + job.sums + at * plane,
-        [_ahead(job, first + count, count, *image) for image in images],
+        [_ahead(job, block.following, *image) for image in images],
         adds=True,
     )
 
@@ -312,8 +326,8 @@ def _filter_gradient(code: Emitter, team: Team, job: Any, variant: Variant) -> N
         own = code.let(job.scratch + worker.index * job.stride)
         _clear(code, own + job.zeros, own + job.inputs)
         _clear(code, own + job.sums, own + job.stride)
-        with _blocks(code, job, worker.index) as (first, count):
-            _add_block(code, job, variant, own, first, count)
+        with _blocks(code, job, worker.index) as block:
+            _add_block(code, job, variant, own, block)
     team.barrier()
     tile, positions = job.scratch + team.thread * job.stride, variant.tiles.POSITIONS
     with code.loop(*share(job.depth, team.thread, team.threads)) as row:
