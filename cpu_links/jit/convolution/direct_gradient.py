@@ -79,8 +79,9 @@ def _filter_gradient(code: Emitter, team: Team, job: Any, variant: Variant) -> N
         copy = job.scratch + job.sums + worker.index % job.copies * job.panels * job.panel_bytes
         first, last = part(code, job.panels, worker.index, job.panel_parts)
         start, stop = (copy + index * job.panel_bytes for index in (first, last))
-        with code.loop(start, stop, 4 * panel.lanes) as at:
-            code.store(at.index, matmul.zeros(code, 1, panel.lanes)[0])
+        matmul.clear(code, start, stop, panel.lanes)
+        if not panel.depthwise:
+            matmul.clear(code, own + job.tile, own + job.cursors)
         for count, taps in _blocks(code, job, worker.index, own):
             pixel = code.load(own + 8)
             code.store(own + job.cursors, job.source + pixel * job.pace + job.lead)

@@ -52,6 +52,16 @@ def zeros(code: Emitter, count: int, lanes: int) -> list[Expr]:
     return [code.let(constant(0, "float32"), lanes)] * count
 
 
+def clear(code: Emitter, start: Expr, stop: Expr, lanes: int = 8) -> None:
+    """Zeroes a range of whole vectors.
+
+    Spare lanes need this even though their products are dropped: old bytes often read as subnormal
+    numbers, which Intel's CPUs multiply some fifty times more slowly.
+    """
+    with code.loop(start, stop, 4 * lanes) as at:
+        code.store(at.index, zeros(code, 1, lanes)[0])
+
+
 def multiply_add(
     code: Emitter, sums: Sequence[Expr], factors: Sequence[Expr], row: Expr, depthwise: bool = False
 ) -> list[Expr]:

@@ -19,7 +19,7 @@ from cpu_links.jit.convolution import lines, matmul, records, squares
 from cpu_links.jit.convolution.records import Epilogue, round_up
 from cpu_links.jit.emitter import Emitter
 from cpu_links.jit.team import Team, share, team_size
-from hetu_bn.kernels.ir import Expr, maximum, minimum
+from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 _CACHE_BYTES = 200_000  # for a block's inputs and outputs together
 _SUMS_BYTES = 1 << 28  # for all threads' own filter gradients
@@ -184,11 +184,6 @@ def _transform_filter(code: Emitter, team: Team, job: Any, variant: Variant) -> 
             code.store(target + job.depth * job.columns * (4 * position), value)
 
 
-def _clear(code: Emitter, start: Expr, stop: Expr) -> None:
-    with code.loop(start, stop, 32) as at:
-        code.store(at.index, matmul.zeros(code, 1, 8)[0])
-
-
 class _Block(NamedTuple):
     """Consecutive tiles of a worker's share."""
 
@@ -266,7 +261,7 @@ def _products(
 
 def _convolve(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
     own = code.let(job.scratch + team.thread * job.stride)
-    _clear(code, own + job.zeros, own + job.inputs)
+    matmul.clear(code, own + job.zeros, own + job.inputs)
     for worker in records.workers(code, team, job):
         with _blocks(code, job, worker) as block, team.piece():
             _convolve_block(code, job, variant, own, block)
@@ -324,8 +319,9 @@ def _filter_gradient(code: Emitter, team: Team, job: Any, variant: Variant) -> N
     lanes, plane = variant.filter_lanes, job.depth * job.columns * 4
     with code.loop(team.thread, job.workers, team.threads) as worker:
         own = code.let(job.scratch + worker.index * job.stride)
-        _clear(code, own + job.zeros, own + job.inputs)
-        _clear(code, own + job.sums, own + job.stride)
+        matmul.clear(code, own + job.zeros, own + job.inputs)
+        has_spare_lanes = job.columns > job.filters
+        matmul.clear(code, own + select(has_spare_lanes, job.outputs, job.sums), own + job.stride)
         with _blocks(code, job, worker.index) as block:
             _add_block(code, job, variant, own, block)
     team.barrier()
