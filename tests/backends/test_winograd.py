@@ -64,6 +64,15 @@ def test_three_passes_in_one_dimension(shape, filters, kernel, padding):
     assert set(readers) <= set(reached) and set(reached // 4) == set(readers // 4)
 
 
+@pytest.mark.parametrize(("batch", "implementation"), [(16, "direct"), (64, "winograd")])
+def test_the_gradient_of_a_wide_filter_needs_more_tiles(batch, implementation):
+    x, dy = (ht.placeholder_op(name, shape=(batch, 512, 8, 8)) for name in ("x", "dy"))
+    weight = ht.placeholder_op("weight", shape=(512, 512, 3, 3))
+    grads = ht.gradients(ht.conv2d_op(x, weight, 1), [weight], dy)
+    (step,) = convolutions(ht.Executor(grads, num_threads=1))
+    assert step.implementation == implementation
+
+
 @pytest.mark.parametrize("options", [{"optimize": False}, {"backends": ["onednn"]}])
 def test_direct_convolution_on_request(options):
     (x,), feeds = slots(np.ones((16, 16, 16, 16), np.float32))

@@ -106,7 +106,10 @@ class Problem:
             return False
         # Each thread streams the whole filter, which is up to four times as large once transformed.
         side = math.sqrt(nbytes / 144)  # of a 3x3 filter with as many channels as filters
-        enough = self.tiles >= threads * (32 if gradient or side > 128 else 12 if side > 48 else 8)
+        least = 32 if side > 128 else 12 if side > 48 else 8
+        if gradient:  # it clears its sums and transforms them back, out of cache if they are large
+            least = min(max(32, nbytes // (144 * 1024)), 256)
+        enough = self.tiles >= threads * least
         if len(self.kernel) == 1:
             return enough and self.kernel[0] not in (1, 2, 4) and pixels >= 0.85 * 4 * self.tiles
         return enough and pixels >= 0.55 * 16 * self.tiles
