@@ -57,6 +57,11 @@ class Convolution:
         """Whether there are several groups, each from one channel to one channel."""
         return self.groups > 1 and self.filter_shape[:2] == (self.groups, 1)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each pixel of the result comes from the same pixel of the source alone."""
+        return max(*self.filter_shape[2:], *self.stride) == 1 and not any((*self.low, *self.high))
+
     def _filter(self) -> Desc:
         return self.reference_filter or any_format(self.grouped_filter_shape, self.dtype)
 
@@ -83,6 +88,8 @@ class Convolution:
             return not implementation.startswith("ref")
         if self.is_depthwise and implementation.startswith("brgconv_strided"):
             return True  # it makes a matmul of each channel, and is some 20 times slower
+        if "amx" in implementation and not self.is_pointwise:
+            return True  # it fills its tiles up with zeros, and those times inf are NaN
         if kind == "backward_weights" and len(self.stride) == 3 and "avx512" in implementation:
             # These lose their place in such padding of the depth: wrong sums, and stray writes.
             low = self.low[0]

@@ -95,7 +95,9 @@ def test_a_layer_rounds_its_operands_and_results(kind, native):
     assert same.mean() > (0.6 if native and kind == "conv_transpose" else 0.99)
     steps = products(executor)
     assert len(steps) == 3 and all(step.backend != "numpy" for step in steps)
-    assert {step.inputs[0].dtype for step in steps} == {bfloat16() if native else np.dtype("f4")}
+    for step in steps:
+        is_window = step.op_type == "Conv2dGradientOfFilterOp" and kind.startswith("conv")
+        assert step.inputs[0].dtype == (bfloat16() if native and not is_window else np.float32)
 
 
 @pytest.mark.parametrize("size, stride", [(3, 2), (5, 1)])

@@ -89,6 +89,11 @@ def _kernel(
     return Kernel(bind, result.implementation, scratch_bytes=scratch_bytes), layout
 
 
+def _require_pairs(problem: Convolution, paired: bool, reason: str) -> None:
+    """bfloat16 is summed in pairs. A lone term is paired with 0 times its neighbour, maybe inf."""
+    require(problem.dtype == "float32" or problem.is_depthwise or paired, reason)
+
+
 def _post_ops(step: Step) -> tuple[Value | None, float | None]:
     """The epilogue as oneDNN's post-ops: a tensor to add, and then a ReLU's slope below zero."""
     (call, *maps), residual, slope = step.unfused, None, None
@@ -128,6 +133,7 @@ BACKEND.fused = fused
 def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
     require_multipliable(step)
     problem = _problem(op, step.inputs[0], step.inputs[1], step.outputs[0])
+    _require_pairs(problem, problem.filter_shape[1] % 2 == 0, "odd channels need float32")
     (residual, slope), images = _post_ops(step), _images(step.outputs[0])
     settings = "bias" in op.roles, residual is not None, slope
     result, blocked = _kernel(problem, lambda each: each.forward(*settings), Arg.WEIGHTS)
@@ -154,6 +160,7 @@ def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     require_multipliable(step)
     (grad, weight, *bias), out = step.inputs, step.outputs[0]
     problem = _problem(op, out, weight, grad)
+    _require_pairs(problem, weight.shape[0] // op.groups % 2 == 0, "odd filters need float32")
     result, blocked = _kernel(problem, Convolution.backward_data, Arg.WEIGHTS)
     result.input_layouts, result.output_layouts = {0: _images(out), 1: blocked}, {0: _images(out)}
     if not bias:
@@ -175,6 +182,8 @@ def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) 
     require_multipliable(step)
     x, grad = step.inputs
     problem = _problem(op, x, step.outputs[0], grad)
+    _require_pairs(problem, problem.is_pointwise, "a window's gradient needs float32")
+    _require_pairs(problem, max(x.shape[2:]) > 1, "single pixels need float32")
     # On rows longer than about 32, oneDNN 3.2 then adds up memory that it never wrote.
     require(x.dtype == FLOAT32 or max(problem.dilation) == 1, "a dilated filter needs float32")
     # It is also wrong if a row is shorter than the stride, or the filter deeper than the volume.
