@@ -15,7 +15,7 @@ import hetu_bn as ht
 
 MODEL = "microsoft/resnet-50"
 CLASSES = ["temple", "flower"]  # the two photographs that come with scikit-learn
-RATE, MOMENTUM = 0.01, 0.9
+RATE, MOMENTUM = 0.003, 0.9  # at a rate of 0.01, the accuracy depends on rounding
 
 
 def load(name=MODEL):
