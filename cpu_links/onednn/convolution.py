@@ -88,8 +88,6 @@ class Convolution:
             return not implementation.startswith("ref")
         if self.is_depthwise and implementation.startswith("brgconv_strided"):
             return True  # it makes a matmul of each channel, and is some 20 times slower
-        if "amx" in implementation and not self.is_pointwise:
-            return True  # it fills its tiles up with zeros, and those times inf are NaN
         if kind == "backward_weights" and len(self.stride) == 3 and "avx512" in implementation:
             # These lose their place in such padding of the depth: wrong sums, and stray writes.
             low = self.low[0]

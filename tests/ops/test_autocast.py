@@ -61,6 +61,7 @@ def test_it_leaves_gradients_and_plans_of_other_nodes_alone():
 
 LAYERS = {
     "conv": ((2, 16, 9, 9), (32, 16, 3, 3), 32, {"padding": 1}),
+    "pointwise": ((2, 16, 9, 9), (32, 16, 1, 1), 32, {}),
     "depthwise": ((2, 16, 9, 9), (16, 1, 3, 3), 16, {"padding": 1, "groups": 16, "stride": 2}),
     "conv_transpose": ((2, 16, 5, 5), (16, 32, 2, 2), 32, {"stride": 2}),
     "linear": ((5, 24), (24, 7), 7, {}),
@@ -89,15 +90,12 @@ def test_a_layer_rounds_its_operands_and_results(kind, native):
     got, executor = run([y, *ht.gradients(y, nodes, grad)], feeds)
     for value, exact in zip(got, expected, strict=True):
         assert error(value, exact.detach().float()) <= ULP
-    # Unrounded operands would change about half of the results. A transposed convolution in
-    # bfloat16 rounds once more, before its bias.
+    # Unrounded operands would change about half of the results.
     same = got[0] == expected[0].detach().float().numpy()
-    assert same.mean() > (0.6 if native and kind == "conv_transpose" else 0.99)
-    steps = products(executor)
+    assert same.mean() > 0.99
+    steps, narrow = products(executor), native and not kind.startswith("conv")
     assert len(steps) == 3 and all(step.backend != "numpy" for step in steps)
-    for step in steps:
-        is_window = step.op_type == "Conv2dGradientOfFilterOp" and kind.startswith("conv")
-        assert step.inputs[0].dtype == (bfloat16() if native and not is_window else np.float32)
+    assert {step.inputs[0].dtype for step in steps} == {bfloat16() if narrow else np.dtype("f4")}
 
 
 @pytest.mark.parametrize("size, stride", [(3, 2), (5, 1)])
@@ -143,7 +141,7 @@ def test_training_keeps_float32_state_and_follows_float32(native):
     heavy = [s for s in executor.plan().steps if s.op_type.startswith(("Conv", "Mat", "MaxPool"))]
     assert heavy and all(step.backend != "numpy" for step in heavy)
     (norm,) = [step for step in executor.plan().steps if step.op_type == "BatchNormOp"]
-    assert ("CastOp" in [part.op_type for part in norm.parts]) != native
+    assert "CastOp" in [part.op_type for part in norm.parts]  # from the 3x3 convolution's float32
 
 
 def test_inference_casts_each_weight_once(native):

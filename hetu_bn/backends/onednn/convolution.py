@@ -90,8 +90,10 @@ def _kernel(
 
 
 def _require_pairs(problem: Convolution, paired: bool, reason: str) -> None:
-    """bfloat16 is summed in pairs. A lone term is paired with 0 times its neighbour, maybe inf."""
-    require(problem.dtype == "float32" or problem.is_depthwise or paired, reason)
+    """bfloat16 kernels fill their pairs and AMX tiles up with zeros, which times inf are NaN."""
+    if problem.dtype != "float32" and not problem.is_depthwise:
+        require(problem.is_pointwise, "a window needs float32")
+        require(paired, reason)
 
 
 def _post_ops(step: Step) -> tuple[Value | None, float | None]:
@@ -182,7 +184,6 @@ def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) 
     require_multipliable(step)
     x, grad = step.inputs
     problem = _problem(op, x, step.outputs[0], grad)
-    _require_pairs(problem, problem.is_pointwise, "a window's gradient needs float32")
     _require_pairs(problem, max(x.shape[2:]) > 1, "single pixels need float32")
     # On rows longer than about 32, oneDNN 3.2 then adds up memory that it never wrote.
     require(x.dtype == FLOAT32 or max(problem.dilation) == 1, "a dilated filter needs float32")
