@@ -1,6 +1,7 @@
 """Talks to the job's other ranks through mpi4py, and ends them all when one fails."""
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -8,6 +9,7 @@ import itertools
 import os
 import signal
 import socket
+import stat
 import sys
 import time
 import traceback
@@ -25,6 +27,7 @@ _INSTALL = (
 )
 _EXIT = ("exit, having reached the end of its script or sys.exit",)
 _LARGEST_MESSAGE = 2**30  # counts are C ints before MPI 4
+_FLUSH_SECONDS = 10  # a launcher that has stopped reading must not keep the job from ending
 _yield_core = getattr(os, "sched_yield", lambda: None)
 
 
@@ -195,9 +198,24 @@ def _mpiexec_ranks() -> int:
 
 
 def _flush() -> None:
+    """Returns once the launcher has read this rank's output: on an abort, it drops the rest."""
     for stream in (sys.stdout, sys.stderr):
         if stream is not None and not stream.closed:
             stream.flush()
+    deadline = time.monotonic() + _FLUSH_SECONDS
+    while (_has_unread(1) or _has_unread(2)) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _has_unread(descriptor: int) -> bool:
+    """Whether the descriptor is a pipe that holds bytes."""
+    with contextlib.suppress(ImportError, OSError):  # not POSIX; closed
+        import fcntl
+        import termios
+
+        if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+    return False
 
 
 def _messages(flat: Array) -> list[Array]:

@@ -1,6 +1,8 @@
 """Data-parallel training, in real MPI jobs."""
 
 import re
+import select
+import subprocess
 import sys
 
 import numpy as np
@@ -59,6 +61,39 @@ def test_a_rank_that_fails_ends_the_job(how, message):
     status, output = launch(3, SCRIPTS / "failures.py", how, limit=60)
     assert status != 0
     assert re.search(message, output, re.DOTALL), output
+
+
+ABORTS = """
+from hetu_bn.backends import mpi
+mpi._FLUSH_SECONDS = {}
+print("the last loss")
+mpi.world().abort(ValueError("a bad sample"))
+"""
+
+
+def aborting_rank(patience, stream):
+    """A rank that has written its last words to `stream`, a pipe that nobody has read yet."""
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, stream: subprocess.PIPE}
+    command = [sys.executable, "-c", ABORTS.format(patience)]
+    rank = subprocess.Popen(command, cwd=ROOT, text=True, **pipes)
+    assert select.select([getattr(rank, stream)], [], [], 60)[0]
+    return rank
+
+
+@needs_mpi
+@pytest.mark.parametrize(("stream", "words"), [("stdout", "last loss"), ("stderr", "bad sample")])
+def test_a_rank_does_not_abort_before_a_slow_launcher_has_read_its_output(stream, words):
+    with aborting_rank(100, stream) as rank:
+        with pytest.raises(subprocess.TimeoutExpired):
+            rank.wait(1.5)
+        assert words in "".join(filter(None, rank.communicate(timeout=60)))
+    assert rank.returncode == 1
+
+
+@needs_mpi
+def test_a_rank_aborts_even_if_the_launcher_never_reads():
+    with aborting_rank(0.1, "stderr") as rank:
+        assert rank.wait(60) == 1
 
 
 @pytest.mark.slow
