@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hetu_bn as ht
+from cpu_links.onednn import library
 
 CPU_BACKENDS = ["numba", "onednn", "numpy"]
 
@@ -53,3 +54,8 @@ def quick_first(values, count):
     """Parameters of a test, of which all but the first few are marked slow."""
     marked = ([pytest.mark.slow] * (index >= count) for index in itertools.count())
     return [pytest.param(value, marks=marks) for value, marks in zip(values, marked, strict=False)]
+
+
+def has_amx():
+    """Whether oneDNN multiplies bfloat16 on AMX tiles here."""
+    return library.load().dnnl_get_effective_cpu_isa() & 0xFE7 == 0xFE7

@@ -10,10 +10,16 @@ from cpu_links.onednn.primitive import Primitive, attributes, describe, implemen
 _DIRECT = Algorithm.CONVOLUTION_DIRECT
 
 
+def _image(shape: Sequence[int], dtype: str) -> Desc:
+    return dense(shape, (0, *range(2, len(shape)), 1), dtype)
+
+
 @dataclass(frozen=True)
 class Convolution:
-    source: Desc
-    result: Desc
+    """Its images are channels-last."""
+
+    source_shape: tuple[int, ...]
+    result_shape: tuple[int, ...]
     filter_shape: tuple[int, ...]
     stride: Sequence[int]
     dilation: Sequence[int]
@@ -34,13 +40,13 @@ class Convolution:
 
     def backward_data(self) -> Primitive:
         """Binds the result's gradient, filter, the source's gradient."""
-        descs = self.source, self._filter(), self.result
+        descs = self._source(), self._filter(), self._result()
         descriptor = self._describe("backward_data", _DIRECT, *descs, *self._backward())
         return Primitive(descriptor, [Arg.DIFF_DST, Arg.WEIGHTS, Arg.DIFF_SRC])
 
     def backward_filter(self) -> Primitive:
         """Binds source, the result's gradient, the filter's gradient."""
-        descs = self.source, self._filter(), None, self.result
+        descs = self._source(), self._filter(), None, self._result()
         descriptor = self._describe("backward_weights", _DIRECT, *descs, *self._backward())
         return Primitive(descriptor, [Arg.SRC, Arg.DIFF_DST, Arg.DIFF_WEIGHTS])
 
@@ -62,6 +68,12 @@ class Convolution:
         """Whether each pixel of the result comes from the same pixel of the source alone."""
         return max(*self.filter_shape[2:], *self.stride) == 1 and not any((*self.low, *self.high))
 
+    def _source(self) -> Desc:
+        return _image(self.source_shape, self.dtype)
+
+    def _result(self) -> Desc:
+        return _image(self.result_shape, self.dtype)
+
     def _filter(self) -> Desc:
         return self.reference_filter or any_format(self.grouped_filter_shape, self.dtype)
 
@@ -74,7 +86,7 @@ class Convolution:
 
     def _describe_forward(self, prop: Prop, bias: bool, attrs: Handle | None) -> Handle:
         bias_desc = dense(self.filter_shape[:1], None, self.dtype) if bias else None
-        descs = self.source, self._filter(), bias_desc, self.result
+        descs = self._source(), self._filter(), bias_desc, self._result()
         return self._describe("forward", prop, _DIRECT, *descs, *self._window(), attrs=attrs)
 
     def _describe(self, kind: str, *args: object, attrs: Handle | None = None) -> Handle:

@@ -51,8 +51,8 @@ class Primitive:
         self.descriptor = descriptor
         self.implementation = implementation_of(descriptor)
         self.scratch_bytes = self.desc(Arg.SCRATCHPAD).nbytes
-        self._args = [*args, Arg.SCRATCHPAD] if self.scratch_bytes else list(args)
-        descs = [self.desc(arg) for arg in self._args]
+        self.args = [*args, Arg.SCRATCHPAD] if self.scratch_bytes else list(args)
+        descs = [self.desc(arg) for arg in self.args]
         self._sizes = [desc.nbytes for desc in descs]
         self._memories = [Handle("memory", "memory_create", desc, engine(), None) for desc in descs]
 
@@ -66,8 +66,8 @@ class Primitive:
         # Made on first use: this generates code, and a planner asks about more than it runs.
         primitive = Handle("primitive", "primitive_create", self.descriptor)
         stream = Handle("stream", "stream_create", engine(), _IN_ORDER_STREAM)
-        pairs = zip(self._args, self._memories, strict=True)
-        table = (ExecArg * len(self._args))(*(ExecArg(arg, m._as_parameter_) for arg, m in pairs))
+        pairs = zip(self.args, self._memories, strict=True)
+        table = (ExecArg * len(self.args))(*(ExecArg(arg, m._as_parameter_) for arg, m in pairs))
         call = functools.partial(
             load().dnnl_primitive_execute, primitive, stream, len(table), table
         )

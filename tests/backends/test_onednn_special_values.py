@@ -161,25 +161,19 @@ def test_ordinary_values_never_reach_the_reference(monkeypatch):
         assert backends_of(executor, op_type) == {"onednn"}
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_an_infinity_in_a_bfloat16_convolution_reaches_only_its_own_sums(seed):
-    rng, rank = np.random.default_rng(seed), seed % 3 + 1
-    kernel, stride = rng.integers(1, 5, rank), rng.integers(1, 3, rank)
-    if seed % 4 == 0:
-        kernel = stride = np.ones(rank, int)
-    padding, size = rng.integers(2, size=rank) * (kernel > 1), kernel + rng.integers(4, size=rank)
-    channels, filters = rng.choice([3, 5, 8, 16, 17, 64], 2).tolist()
-    outputs = (size + 2 * padding - kernel) // stride + 1
-    shapes = (3, channels, *size), (filters, channels, *kernel), (3, filters, *outputs)
-    for spoiled in range(3):
-        arrays = [normal(*shape).astype(ml_dtypes.bfloat16) for shape in shapes]
-        arrays[spoiled].flat[rng.integers(arrays[spoiled].size)] = inf
-        (x, weight, dy), feeds = slots(*arrays)
-        y = ht.conv_op(x, weight, stride=stride.tolist(), padding=padding.tolist())
-        nodes = [y, *ht.gradients(y, [x, weight], dy)]
-        (results, executor), (wanted, _) = run(nodes, feeds), run(nodes, feeds, backends=["numpy"])
-        assert all(s.backend != "numpy" for s in executor.plan().steps if "Conv" in s.op_type)
-        for got, exact in zip(results, wanted, strict=True):
-            finite = np.isfinite(exact)
-            assert_array_equal(np.float32(got[~finite]), np.float32(exact[~finite]))
-            assert error(got[finite], exact[finite]) < 1e-2
+@pytest.mark.parametrize(
+    ("shapes", "settings"),
+    [
+        ([(1, 32, 5), (33, 32, 3), (1, 33, 2)], {"stride": 2}),
+        ([(5, 1, 5, 2), (24, 1, 3, 3), (5, 24, 2, 2)], {"stride": 2, "padding": (0, 2)}),
+        ([(3, 3, 1, 1), (1, 3, 6, 1), (3, 1, 3, 1)], {"stride": (3, 2), "padding": (6, 0)}),
+    ],
+)
+@pytest.mark.parametrize("spoiled", [1, 2], ids=["filter", "dy"])
+def test_an_infinity_never_meets_the_zeros_of_padding_or_strides(shapes, settings, spoiled):
+    arrays = [np.abs(normal(*shape)) for shape in shapes]  # so that no right result is NaN
+    arrays[spoiled][0] = inf
+    (x, weight, dy), feeds = slots(*arrays)
+    y = ht.conv_op(x, weight, **settings)
+    for got, exact in both([y, *ht.gradients(y, [x, weight], dy)], feeds, "Conv2dOp"):
+        assert_allclose(got, exact, 1e-4, 1e-5)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import backends_of, error, run, slots
+from support import backends_of, error, has_amx, run, slots
 
 import hetu_bn as ht
 from hetu_bn import autocast
@@ -93,8 +93,9 @@ def test_a_layer_rounds_its_operands_and_results(kind, native):
     # Unrounded operands would change about half of the results.
     same = got[0] == expected[0].detach().float().numpy()
     assert same.mean() > 0.99
-    steps, narrow = products(executor), native and not kind.startswith("conv")
+    steps = products(executor)
     assert len(steps) == 3 and all(step.backend != "numpy" for step in steps)
+    narrow = native and {"conv": has_amx(), "conv_transpose": False}.get(kind, True)
     assert {step.inputs[0].dtype for step in steps} == {bfloat16() if narrow else np.dtype("f4")}
 
 
@@ -141,7 +142,8 @@ def test_training_keeps_float32_state_and_follows_float32(native):
     heavy = [s for s in executor.plan().steps if s.op_type.startswith(("Conv", "Mat", "MaxPool"))]
     assert heavy and all(step.backend != "numpy" for step in heavy)
     (norm,) = [step for step in executor.plan().steps if step.op_type == "BatchNormOp"]
-    assert "CastOp" in [part.op_type for part in norm.parts]  # from the 3x3 convolution's float32
+    # It rounds the 3x3 convolution's result, where that is float32.
+    assert ("CastOp" in [part.op_type for part in norm.parts]) != (native and has_amx())
 
 
 def test_inference_casts_each_weight_once(native):

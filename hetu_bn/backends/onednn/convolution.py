@@ -1,12 +1,14 @@
 """Convolution, and the copies to and from the filter formats that it chooses."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from cpu_links.calls import address, chain
+from cpu_links.onednn import library
 from cpu_links.onednn.convolution import Convolution
 from cpu_links.onednn.elementwise import binary, reorder
 from cpu_links.onednn.library import Algorithm, Arg
@@ -14,11 +16,11 @@ from cpu_links.onednn.memory import Desc, dense
 from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import NO_KERNEL, Declined, require
+from hetu_bn.backends.onednn import bfloat16
 from hetu_bn.backends.onednn.common import (
     BACKEND,
     described,
     kernel,
-    require_fast,
     require_multipliable,
     require_usable,
     rule,
@@ -45,11 +47,10 @@ def _problem(op: ConvolutionPass, x: Value, weight: Value, y: Value) -> Convolut
     """x and y are what the forward convolution would read and write."""
     axes = op.window.resolve(x.shape, weight.shape[2:])
     require(all(axis.high >= 0 for axis in axes), "output_padding exceeds stride and padding")
-    source, result = (described(value, _images(x)) for value in (x, y))
     window = zip(*((a.stride, a.dilation, a.low, a.high) for a in axes), strict=True)
     stride, dilation, low, high = window
     return Convolution(
-        source, result, weight.shape, stride, dilation, low, high, op.groups, x.dtype.name
+        x.shape, y.shape, weight.shape, stride, dilation, low, high, op.groups, x.dtype.name
     )
 
 
@@ -57,23 +58,28 @@ def _images(x: Value) -> Order:
     return channels_last(len(x.shape))
 
 
+def _multiplies_padding(problem: Convolution, implementation: str) -> bool:
+    padded = any((*problem.low, *problem.high))
+    if "brg" in implementation:  # after release 3.2, these also fill the gaps between strides
+        return library.version() >= (3, 3) and (padded or max(problem.stride) > 1)
+    return padded and "gemm" in implementation
+
+
 def _kernel(
     problem: Convolution, make: Callable[[Convolution], Primitive], filter_arg: Arg
-) -> tuple[Kernel, Layout]:
+) -> tuple[Kernel, Opaque]:
     """The kernel of the primitive that `make` gives, and the layout of its filter."""
     primitive = make(problem)
-    result, desc = kernel(primitive), primitive.desc(filter_arg)
+    desc = primitive.desc(filter_arg)
     layout = Opaque("blocked", desc.nbytes, (desc, problem.grouped_filter_shape))
-    padded = any((*problem.low, *problem.high))
-    multiplies_padding = padded and primitive.implementation.startswith(("gemm", "x64:gemm"))
-    if problem.dtype != "float32":  # which has faster kernels than these
-        require_fast(primitive)
-        require(not multiplies_padding, "only its gemm kernel applies")
-        thin = problem.groups > 1 and problem.filter_shape[1] < 8
-        require(not thin or "_dw" in primitive.implementation, "its groups are too thin")
-    if not multiplies_padding:
+    if problem.dtype != "float32":
+        wide = dataclasses.replace(problem, dtype="float32")
+        in_float32 = functools.partial(_kernel, wide, make, filter_arg)
+        return bfloat16.convolution(problem, primitive, in_float32), layout
+    result = kernel(primitive)
+    if not _multiplies_padding(problem, primitive.implementation):
         return result, layout
-    # Zeros of padding times inf or NaN would give NaN, where every other kernel skips the padding.
+    # Zeros of padding times inf or NaN would give NaN, where other kernels skip the padding.
     careful = kernel(make(dataclasses.replace(problem, reference_filter=desc)))
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
@@ -87,13 +93,6 @@ def _kernel(
 
     scratch_bytes = max(result.scratch_bytes, careful.scratch_bytes)
     return Kernel(bind, result.implementation, scratch_bytes=scratch_bytes), layout
-
-
-def _require_pairs(problem: Convolution, paired: bool, reason: str) -> None:
-    """bfloat16 kernels fill their pairs and AMX tiles up with zeros, which times inf are NaN."""
-    if problem.dtype != "float32" and not problem.is_depthwise:
-        require(problem.is_pointwise, "a window needs float32")
-        require(paired, reason)
 
 
 def _post_ops(step: Step) -> tuple[Value | None, float | None]:
@@ -135,11 +134,10 @@ BACKEND.fused = fused
 def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
     require_multipliable(step)
     problem = _problem(op, step.inputs[0], step.inputs[1], step.outputs[0])
-    _require_pairs(problem, problem.filter_shape[1] % 2 == 0, "odd channels need float32")
     (residual, slope), images = _post_ops(step), _images(step.outputs[0])
     settings = "bias" in op.roles, residual is not None, slope
     result, blocked = _kernel(problem, lambda each: each.forward(*settings), Arg.WEIGHTS)
-    layouts = {0: images, 1: blocked}
+    layouts: dict[int, Layout] = {0: images, 1: blocked}
     result.input_layouts, result.output_layouts = layouts, {0: images}
     if residual is None:
         return result
@@ -162,7 +160,8 @@ def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     require_multipliable(step)
     (grad, weight, *bias), out = step.inputs, step.outputs[0]
     problem = _problem(op, out, weight, grad)
-    _require_pairs(problem, weight.shape[0] // op.groups % 2 == 0, "odd filters need float32")
+    if isinstance(op, ConvTransposeOp):
+        require(out.dtype == FLOAT32, "it would round to bfloat16 before adding a bias")
     result, blocked = _kernel(problem, Convolution.backward_data, Arg.WEIGHTS)
     result.input_layouts, result.output_layouts = {0: _images(out), 1: blocked}, {0: _images(out)}
     if not bias:
@@ -184,12 +183,8 @@ def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) 
     require_multipliable(step)
     x, grad = step.inputs
     problem = _problem(op, x, step.outputs[0], grad)
-    _require_pairs(problem, max(x.shape[2:]) > 1, "single pixels need float32")
-    # On rows longer than about 32, oneDNN 3.2 then adds up memory that it never wrote.
-    require(x.dtype == FLOAT32 or max(problem.dilation) == 1, "a dilated filter needs float32")
-    # It is also wrong if a row is shorter than the stride, or the filter deeper than the volume.
-    require(x.dtype == FLOAT32 or x.shape[-1] >= problem.stride[-1], "short rows need float32")
-    require(x.dtype == FLOAT32 or len(x.shape) < 5, "a 3-D filter needs float32")
+    if x.dtype != FLOAT32:
+        bfloat16.require_filter_gradient(problem)
     result, blocked = _kernel(problem, Convolution.backward_filter, Arg.DIFF_WEIGHTS)
     result.input_layouts, result.output_layouts = {0: _images(x), 1: _images(x)}, {0: blocked}
     return result

@@ -1,9 +1,12 @@
 """Matrix products."""
 
+import functools
 import math
 
 from cpu_links.onednn.matmul import matmul
 from cpu_links.onednn.memory import Desc, dense
+from hetu_bn.backends.numpy import evaluate
+from hetu_bn.backends.onednn import bfloat16
 from hetu_bn.backends.onednn.common import (
     described,
     kernel,
@@ -11,6 +14,7 @@ from hetu_bn.backends.onednn.common import (
     require_multipliable,
     rule,
 )
+from hetu_bn.dtypes import FLOAT32
 from hetu_bn.ir import Kernel, Options, Order, Step, Value, plain
 from hetu_bn.ops.matmul import BatchMatMulOp
 
@@ -61,4 +65,7 @@ def product(op: BatchMatMulOp, step: Step, options: Options) -> Kernel:
     )
     primitive = matmul(left, right, bias_desc, described(out))
     require_fast(primitive)
-    return kernel(primitive, input_layouts=layouts)
+    result = kernel(primitive, input_layouts=layouts)
+    if out.dtype == FLOAT32:
+        return result
+    return bfloat16.checked(result, functools.partial(evaluate, op))
