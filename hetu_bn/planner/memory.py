@@ -1,8 +1,7 @@
 """Places values in one arena per device, reusing the memory of those that are dead."""
 
-import bisect
 import functools
-from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from hetu_bn.devices import ALIGNMENT, open_device
 from hetu_bn.errors import OutOfMemoryError
 from hetu_bn.ir import Step, Value
 from hetu_bn.placement import Context
+from hetu_bn.planner.packing import Block, pack
 from hetu_bn.planner.plan import Plan
 
 # Copying this much in or out costs less than binding kernels to a new array for each run.
@@ -35,73 +35,39 @@ def require_fits(largest: Value, total: int | None = None) -> None:
         )
 
 
-class _Arena:
-    """Best fit over the free gaps, which merge with their neighbours."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._by_size: list[tuple[int, int]] = []
-        self._end_of: dict[int, int] = {}
-        self._start_of: dict[int, int] = {}
-
-    def take(self, nbytes: int) -> int:
-        if not nbytes:
-            return 0
-        index = bisect.bisect_left(self._by_size, (nbytes, 0))
-        if index < len(self._by_size):
-            start = self._by_size[index][1]
-            end = self._claim(start)
-            self.give(start + nbytes, end - start - nbytes)
-            return start
-        start = self._start_of.get(self.size, self.size)
-        if start != self.size:
-            self._claim(start)
-        self.size = start + nbytes
-        return start
-
-    def give(self, start: int, nbytes: int) -> None:
-        if not nbytes:
-            return
-        end = start + nbytes
-        if end in self._end_of:
-            end = self._claim(end)
-        if start in self._start_of:
-            start = self._start_of[start]
-            self._claim(start)
-        self._end_of[start], self._start_of[end] = end, start
-        bisect.insort(self._by_size, (end - start, start))
-
-    def _claim(self, start: int) -> int:
-        end = self._end_of.pop(start)
-        del self._start_of[end]
-        del self._by_size[bisect.bisect_left(self._by_size, (end - start, start))]
-        return end
-
-
-def _padded(value: Value) -> int:
-    return -(-value.nbytes // ALIGNMENT) * ALIGNMENT
-
-
 def place(plan: Plan) -> None:
-    steps = [*plan.prepare, *plan.steps]
     kept = {value.root for value in plan.kept_values()}
     # What only other preparing steps read need not outlive them.
     lasting = kept | {value.root for step in plan.steps for value in step.inputs}
     for step in plan.prepare:
         for value in step.outputs:
             value.storage = "prepared" if value in lasting else "arena"
+    for value in filter(is_small, plan.feeds.values()):
+        value.storage = "arena"
+    steps = [*plan.prepare, *plan.steps]
+    blocks = _blocks(plan, steps, kept)
+    made = [value for step in steps for value in step.results if value.base is None]
+    for device in dict.fromkeys(value.device for value in (*blocks, *made)):
+        own = {value: block for value, block in blocks.items() if value.device == device}
+        size, offsets = pack(list(dict.fromkeys(own.values())))
+        plan.arena_bytes[device] = size
+        for value, block in own.items():
+            value.offset = offsets[block]
+        if here := [value for value in made if value.device == device]:
+            total = size + sum(value.nbytes for value in here if value.storage != "arena")
+            require_fits(max(here, key=lambda value: value.nbytes), total)
+            plan.peak_bytes += total
+
+
+def _blocks(plan: Plan, steps: Sequence[Step], kept: set[Value]) -> dict[Value, Block]:
+    """The block of each value in an arena. One that overwrites another shares its block."""
     last_use = {value.root: step for step in steps for value in (*step.results, *step.inputs)}
-    arenas: defaultdict[Context, _Arena] = defaultdict(_Arena)
-    placed: list[Value] = []
 
-    def take(value: Value) -> None:
-        value.offset = arenas[value.device].take(_padded(value))
+    def new(value: Value, time: int) -> Block:
+        return Block(-(-value.nbytes // ALIGNMENT) * ALIGNMENT, time, len(steps))
 
-    for value in plan.feeds.values():
-        if is_small(value):
-            value.storage = "arena"
-            take(value)
-    for step in steps:
+    blocks = {value: new(value, 0) for value in plan.feeds.values() if value.storage == "arena"}
+    for time, step in enumerate(steps):
         assert step.kernel is not None
         dying = {
             value.root: None
@@ -112,30 +78,20 @@ def place(plan: Plan) -> None:
             and value.root not in kept
         }
         for index, value in enumerate(step.outputs):
-            if not step.needed[index] or value.base is not None:
-                continue
-            placed.append(value)
-            if value.storage != "arena":
+            if not step.needed[index] or value.base is not None or value.storage != "arena":
                 continue
             if (donor := _donor(step, index, dying)) is not None:
-                value.offset = donor.offset
+                blocks[value] = blocks[donor]
                 del dying[donor]
             else:
-                take(value)
+                blocks[value] = new(value, time)
         if nbytes := step.kernel.scratch_bytes:
             step.scratch = Value((nbytes,), np.dtype(np.uint8), step.device, step.op, (0,))
-            take(step.scratch)
+            blocks[step.scratch] = new(step.scratch, time)
             dying[step.scratch] = None
         for value in dying:
-            arenas[value.device].give(value.offset, _padded(value))
-    plan.arena_bytes = {device: arena.size for device, arena in arenas.items()}
-    for device in {value.device for value in placed}:
-        here = [value for value in placed if value.device == device]
-        total = arenas[device].size + sum(
-            value.nbytes for value in here if value.storage != "arena"
-        )
-        require_fits(max(here, key=lambda value: value.nbytes), total)
-        plan.peak_bytes += total
+            blocks[value].last = time
+    return blocks
 
 
 def _donor(step: Step, index: int, dying: dict[Value, None]) -> Value | None:
