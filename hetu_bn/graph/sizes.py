@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -60,6 +61,41 @@ def formula(operation: str, *arguments: Any) -> Any:
     if any(isinstance(argument, Size) for argument in arguments):
         return Size(operation, arguments)
     return OPERATIONS[operation](*arguments)
+
+
+def _each(operation: str) -> Callable[..., Any]:
+    return lambda *terms: functools.reduce(functools.partial(formula, operation), terms)
+
+
+_less, _floor = functools.partial(formula, "Less"), functools.partial(formula, "Floor")
+
+
+def truncated(x: Any) -> Any:
+    """A number or a Size, rounded towards 0."""
+    return formula("Where", _less(x, 0), 0 - _floor(0 - x), _floor(x))
+
+
+# What importers compute on numbers and Sizes, in terms of `OPERATIONS`. Again by ONNX's names.
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{name: _each(name) for name in ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min")},
+    "Neg": lambda x: x * -1,
+    "Abs": lambda x: formula("Max", x, x * -1),
+    "Floor": _floor,
+    "Ceil": lambda x: 0 - _floor(0 - x),
+    "Sqrt": lambda x: formula("Pow", x, 0.5),
+    "Reciprocal": lambda x: formula("Div", 1, x),
+    "Mod": lambda a, b: a - a // b * b,
+}
+LOGIC: dict[str, Callable[..., Any]] = {
+    "Equal": _each("Equal"),
+    "Less": _less,
+    "Greater": lambda a, b: _less(b, a),
+    "LessOrEqual": lambda a, b: 1 - _less(b, a),
+    "GreaterOrEqual": lambda a, b: 1 - _less(a, b),
+    "And": _each("Min"),
+    "Or": _each("Max"),
+    "Not": lambda x: 1 - x,
+}
 
 
 def terms(values: Iterable[Any]) -> list[Size]:

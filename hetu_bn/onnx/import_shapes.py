@@ -12,9 +12,8 @@ from hetu_bn.convert.shapes import END, INT64, as_type, is_free, rank_of, sizes_
 from hetu_bn.dtypes import FLOATS, Array, DType
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import axis_index, axis_indices
-from hetu_bn.graph.sizes import Size, formula
+from hetu_bn.graph.sizes import Size, formula, truncated
 from hetu_bn.onnx.files import as_array, numpy_type
-from hetu_bn.onnx.import_sizes import truncated
 from hetu_bn.onnx.reader import SMALL, Call, Value, known, type_of
 from hetu_bn.ops.indexing import gather_op
 from hetu_bn.ops.slicing import concatenate_op

@@ -1,48 +1,32 @@
 """PyTorch's symbolic sizes, which are SymPy expressions, as our Sizes."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
 
 from hetu_bn.convert.model import require
-from hetu_bn.graph.sizes import formula
-
-
-def _folding(operation: str) -> Callable[..., Any]:
-    return lambda *terms: functools.reduce(functools.partial(formula, operation), terms)
-
-
-def _floor(x: Any) -> Any:
-    return formula("Floor", x)
-
-
-def _less(a: Any, b: Any) -> Any:
-    return formula("Less", a, b)
-
+from hetu_bn.graph.sizes import ARITHMETIC, LOGIC, truncated
 
 # By the expression's class.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: _folding(name) for name in ("Add", "Mul", "Max", "Min")},
-    **dict.fromkeys(["Pow", "PowByNatural", "FloatPow"], _folding("Pow")),
-    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], _folding("Div")),
+    **{name: ARITHMETIC[name] for name in ("Add", "Mul", "Max", "Min")},
+    **dict.fromkeys(["Pow", "PowByNatural", "FloatPow"], ARITHMETIC["Pow"]),
+    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], ARITHMETIC["Div"]),
     **dict.fromkeys(["FloorDiv", "CleanDiv"], lambda a, b: a // b),
-    **dict.fromkeys(["Mod", "PythonMod"], lambda a, b: a - a // b * b),
+    **dict.fromkeys(["Mod", "PythonMod"], ARITHMETIC["Mod"]),
     **dict.fromkeys(["ToFloat", "Identity"], lambda x: x),
-    **dict.fromkeys(["floor", "FloorToInt"], _floor),
-    **dict.fromkeys(["ceiling", "CeilToInt"], lambda x: 0 - _floor(0 - x)),
-    "TruncToInt": lambda x: formula("Where", _less(x, 0), 0 - _floor(0 - x), _floor(x)),
-    "OpaqueUnaryFn_sqrt": lambda x: formula("Pow", x, 0.5),
-    "Equality": _folding("Equal"),
-    "Unequality": lambda a, b: 1 - formula("Equal", a, b),
-    "StrictLessThan": _less,
-    "StrictGreaterThan": lambda a, b: _less(b, a),
-    "LessThan": lambda a, b: 1 - _less(b, a),
-    "GreaterThan": lambda a, b: 1 - _less(a, b),
-    "And": _folding("Min"),
-    "Or": _folding("Max"),
-    "Not": lambda x: 1 - x,
+    **dict.fromkeys(["floor", "FloorToInt"], ARITHMETIC["Floor"]),
+    **dict.fromkeys(["ceiling", "CeilToInt"], ARITHMETIC["Ceil"]),
+    "TruncToInt": truncated,
+    "OpaqueUnaryFn_sqrt": ARITHMETIC["Sqrt"],
+    "Equality": LOGIC["Equal"],
+    "Unequality": lambda a, b: 1 - LOGIC["Equal"](a, b),
+    "StrictLessThan": LOGIC["Less"],
+    "StrictGreaterThan": LOGIC["Greater"],
+    "LessThan": LOGIC["LessOrEqual"],
+    "GreaterThan": LOGIC["GreaterOrEqual"],
+    **{name: LOGIC[name] for name in ("And", "Or", "Not")},
 }
 
 
