@@ -16,9 +16,12 @@ class Block:
     last: int
 
 
-# A block's start and end, as time runs one way or the other.
-_Span = Callable[[Block], tuple[int, int]]
-_DIRECTIONS: tuple[_Span, ...] = (lambda b: (b.first, b.last), lambda b: (-b.last, -b.first))
+# A stack can come free from its top in only one direction of time, so no order suits every plan.
+_ORDERS: tuple[Callable[[Block], tuple[int, ...]], ...] = (
+    lambda block: (-block.last, block.first),
+    lambda block: (block.first, -block.last),
+    lambda block: (block.first - block.last,),
+)
 
 
 def pack(blocks: Sequence[Block]) -> tuple[int, dict[Block, int]]:
@@ -31,23 +34,30 @@ def pack(blocks: Sequence[Block]) -> tuple[int, dict[Block, int]]:
     for block in blocks:
         changes[block.first] += block.nbytes
         changes[block.last + 1] -= block.nbytes
-    peak = int(changes.cumsum().argmax())
+    in_use = changes.cumsum()
+    peak = int(in_use.argmax())
     fullest = [block for block in blocks if block.first <= peak <= block.last]
     after, before = [b for b in blocks if b.first > peak], [b for b in blocks if b.last < peak]
-
-    def lay_out(favoured: _Span) -> tuple[int, dict[Block, int]]:
-        # A stack can come free from its top in only one of the directions.
-        stack = sorted(fullest, key=lambda block: (-favoured(block)[1], favoured(block)[0]))
-        offsets: dict[Block, int] = {}
-        sweeps = zip((after, before), _DIRECTIONS, strict=True)
-        return max(_sweep(stack, others, span, offsets) for others, span in sweeps), offsets
-
-    return min(map(lay_out, _DIRECTIONS), key=lambda layout: layout[0])
+    layouts = []
+    for order in _ORDERS:
+        stack, offsets = sorted(fullest, key=order), dict[Block, int]()
+        size = max(
+            _sweep(stack, after, lambda block: (block.first, block.last), offsets),
+            _sweep(stack, before, lambda block: (-block.last, -block.first), offsets),
+        )
+        layouts.append((size, offsets))
+        if size <= 1.01 * in_use[peak]:  # another try would only slow planning down
+            break
+    return min(layouts, key=lambda layout: layout[0])
 
 
 def _sweep(
-    stack: Sequence[Block], others: Sequence[Block], span: _Span, offsets: dict[Block, int]
+    stack: Sequence[Block],
+    others: Sequence[Block],
+    span: Callable[[Block], tuple[int, int]],
+    offsets: dict[Block, int],
 ) -> int:
+    """Adds to `offsets`. `span` gives a block's start and end, as time runs in this sweep."""
     arena = _Arena()
     offsets.update((block, arena.take(block.nbytes)) for block in stack)
     starts = [(span(block)[0], False, block) for block in others]
