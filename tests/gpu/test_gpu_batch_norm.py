@@ -166,12 +166,15 @@ def test_add_and_relu_fuse_both_ways(gpu, data_format, slope, training):
 def test_in_place_overwrites_and_recovers_x(gpu):
     (x, dy), feeds = slots(normal(8, 3, 16, 16), normal(8, 3, 16, 16, seed=1))
     weights = ht.Variable("s", [-1, 0.5, 2]), ht.Variable("b", [0.3, -0.2, 0.1])
-    y = ht.batch_normalization_op(x * 2, *weights, inplace=True)
+    # An elementwise input would be fused into batch norm, and have no memory to overwrite.
+    stored = ht.conv2d_op(x, ht.Variable("w", normal(3, 3, 1, 1, seed=2)))
+    y = ht.batch_normalization_op(stored, *weights, inplace=True)
     grads = ht.gradients(ht.leaky_relu_op(y, 0.1), [x, *weights], dy)
     got, executor = run(grads, feeds, ctx=GPU)
     steps = {step.op_type: step for step in executor.plan().steps}
     assert steps["BatchNormGradientOp"].op.inverted
-    assert steps["BatchNormOp"].inputs[0].offset == steps["BatchNormOp"].outputs[0].offset
+    old, new = steps["Conv2dOp"].results[0], steps["BatchNormOp"].results[0]
+    assert (old.storage, old.shape, old.offset) == (new.storage, new.shape, new.offset)
     for a, b in zip(got, run(grads, feeds, backends=["numpy"], optimize=False)[0], strict=True):
         assert error(a, b) < 1e-5
 
