@@ -1,17 +1,18 @@
-"""Indexing, gathering, resizing and border padding in ONNX's ops."""
+"""Indexing, gathering, sorting, resizing and border padding in ONNX's ops."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import FLOAT32, FLOAT64
+from hetu_bn.dtypes import FLOAT32, FLOAT64, FLOATS, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import is_known
 from hetu_bn.onnx.writer import Writer
 from hetu_bn.ops.indexing import EmbeddingLookUpOp, GatherOp, IndexOp
 from hetu_bn.ops.resize import CUBIC_A, InterpolateOp
 from hetu_bn.ops.slicing import BorderPadOp
+from hetu_bn.ops.sorting import ArgsortOp
 from hetu_bn.ops.take import POSITION
 from hetu_bn.ops.window import per_axis
 
@@ -56,6 +57,25 @@ def _gather(w: Writer, node: GatherOp) -> str:
         stops = w.emit("Gather", w.shape_of(index), w.constant(axes))
         x = w.emit("Slice", x, w.constant([0] * len(axes)), stops, w.constant(axes))
     return w.emit("GatherElements", x, w.value(index, POSITION), axis=dim)
+
+
+def _argsort(w: Writer, node: ArgsortOp) -> str:
+    (source,), axis = node.inputs, node.axis % w.rank(node)
+    count = w.shape_of(source, start=axis, end=axis + 1)
+
+    def order_of(keys: str) -> str:
+        values = w.emit("TopK", keys, count, axis=axis, largest=int(node.descending))
+        w.nodes[-1].output.append(order := w.unique(f"{values}/positions"))
+        return order
+
+    if source.dtype not in FLOATS:  # runtimes sort few integer types, and int64 lacks only uint64
+        return order_of(w.value(source, source.dtype if source.dtype == np.uint64 else POSITION))
+    # TopK keeps ties in order but does not say where NaN goes, so a second pass moves it.
+    x = w.value(source, dtype := widened(source.dtype))
+    is_nan = w.emit("IsNaN", x)
+    order = order_of(w.emit("Where", is_nan, w.constant(0, dtype), x))
+    flags = w.emit("GatherElements", w.cast(is_nan, np.dtype(bool), POSITION), order, axis=axis)
+    return w.emit("GatherElements", order, order_of(flags), axis=axis)
 
 
 def _new_sizes(w: Writer, node: InterpolateOp, old: str) -> str:
@@ -129,6 +149,7 @@ RULES: dict[type[Op], Callable[[Writer, Any], str]] = {
     IndexOp: _index,
     EmbeddingLookUpOp: _index,
     GatherOp: _gather,
+    ArgsortOp: _argsort,
     InterpolateOp: _interpolate,
     BorderPadOp: _border_pad,
 }
