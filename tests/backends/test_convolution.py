@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from convolution_checks import assert_within_windows
 from support import backends_of, error, run, slots
 
 import hetu_bn as ht
@@ -17,6 +18,8 @@ def check_three_passes(x_shape, filter_shape, threads, **window):
     for _ in range(5):  # a kernel that leaves its scratch races with the other threads
         for got, want in zip(executor.run(feed_dict=feeds), wanted, strict=True):
             assert error(got, want) < 1e-5
+    y, *gradients = (value.asnumpy() for value in executor.run(feed_dict=feeds))
+    assert_within_windows([y, *gradients], [*feeds.values(), y], window, 1e-5)
     for kind in ("Conv2dOp", "Conv2dGradientOfDataOp", "Conv2dGradientOfFilterOp"):
         assert backends_of(executor, kind) == {"onednn"}
 

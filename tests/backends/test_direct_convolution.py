@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from convolution_checks import assert_within_windows, exact, three_passes
 from support import error, quick_first, run, slots
 
 import hetu_bn as ht
@@ -32,24 +33,15 @@ def problem(seed):
     return [rng.standard_normal(shape, np.float32) for shape in shapes], settings
 
 
-def three_passes(arrays, settings, **options):
-    (x, weight, dy), feeds = slots(*arrays)
-    y = ht.conv_op(x, weight, **settings)
-    with np.errstate(invalid="ignore"):
-        values, executor = run([y, *ht.gradients(y, [x, weight], dy)], feeds, **options)
-    return values, [step for step in executor.plan().steps if "Conv" in step.op_type]
-
-
 def check_three_passes(seed):
     (arrays, settings), rng = problem(seed), np.random.default_rng(seed)
     for _ in range(2):
-        wanted, _ = three_passes(map(np.float64, arrays), settings, backends=["numpy"])
         values, steps = three_passes(arrays, settings, num_threads=1 + seed // 4 % 3)
         name = "depthwise" if settings["groups"] > 1 else "direct"
         assert [step.implementation for step in steps] == [name] * 3
-        for got, want in zip(values, wanted, strict=True):
+        assert_within_windows(values, arrays, settings, 2e-6)
+        for got, want in zip(values, exact(arrays, settings), strict=True):
             finite = np.isfinite(want)
-            np.testing.assert_array_equal(got[~finite], want[~finite])
             assert error(got[finite], want[finite]) < 2e-6
         for array in arrays:  # padding is skipped, not multiplied
             array.flat[rng.integers(array.size)] = rng.choice([np.nan, np.inf, -np.inf])

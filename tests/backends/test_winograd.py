@@ -57,11 +57,11 @@ def test_three_passes_in_one_dimension(shape, filters, kernel, padding):
     assert [step.implementation for step in convolutions(executor)] == ["winograd"] * 3
     for want, got in zip(*results, strict=True):
         assert error(got, want) < 2e-6
-    # NaN reaches only the tiles of 4 results that read it.
+    # NaN reaches only the results that read it.
     feeds[x][0, 0, 50] = np.nan
     reached = np.isnan(executor.run(feed_dict=feeds)[0].asnumpy()).any(axis=(0, 1)).nonzero()[0]
     readers = np.arange(50 + padding[0] - kernel + 1, 51 + padding[0])
-    assert set(readers) <= set(reached) and set(reached // 4) == set(readers // 4)
+    assert set(reached) == set(readers)
 
 
 @pytest.mark.parametrize(("batch", "implementation"), [(16, "direct"), (64, "winograd")])

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cpu_links.calls import Array, Call, address, aligned
 from cpu_links.jit.convolution import matmul, records
 from cpu_links.jit.convolution.direct import OverPatches, Problem, each_patch, part
@@ -19,6 +21,7 @@ _BLOCK = 128  # pixels, at most
 _DEPTHWISE_BLOCK, _DEPTHWISE_TAPS = 32, 9  # the sides of a depthwise gradient's tile
 # A packed copy of the source pays if so many panels read it, and the filter has so many rows.
 _PACKED_PANELS, _PACKED_ROWS = 5, 48
+_ALWAYS = np.ones(1, np.int64)
 
 
 class Variant(NamedTuple):
@@ -49,10 +52,16 @@ class FilterGradient(OverPatches):
         self._fields["result_step"] = min(64, math.ceil(4 * problem.filters / steps))
         self.scratch_bytes += copies * self._filter.nbytes
 
-    def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
-        """Binds the source, the result's gradient, and the filter's, which is plain."""
-        names = "source", "result", "weight", "scratch"
-        fields = self._fields | dict(zip(names, map(address, [*arrays, scratch]), strict=True))
+    def bind(self, arrays: Sequence[Array], scratch: Array, wanted: Array = _ALWAYS) -> Call:
+        """Binds the source, the result's gradient, and the filter's, which is plain.
+
+        A launch does nothing while the integer in `wanted` is 0.
+        """
+        names, places = (
+            ("source", "result", "weight", "scratch", "wanted"),
+            [*arrays, scratch, wanted],
+        )
+        fields = self._fields | dict(zip(names, map(address, places), strict=True))
         launch = self._variant, fields, self._threads
         return records.bind(_filter_gradient, *launch, table=self._table)
 
@@ -72,6 +81,14 @@ def _blocks(code: Emitter, job: Any, worker: Expr, own: Expr) -> Iterator[tuple[
 
 
 def _filter_gradient(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
+    with code.when(code.load(job.wanted)):
+        _sum_copies(code, team, job, variant)
+        team.barrier()
+        _write_gradient(code, team, job, variant.panel)
+
+
+def _sum_copies(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
+    """Each worker adds its pixels to its copy of the gradient."""
     panel = variant.panel
     with code.loop(team.thread, job.workers, team.threads) as worker:
         own = code.let(job.scratch + worker.index * job.stride)
@@ -99,8 +116,6 @@ def _filter_gradient(code: Emitter, team: Team, job: Any, variant: Variant) -> N
                         _fetch_panel(code, job, panel, own, count, row, columns[1])
                     origin = packed + row * count * 4 if variant.packs else columns[0] * 4
                     _add_tile(code, job, variant, own, points, count, origin, totals)
-    team.barrier()
-    _write_gradient(code, team, job, panel)
 
 
 def _strips(

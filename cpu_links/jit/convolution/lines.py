@@ -7,27 +7,37 @@ The last piece may overlap the one before it, and then has zeros for the taps th
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cpu_links.jit.convolution import records, transforms
-from cpu_links.jit.emitter import Emitter
+from cpu_links.jit.convolution import guard, records, transforms
+from cpu_links.jit.emitter import Emitter, integer
 from hetu_bn.kernels.ir import Expr, minimum, select
 
 POSITIONS = 6
+HEIGHT, FILTER_ROWS, CENTRAL_ROWS = 1, 1, (0,)  # the first counts rows of results
 
 
-def _tiles(code: Emitter, job: Any, first: Expr, count: Expr) -> Iterator[Sequence[Expr]]:
-    """Yields in a loop: the tile's place in the block, its sample, and its start in the result."""
+def each(code: Emitter, job: Any, first: Expr, count: Expr) -> Iterator[Sequence[Expr]]:
+    """Yields in a loop: the tile's place in the block, its sample, and its corner in the result."""
     across = (job.out_width + 3) // 4
     with code.loop(0, count, 1, [first // across, first % across * 4]) as tile:
         sample, x = tile.carried
-        yield tile.index, sample, x
+        yield tile.index, sample, integer(0), x
         goes_on = x + 4 < job.out_width
         tile.carried = [select(goes_on, sample, sample + 1), select(goes_on, x + 4, 0)]
 
 
 def gather(
-    code: Emitter, job: Any, lanes: int, own: Expr, first: Expr, count: Expr, of_result: bool
+    code: Emitter,
+    job: Any,
+    lanes: int,
+    own: Expr,
+    *block: Expr,
+    of_result: bool = False,
+    peaks: bool = False,
 ) -> None:
-    """Transforms a block of tiles of the source or, for the filter's gradient, of the result."""
+    """Transforms a block of tiles of the source or, for the filter's gradient, of the result.
+
+    With `peaks`, it notes a vector of each tile's largest magnitudes.
+    """
     transform: Callable[..., Sequence[Expr]]
     if of_result:
         image, width, channels, size = job.result, job.out_width, job.filters, 4
@@ -37,29 +47,38 @@ def gather(
         image, width, channels, size = job.source, job.width, job.channels, 6
         target, plane, pitch = own + job.inputs, job.input_plane, job.depth
         transform = transforms.from_input
-    for tile, sample, x in _tiles(code, job, first, count):
-        with code.loop(0, 1 if of_result else job.kernel, 3, [target + tile * pitch * 4]) as piece:
+    for tile, sample, _, x in each(code, job, *block):
+        carried = [target + tile * pitch * 4, guard.zero(code, lanes)]
+        with code.loop(0, 1 if of_result else job.kernel, 3, carried) as piece:
             left = x if of_result else x - job.left + minimum(piece.index, job.kernel - 3)
-            pixels, (start,) = [], piece.carried
+            pixels, (start, peak) = [], piece.carried
             for i in range(size):
-                inside = (left + i).bitcast("uint64") < width.bitcast("uint64")
+                inside = records.within(left + i, width)
                 pixel = image + (sample * width + left + i) * channels * 4
                 pixels.append(code.let(select(inside, pixel, own + job.zeros)))
-            for channel in records.vectors(code, channels, lanes):
-                values = [code.load(pixel + channel * 4, "float32", lanes) for pixel in pixels]
+            with code.loop(0, channels, lanes, [peak]) as channel:
+                offset = code.let(minimum(channel.index, channels - lanes) * 4)
+                values = [code.load(pixel + offset, "float32", lanes) for pixel in pixels]
                 for position, value in enumerate(transform(*values)):
-                    code.store(start + channel * 4 + plane * position, value)
-            piece.carried = [start + channels * 4]
+                    code.store(start + offset + plane * position, value)
+                if peaks:
+                    sizes = [*map(guard.magnitude, values), *channel.carried]
+                    channel.carried = [guard.largest(sizes)]
+            piece.carried = [start + channels * 4, *channel.carried]
+        if peaks:
+            code.store(own + job.peaks + tile * 64, piece.carried[1])
 
 
 def scatter(code: Emitter, job: Any, lanes: int, own: Expr, first: Expr, count: Expr) -> None:
-    """Transforms a block of products back, and finishes each result."""
-    for tile, sample, x in _tiles(code, job, first, count):
+    """Transforms a block of products back, and finishes each result that is not redone."""
+    for tile, sample, _, x in each(code, job, first, count):
+        beyond = integer(15) << minimum(job.out_width - x, 4)
+        skipped = code.let(code.load(own + job.redone + tile * 8) | beyond)
         for channel in records.vectors(code, job.filters, lanes):
             start = own + job.outputs + (tile * job.columns + channel) * 4
             values = [code.load(start + job.output_plane * i, "float32", lanes) for i in range(6)]
             for k, value in enumerate(map(code.let, transforms.to_output(*values))):
-                with code.when(x + k < job.out_width):
+                with code.when((skipped & 1 << k).eq(0)):
                     job.writer.finish([(value, sample * job.out_width + x + k)], channel)
 
 
@@ -75,9 +94,14 @@ def from_filter(job: Any, row: Expr, tap: Callable[[int, Expr], Expr]) -> Sequen
     return transforms.from_filter(*(select(own, tap(0, j), 0) for j, own in _taps(job, row)))
 
 
-def write_gradient(code: Emitter, job: Any, row: Expr, first: Expr, sums: Sequence[Expr]) -> None:
-    """Transforms a row's sums back, for one vector of filters."""
-    for (tap, own), value in zip(_taps(job, row), transforms.to_filter(*sums), strict=True):
+def to_filter(sums: Sequence[Expr]) -> Sequence[Expr]:
+    """The taps' gradients, from a row's sums at each position."""
+    return transforms.to_filter(*sums)
+
+
+def write_gradient(code: Emitter, job: Any, row: Expr, first: Expr, taps: Sequence[Expr]) -> None:
+    """Stores a row's taps, for one vector of filters."""
+    for (tap, own), value in zip(_taps(job, row), taps, strict=True):
         with code.when(own):
             for lane in range(code.width_of(value)):
                 at = ((first + lane) * job.channels + row % job.channels) * job.kernel + tap

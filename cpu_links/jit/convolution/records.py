@@ -196,6 +196,11 @@ def vectors(code: Emitter, count: Expr, lanes: int) -> Iterator[Expr]:
         yield code.let(ir.minimum(channel.index, count - lanes))
 
 
+def within(index: Expr, size: Expr) -> Expr:
+    """Whether 0 <= index < size."""
+    return index.bitcast("uint64") < size.bitcast("uint64")
+
+
 def fetch(code: Emitter, start: Expr, nbytes: Expr) -> None:
     """Prefetches a range of bytes."""
     with code.loop(start, start + nbytes, 64) as line:

@@ -1,7 +1,9 @@
 """Convolution at stride 1 by Winograd's F(4, 3): 3x3 filters on `squares`, 1-D ones on `lines`.
 
 Each thread transforms a block of tiles, multiplies it while it is in cache, and transforms the
-product back. Transformed data has a plane of (tiles in a block, depth) for each position in a
+product back. `guard` picks the results that must be computed directly instead.
+
+Transformed data has a plane of (tiles in a block, depth) for each position in a
 tile, and a transformed filter a packed matrix of (depth, filters). All offsets here are in bytes.
 """
 
@@ -15,11 +17,11 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from cpu_links.calls import Array, Call, address, aligned
-from cpu_links.jit.convolution import lines, matmul, records, squares
+from cpu_links.jit.convolution import guard, lines, matmul, records, squares
 from cpu_links.jit.convolution.records import Epilogue, round_up
 from cpu_links.jit.emitter import Emitter
 from cpu_links.jit.team import Team, share, team_size
-from hetu_bn.kernels.ir import Expr, maximum, minimum, select
+from hetu_bn.kernels.ir import Expr, maximum, minimum
 
 _CACHE_BYTES = 200_000  # for a block's inputs and outputs together
 _SUMS_BYTES = 1 << 28  # for all threads' own filter gradients
@@ -36,7 +38,11 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class TransformedFilter:
-    """What `Convolve` reads in place of a filter."""
+    """What `Convolve` reads in place of a filter.
+
+    After the transformed matrices come, for the guard, the `plain` filter and each tap's largest
+    magnitude.
+    """
 
     channels: int
     filters: int
@@ -53,11 +59,17 @@ class TransformedFilter:
         depth = math.ceil(self.kernel[-1] / 3) * self.channels
         columns = round_up(self.filters, self.variant.lanes)
         sizes = {"channels": self.channels, "filters": self.filters, "kernel": self.kernel[-1]}
-        return sizes | {"depth": depth, "columns": columns}
+        taps, plain = math.prod(self.kernel), 4 * self.variant.tiles.POSITIONS * depth * columns
+        offsets = {"plain": plain, "tap_peaks": plain + 4 * taps * self.channels * columns}
+        return sizes | {"depth": depth, "columns": columns, "taps": taps} | offsets
+
+    @property
+    def matrices_bytes(self) -> int:
+        return self.fields["plain"]
 
     @property
     def nbytes(self) -> int:
-        return int(4 * self.variant.tiles.POSITIONS * self.fields["depth"] * self.fields["columns"])
+        return self.fields["tap_peaks"] + 4 * self.fields["taps"]
 
     def bind(self, weight: Array, result: Array, threads: int) -> Call:
         source = weight if weight.ndim == 4 else weight[:, :, None]
@@ -91,7 +103,8 @@ class Problem:
     def transposed(self) -> "Problem":
         """The convolution that gives this one's gradient for its data."""
         sizes = self.out_height, self.out_width, self.filters, self.height, self.width
-        padding = 2 - self.top, self.kernel[-1] - 1 - self.left
+        rows, columns = (1, *self.kernel)[-2:]
+        padding = rows - 1 - self.top, columns - 1 - self.left
         return Problem(self.batch, *sizes, self.channels, *padding, self.kernel)
 
     def filter(self, for_data: bool = False) -> TransformedFilter:
@@ -101,7 +114,7 @@ class Problem:
         """Whether this beats direct convolution. A rule, so that every run rounds alike."""
         if min(self.channels, self.filters) < 8 or max(self.channels, self.filters) < 16:
             return False
-        nbytes, pixels = self.filter().nbytes, self.batch * self.out_height * self.out_width
+        nbytes, pixels = self.filter().matrices_bytes, self.batch * self.out_height * self.out_width
         if gradient and threads * nbytes > _SUMS_BYTES:
             return False
         # Each thread streams the whole filter, which is up to four times as large once transformed.
@@ -115,7 +128,9 @@ class Problem:
         return enough and pixels >= 0.55 * 16 * self.tiles
 
 
-class _OverTiles:
+class OverTiles:
+    """How a pass is shared among workers, and what each has in its scratch."""
+
     implementation = "winograd"
 
     def __init__(self, problem: Problem, threads: int, gradient: bool) -> None:
@@ -130,24 +145,31 @@ class _OverTiles:
         block = round_up(math.ceil(each / math.ceil(each / wanted)), 6)
         # An odd number of cache lines keeps the planes out of each other's cache sets.
         planes = [aligned(4 * block * size) | 64 for size in (depth, columns)]
-        # Each worker's scratch: a half-transformed tile, six pixels of zeros, and these.
-        sizes = [144 * 16, 24 * max(problem.channels, columns)]
-        sizes += [positions * planes[0], positions * planes[1], weights.nbytes * gradient]
-        offsets = list(itertools.accumulate(map(aligned, sizes)))
-        self.scratch_bytes = threads * offsets[-1]
         self._fields = {
             **dataclasses.asdict(problem),
             **weights.fields,
-            **dict(zip(("zeros", "inputs", "outputs", "sums", "stride"), offsets, strict=True)),
             **dict(zip(("input_plane", "output_plane"), planes, strict=True)),
             **{"tiles": problem.tiles, "block": block, "workers": threads},
+            "stride": 144 * 16,  # a worker's scratch starts with a half-transformed tile
         }
+        zeros = 24 * max(problem.channels, columns)  # six pixels
+        self._reserve(zeros=zeros, inputs=positions * planes[0], outputs=positions * planes[1])
+
+    def _reserve(self, **sizes: int) -> None:
+        """Adds parts to each worker's scratch. Their offsets become fields."""
+        for name, nbytes in sizes.items():
+            self._fields[name] = self._fields["stride"]
+            self._fields["stride"] += aligned(nbytes)
+        self.scratch_bytes = self._threads * self._fields["stride"]
 
 
-class Convolve(_OverTiles):
+class Convolve(OverTiles):
     def __init__(self, problem: Problem, threads: int, epilogue: Epilogue) -> None:
         super().__init__(problem, threads, gradient=False)
-        self._epilogue = epilogue
+        self._epilogue, block = epilogue, self._fields["block"]
+        results = 4 * self._variant.tiles.HEIGHT * block
+        self._fields["list_bytes"] = list_bytes = guard.ENTRY_BYTES * (1 + results)
+        self._reserve(peaks=64 * block, redone=8 * block, lists=2 * list_bytes)
         self.writes_once = problem.filters % self._variant.filter_lanes == 0
 
     def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
@@ -155,17 +177,6 @@ class Convolve(_OverTiles):
         places = {"source": arrays[0], "weight": arrays[1], "scratch": scratch}
         fields = self._fields | {name: address(array) for name, array in places.items()}
         return records.bind(_convolve, self._variant, fields, self._threads, self._epilogue, arrays)
-
-
-class FilterGradient(_OverTiles):
-    def __init__(self, problem: Problem, threads: int) -> None:
-        super().__init__(problem, threads, gradient=True)
-
-    def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
-        """Binds the source, the result's gradient, and the filter's, which is plain."""
-        names = "source", "result", "weight", "scratch"
-        fields = self._fields | dict(zip(names, map(address, [*arrays, scratch]), strict=True))
-        return records.bind(_filter_gradient, self._variant, fields, self._threads)
 
 
 def _transform_filter(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
@@ -180,14 +191,26 @@ def _transform_filter(code: Emitter, team: Team, job: Any, variant: Variant) -> 
 
         def tap(i: int, j: Expr) -> Expr:
             offset = job.per_row * i + job.per_column * j
-            return code.gather([at + offset for at in starts], "float32")
+            value = code.gather([at + offset for at in starts], "float32")
+            place = k.index, job.kernel * i + j, row.index % job.channels
+            code.store(job.result + guard.plain_row(job, *place, lanes), value)
+            return value
 
         target = job.result + matmul.packed(row.index, k.index, job.depth, job.columns, lanes)
         for position, value in enumerate(variant.tiles.from_filter(job, row.index, tap)):
             code.store(target + job.depth * job.columns * (4 * position), value)
+    team.barrier()
+    with code.loop(*share(job.taps, team.thread, team.threads)) as each:
+        with code.loop(0, job.columns, lanes, [guard.zero(code, lanes)]) as k:
+            with code.loop(0, job.channels, 1, k.carried) as row:
+                at = job.result + guard.plain_row(job, k.index, each.index, row.index, lanes)
+                size = guard.magnitude(code.load(at, "float32", lanes))
+                row.carried = [maximum(row.carried[0], size)]
+            k.carried = row.carried
+        code.store(job.result + job.tap_peaks + each.index * 4, guard.across(code, k.carried[0]))
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """Consecutive tiles of a worker's share."""
 
     first: Expr
@@ -195,20 +218,20 @@ class _Block(NamedTuple):
     limit: Expr  # where that share ends
 
     @property
-    def following(self) -> "_Block":
+    def following(self) -> "Block":
         return self._replace(first=self.first + self.size)
 
 
 @contextlib.contextmanager
-def _blocks(code: Emitter, job: Any, worker: Expr) -> Iterator[_Block]:
+def blocks(code: Emitter, job: Any, worker: Expr) -> Iterator[Block]:
     """A loop over a worker's blocks."""
     first, last = map(code.let, share(job.tiles, worker, job.workers))
     with code.loop(first, last, job.block) as block:
-        yield _Block(block.index, code.let(minimum(last - block.index, job.block)), last)
+        yield Block(block.index, code.let(minimum(last - block.index, job.block)), last)
 
 
-def _ahead(
-    job: Any, block: _Block, start: Expr, pixel_bytes: Expr, of_result: bool
+def first_touched(
+    job: Any, block: Block, start: Expr, pixel_bytes: Expr, of_result: bool
 ) -> tuple[Expr, Expr]:
     """About where the memory that a block is the first to touch starts, and its size.
 
@@ -220,7 +243,7 @@ def _ahead(
     return start + offset, maximum(minimum(block.size * pace, block.limit * pace - offset), 0)
 
 
-def _products(
+def products(
     code: Emitter,
     job: Any,
     variant: Variant,
@@ -265,22 +288,26 @@ def _products(
 def _convolve(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
     own = code.let(job.scratch + team.thread * job.stride)
     matmul.clear(code, own + job.zeros, own + job.inputs)
+    limits, tiles, lanes = guard.Limits.of(code, job), variant.tiles, variant.channel_lanes
     for worker in records.workers(code, team, job):
-        with _blocks(code, job, worker) as block, team.piece():
-            _convolve_block(code, job, variant, own, block)
+        with blocks(code, job, worker) as block, team.piece():
+            tiles.gather(code, job, lanes, own, block.first, block.size, peaks=True)
+            guard.screen(code, job, tiles, lanes, own, limits, block.first, block.size)
+            with code.when(limits.tile):
+                _multiply_block(code, job, variant, own, block)
+                tiles.scatter(code, job, variant.filter_lanes, own, block.first, block.size)
+            guard.redo(code, job, variant.lanes, variant.filter_lanes, own, limits)
 
 
-def _convolve_block(code: Emitter, job: Any, variant: Variant, own: Expr, block: _Block) -> None:
-    first, count, _ = block
-    variant.tiles.gather(code, job, variant.channel_lanes, own, first, count, of_result=False)
-    ahead = [_ahead(job, block, at, size, True) for at, size in job.writer.images]
-    ahead.append(_ahead(job, block.following, job.source, job.channels * 4, False))
+def _multiply_block(code: Emitter, job: Any, variant: Variant, own: Expr, block: Block) -> None:
+    ahead = [first_touched(job, block, at, size, True) for at, size in job.writer.images]
+    ahead.append(first_touched(job, block.following, job.source, job.channels * 4, False))
     inputs, outputs = own + job.inputs, own + job.outputs
-    _products(
+    products(
         code,
         job,
         variant,
-        (count, job.depth),
+        (block.size, job.depth),
         lambda at, tile, k: inputs + at * job.input_plane + tile * job.depth * 4 + k * 4,
         lambda at, k, column, vectors: (
             job.weight
@@ -291,51 +318,3 @@ def _convolve_block(code: Emitter, job: Any, variant: Variant, own: Expr, block:
         ahead,
         adds=False,
     )
-    variant.tiles.scatter(code, job, variant.filter_lanes, own, first, count)
-
-
-def _add_block(code: Emitter, job: Any, variant: Variant, own: Expr, block: _Block) -> None:
-    """Adds a block of tiles to a worker's transformed gradient."""
-    first, count, _ = block
-    lanes, plane = variant.filter_lanes, job.depth * job.columns * 4
-    variant.tiles.gather(code, job, variant.channel_lanes, own, first, count, of_result=False)
-    variant.tiles.gather(code, job, lanes, own, first, count, of_result=True)
-    images = (job.source, job.channels * 4, False), (job.result, job.filters * 4, True)
-    _products(
-        code,
-        job,
-        variant,
-        (job.depth, count),
-        lambda at, row, tile: (
-            own + job.inputs + at * job.input_plane + tile * job.depth * 4 + row * 4
-        ),
-        lambda at, tile, column, _: (
-            own + job.outputs + at * job.output_plane + column * 4 + tile * job.columns * 4
-        ),
-        lambda at: own + job.sums + at * plane,
-        [_ahead(job, block.following, *image) for image in images],
-        adds=True,
-    )
-
-
-def _filter_gradient(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
-    lanes, plane = variant.filter_lanes, job.depth * job.columns * 4
-    with code.loop(team.thread, job.workers, team.threads) as worker:
-        own = code.let(job.scratch + worker.index * job.stride)
-        matmul.clear(code, own + job.zeros, own + job.inputs)
-        has_spare_lanes = job.columns > job.filters
-        matmul.clear(code, own + select(has_spare_lanes, job.outputs, job.sums), own + job.stride)
-        with _blocks(code, job, worker.index) as block:
-            _add_block(code, job, variant, own, block)
-    team.barrier()
-    tile, positions = job.scratch + team.thread * job.stride, variant.tiles.POSITIONS
-    with code.loop(*share(job.depth, team.thread, team.threads)) as row:
-        for k in records.vectors(code, job.filters, lanes):
-            start = job.scratch + job.sums + (row.index * job.columns + k) * 4
-            with code.loop(0, positions) as position:
-                with code.loop(0, job.workers, 1, matmul.zeros(code, 1, lanes)) as worker:
-                    at = start + position.index * plane + worker.index * job.stride
-                    worker.carried = [worker.carried[0] + code.load(at, "float32", lanes)]
-                code.store(tile + position.index * (4 * lanes), worker.carried[0])
-            sums = [code.load(tile + 4 * lanes * i, "float32", lanes) for i in range(positions)]
-            variant.tiles.write_gradient(code, job, row.index, k, sums)

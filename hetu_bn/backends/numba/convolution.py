@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cpu_links.jit.convolution import direct, direct_gradient, panels, patches, winograd
+from cpu_links.jit.convolution import (
+    direct,
+    direct_gradient,
+    panels,
+    patches,
+    winograd,
+    winograd_gradient,
+)
 from cpu_links.jit.convolution.records import RESULT, Epilogue
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import NO_KERNEL, Declined, require
@@ -18,11 +25,6 @@ from hetu_bn.ops.convolution import Conv2dGradientOfFilterOp, Conv2dOp, Convolut
 from hetu_bn.ops.planned import ReorderOp
 from hetu_bn.ops.window import Axis, channels_last
 
-_KERNELS: dict[type, tuple[type, type]] = {
-    direct.Problem: (direct.Convolve, direct_gradient.FilterGradient),
-    winograd.Problem: (winograd.Convolve, winograd.FilterGradient),
-}
-
 
 def fused(op: Op, step: Step, options: Options) -> Kernel:
     rule = convolve if isinstance(op, ConvolutionPass) else GENERATOR.described
@@ -32,10 +34,10 @@ def fused(op: Op, step: Step, options: Options) -> Kernel:
 BACKEND.fused = fused
 
 
-def _problem(
+def _problems(
     op: ConvolutionPass, step: Step, options: Options
-) -> direct.Problem | winograd.Problem:
-    """In the terms of the kernels that suit this pass."""
+) -> tuple[direct.Problem, winograd.Problem | None]:
+    """The pass as a direct convolution and, where that is faster, as Winograd's."""
     (first, second, *_), out = step.unfused[0].inputs, step.outputs[0]
     x, weight, y = first, second, out
     if gradient := isinstance(op, Conv2dGradientOfFilterOp):
@@ -48,6 +50,8 @@ def _problem(
     require(options.optimize and (op.groups == 1 or depthwise), NO_KERNEL)
     require({x.dtype, weight.dtype, y.dtype} == {FLOAT32} and 0 not in (x.size, y.size), NO_KERNEL)
     axes = op.window.resolve(x.shape, weight.shape[2:])
+    problem = direct.Problem(batch, tuple(map(_axis, axes)), channels, filters, depthwise)
+    problem = problem.transposed() if for_data else problem
     kernel, is_line = weight.shape[2:], len(axes) == 1
     fits = all(a.stride == a.dilation == 1 and a.low < a.kernel > a.high >= 0 for a in axes)
     if (kernel == (3, 3) or is_line) and fits and not depthwise:
@@ -56,9 +60,8 @@ def _problem(
         tiled = winograd.Problem(batch, *sizes, rows.low, columns.low, kernel)
         tiled = tiled.transposed() if for_data else tiled
         if tiled.pays(options.threads, gradient):
-            return tiled
-    problem = direct.Problem(batch, tuple(map(_axis, axes)), channels, filters, depthwise)
-    return problem.transposed() if for_data else problem
+            return problem, tiled
+    return problem, None
 
 
 def _axis(axis: Axis) -> patches.Axis:
@@ -75,16 +78,21 @@ def _convolve(step: Step, options: Options) -> Kernel | None:
     """None if the epilogue has to be a pass of its own."""
     op = step.op
     assert isinstance(op, ConvolutionPass)
-    problem = _problem(op, step, options)
-    convolution, filter_gradient = _KERNELS[type(problem)]
+    (problem, tiled), threads = _problems(op, step, options), options.threads
     images = channels_last(len(step.outputs[0].shape))
     if isinstance(op, Conv2dGradientOfFilterOp):
-        return _kernel(filter_gradient(problem, options.threads), {0: images, 1: images})
+        plain = direct_gradient.FilterGradient(problem, threads)
+        fastest = winograd_gradient.FilterGradient(tiled, threads, plain) if tiled else plain
+        return _kernel(fastest, {0: images, 1: images})
     made = epilogue(step, images, images, RESULT)
     if (finish := Epilogue.of(made.program, made.task)) is None:
         return None
-    own = convolution(problem, options.threads, finish)
-    weights = problem.filter(for_data=not isinstance(op, Conv2dOp))
+    own = (
+        winograd.Convolve(tiled, threads, finish)
+        if tiled
+        else direct.Convolve(problem, threads, finish)
+    )
+    weights = (tiled or problem).filter(for_data=not isinstance(op, Conv2dOp))
     packed = Opaque(own.implementation, weights.nbytes, weights)
     kernel = _kernel(own, {**made.input_layouts, 1: packed})
     kernel.output_layouts = {0: images}

@@ -1,0 +1,221 @@
+"""Keeps each result of Winograd's convolution to its own window.
+
+Winograd mixes all pixels of a tile, so each result is rounded at the size of the tile's largest
+value, and one NaN spoils them all. So a result is computed directly instead:
+
+- if its window holds nothing within 32 times of the tile's largest value,
+- if its tile holds an inf or NaN, or could overflow, or
+- if the filter does, or one of its taps is 32 times smaller than another, as in a masked filter.
+
+The choice depends on the data alone, so runs stay bit-identical. Sizes are compared as
+`magnitude`s. A set of a tile's results is a mask, in which row i and column j have bit 4i + j.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from cpu_links.jit.convolution import matmul, records
+from cpu_links.jit.emitter import Emitter, integer
+from hetu_bn.kernels.ir import Expr, constant, maximum, minimum, select
+
+_SPREAD = 32
+_GROWTH = 2.0**12  # the three transforms together enlarge no value by more
+_INFINITY = 0x7F800000
+_ROWS = 8  # results that are computed directly side by side
+ENTRY_BYTES = 24  # a listed result: its sample, row and column
+
+
+def magnitude(x: Expr) -> Expr:
+    """An integer that orders floats by their absolute value, with NaN above inf."""
+    return x.bitcast("int32") & 0x7FFFFFFF
+
+
+def largest(magnitudes: Iterable[Expr]) -> Expr:
+    return functools.reduce(maximum, magnitudes)
+
+
+def divided(peak: Expr, power_of_two: int) -> Expr:
+    """A magnitude that is so many times smaller, but zero only if `peak` is."""
+    return maximum(peak - (power_of_two.bit_length() - 1 << 23), minimum(peak, 1))
+
+
+def across(code: Emitter, vector: Expr, join: Callable[[Expr, Expr], Expr] = maximum) -> Expr:
+    """Joins a vector's lanes into one value."""
+    while half := code.width_of(vector) // 2:
+        vector = join(code.lanes(vector, 0, half), code.lanes(vector, half, half))
+    return code.let(vector)
+
+
+def zero(code: Emitter, lanes: int = 1) -> Expr:
+    return code.let(constant(0, "int32"), lanes)
+
+
+class Limits(NamedTuple):
+    """What the filter allows."""
+
+    tile: Expr  # a tile's largest magnitude must stay under this, which may be 0
+    is_finite: Expr
+
+    @classmethod
+    def of(cls, code: Emitter, job: Any) -> "Limits":
+        with code.loop(0, job.taps, 1, [zero(code), constant(_INFINITY, "int32")]) as tap:
+            peak = code.load(job.weight + job.tap_peaks + tap.index * 4, "int32")
+            tap.carried = [maximum(tap.carried[0], peak), minimum(tap.carried[1], peak)]
+        high, low = tap.carried
+        is_finite = code.let(high < _INFINITY)
+        gain = maximum(high.bitcast("float32") * job.depth.astype("float32"), 1)
+        limit = magnitude(2.0**127 / _GROWTH / gain)
+        return cls(
+            code.let(select(is_finite & (low >= divided(high, _SPREAD)), limit, 0)), is_finite
+        )
+
+
+def screen(
+    code: Emitter,
+    job: Any,
+    tiles: ModuleType,
+    lanes: int,
+    own: Expr,
+    limits: Limits,
+    *block: Expr,
+) -> None:
+    """For a block whose `peaks` are gathered: lists the results to redo, and notes their masks."""
+    for kind in range(2):
+        code.store(_list(job, own, integer(kind)), integer(0))
+    for tile, sample, y, x in tiles.each(code, job, *block):
+        peak = across(code, code.load(own + job.peaks + tile * 64, "int32", lanes))
+        least, fits = code.let(divided(peak, _SPREAD)), code.let(peak < limits.tile)
+        corner, mask = (sample, y - job.top, x - job.left), code.let(own + job.redone + tile * 8)
+        code.store(mask, integer(0))
+        with code.when(~(fits & _centre_reaches(code, job, tiles, lanes, corner, least))):
+            reached, nonzero = _windows(code, job, tiles, lanes, corner, least)
+            redone = code.let(select(fits, reached ^ 0xFFFF, 0xFFFF))
+            code.store(mask, redone)
+            with code.loop(0, 4 * tiles.HEIGHT) as bit:
+                row, column = y + (bit.index >> 2), x + (bit.index & 3)
+                exists = (row < job.out_height) & (column < job.out_width)
+                with code.when(exists & (redone >> bit.index & 1).ne(0)):
+                    # Zeros times an inf are NaN, so then they have to be multiplied too.
+                    kind = select(limits.is_finite, nonzero >> bit.index & 1, 1)
+                    _append(code, _list(job, own, kind), (sample, row, column))
+
+
+def _list(job: Any, own: Expr, kind: Expr) -> Expr:
+    """A count and its entries. Results in list 0 are zero, and those in list 1 are to be summed."""
+    return own + job.lists + kind * job.list_bytes
+
+
+def _append(code: Emitter, listed: Expr, words: Sequence[Expr]) -> None:
+    count = code.load(listed) + 1
+    code.store(listed, count)
+    for index, word in enumerate(words):
+        code.store(listed + count * ENTRY_BYTES + 8 * index, word)
+
+
+def _pixel(job: Any, sample: Expr, row: Expr, column: Expr) -> Expr:
+    return job.source + ((sample * job.height + row) * job.width + column) * job.channels * 4
+
+
+def _centre_reaches(
+    code: Emitter, job: Any, tiles: ModuleType, lanes: int, corner: Sequence[Expr], least: Expr
+) -> Expr:
+    """The quick test that most tiles pass: each window holds one of the tile's central pixels."""
+    sample, top, left = corner
+    rows = [minimum(maximum(top + i, 0), job.height - 1) for i in tiles.CENTRAL_ROWS]
+    columns = [minimum(maximum(left + j, 0), job.width - 1) for j in (2, 3)]
+    pixels = [code.let(_pixel(job, sample, *at)) for at in itertools.product(rows, columns)]
+    with code.loop(0, job.channels, lanes, [zero(code, lanes)]) as channel:
+        offset = minimum(channel.index, job.channels - lanes) * 4
+        for bit, pixel in enumerate(pixels):
+            reaches = magnitude(code.load(pixel + offset, "float32", lanes)) >= least
+            channel.carried = [channel.carried[0] | select(reaches, constant(1 << bit, "int32"), 0)]
+    return across(code, channel.carried[0], Expr.__or__).eq(2 ** len(pixels) - 1)
+
+
+def _windows(
+    code: Emitter, job: Any, tiles: ModuleType, lanes: int, corner: Sequence[Expr], least: Expr
+) -> list[Expr]:
+    """Two masks: the results whose window holds a magnitude of `least`, and any but zero."""
+    sample, top, left = corner
+    down = maximum(-top, 0), minimum(job.height - top, tiles.HEIGHT + tiles.FILTER_ROWS - 1)
+    along = maximum(-left, 0), minimum(job.width - left, job.kernel + 3)
+    with code.loop(*down, 1, [zero(code, lanes)] * 2) as i:
+        first, last = maximum(i.index - (tiles.FILTER_ROWS - 1), 0), minimum(i.index, 3)
+        rows = code.let((integer(16) << last * 4) - (integer(1) << first * 4) & 0x1111)
+        with code.loop(*along, 1, i.carried) as j:
+            first, last = maximum(j.index - job.kernel + 1, 0), minimum(j.index, 3)
+            columns = (integer(2) << last) - (integer(1) << first)
+            readers = code.let((rows * columns).astype("int32"))
+            pixel = code.let(_pixel(job, sample, top + i.index, left + j.index))
+            with code.loop(0, job.channels, lanes, [zero(code, lanes)]) as channel:
+                at = pixel + minimum(channel.index, job.channels - lanes) * 4
+                size = magnitude(code.load(at, "float32", lanes))
+                channel.carried = [maximum(channel.carried[0], size)]
+            tests = zip(
+                j.carried, (channel.carried[0] >= least, channel.carried[0] > 0), strict=True
+            )
+            j.carried = [mask | select(passes, readers, 0) for mask, passes in tests]
+        i.carried = j.carried
+    return [code.let(across(code, mask, Expr.__or__).astype("int64")) for mask in i.carried]
+
+
+def redo(code: Emitter, job: Any, lanes: int, filter_lanes: int, own: Expr, limits: Limits) -> None:
+    """Computes the listed results directly, and finishes them. It writes over the products."""
+    # Side by side, a result's padding is read as zeros, which an inf in the filter would make NaN.
+    height = code.let(select(limits.is_finite, integer(_ROWS), 1))
+    with code.loop(0, 2) as kind:
+        listed = code.let(_list(job, own, kind.index))
+        end = code.let(listed + (code.load(listed) + 1) * ENTRY_BYTES)
+        with code.loop(listed + ENTRY_BYTES, end, height * ENTRY_BYTES) as strip:
+            last = code.let(minimum(strip.index + height * ENTRY_BYTES, end) - ENTRY_BYTES)
+            entries = [code.let(minimum(strip.index + ENTRY_BYTES * i, last)) for i in range(_ROWS)]
+            with code.loop(0, job.columns, lanes) as column:
+                sums = _sum_taps(
+                    code, job, lanes, own, entries, column.index, job.taps * kind.index
+                )
+                for i, value in enumerate(sums):
+                    code.store(own + job.outputs + (job.columns * i + column.index) * 4, value)
+            with code.loop(strip.index, last + 1, ENTRY_BYTES, [own + job.outputs]) as entry:
+                sample, y, x = (code.load(entry.index + 8 * i) for i in range(3))
+                pixel = code.let((sample * job.out_height + y) * job.out_width + x)
+                for channel in records.vectors(code, job.filters, filter_lanes):
+                    value = code.load(entry.carried[0] + channel * 4, "float32", filter_lanes)
+                    job.writer.finish([(value, pixel)], channel)
+                entry.carried = [entry.carried[0] + job.columns * 4]
+
+
+def _sum_taps(
+    code: Emitter,
+    job: Any,
+    lanes: int,
+    own: Expr,
+    entries: Sequence[Expr],
+    column: Expr,
+    taps: Expr,
+) -> list[Expr]:
+    """One vector of each listed result, from the filter as it was given."""
+    with code.loop(0, taps, 1, matmul.zeros(code, len(entries), lanes)) as tap:
+        down, along = tap.index // job.kernel - job.top, tap.index % job.kernel - job.left
+        pixels, insides = [], []
+        for entry in entries:
+            sample, y, x = (code.load(entry + 8 * i) for i in range(3))
+            insides.append(
+                records.within(y + down, job.height) & records.within(x + along, job.width)
+            )
+            pixel = _pixel(job, sample, y + down, x + along)
+            pixels.append(code.let(select(insides[-1], pixel, own + job.zeros)))
+        depth = select(functools.reduce(Expr.__or__, insides), job.channels, 0)
+        weights = code.let(job.weight + plain_row(job, column, tap.index, integer(0), lanes))
+        with code.loop(0, depth * 4, 4, tap.carried) as k:
+            factors = [pixel + k.index for pixel in pixels]
+            k.carried = matmul.multiply_add(code, k.carried, factors, weights + k.index * lanes)
+        tap.carried = k.carried
+    return tap.carried
+
+
+def plain_row(job: Any, column: Expr, tap: Expr, channel: Expr, lanes: int) -> Expr:
+    """An offset in the untransformed filter, which lies as (vector, tap, channel, lane)."""
+    return job.plain + ((column * job.taps + tap * lanes) * job.channels + channel * lanes) * 4
