@@ -2,6 +2,7 @@
 
 import builtins
 import dataclasses
+import inspect
 import pickle
 import random
 import warnings
@@ -101,7 +102,7 @@ def _in_mode(module: Any, training: bool, freeze_batch_norm: bool) -> Iterator[N
 @contextmanager
 def _traceable() -> Iterator[None]:
     """Keeps the batch free where `torch.export` would fix it, and marks what it would lose."""
-    length, apply = len, torch.autograd.Function.apply.__func__
+    length, apply = len, inspect.getattr_static(torch.autograd.Function, "apply")
 
     def free_length(x: Any) -> Any:
         return x.shape[0] if type(x) is torch._subclasses.FakeTensor and x.ndim else length(x)
@@ -111,7 +112,7 @@ def _traceable() -> Iterator[None]:
             return _own_backward(x, function.__name__) if x.is_floating_point() else x
 
         return pytree.tree_map_only(
-            torch._subclasses.FakeTensor, mark, apply(function, *args, **kwargs)
+            torch._subclasses.FakeTensor, mark, apply.__get__(None, function)(*args, **kwargs)
         )
 
     with ExitStack() as stack:
