@@ -52,13 +52,27 @@ class EnterBranchOp(IdentityOp):
         return [_only(self.training, output_grad, self.inputs[0])]
 
 
+class ForwardWriteOp(WriteOp):
+    """A write by a module's forward pass. Later updates of the variable in that run build on it."""
+
+
 class WriteInModeOp(SameShapeOp):
     """Sets the first input, a variable, to the second. Runs of the other mode leave it out."""
 
     training: bool
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        return WriteOp(*self.inputs) if training == self.training else self.inputs[0]
+        return ForwardWriteOp(*self.inputs) if training == self.training else self.inputs[0]
+
+
+class LatestOp(IdentityOp):
+    """A variable, or what the last `WriteInModeOp` before this node in the run gives it."""
+
+
+class KeepUpdatesOp(IdentityOp):
+    """In runs of this mode, its input updates its state even if nothing reads its result."""
+
+    training: bool
 
 
 class WithWritesOp(IdentityOp):
