@@ -146,6 +146,15 @@ from hetu_bn.ops.reshaping import array_reshape_op, transpose_op
 from hetu_bn.ops.resize import interpolate_op
 from hetu_bn.ops.sampling import normal_sample_op, randint_sample_op, uniform_sample_op
 from hetu_bn.ops.slicing import concat_op, concatenate_op, pad_op, slice_op
+from hetu_bn.ops.trigonometry import (
+    acos_op,
+    acosh_op,
+    asin_op,
+    asinh_op,
+    atan2_op,
+    atan_op,
+    atanh_op,
+)
 from hetu_bn.ops.unary import (
     abs_op,
     clamp_op,
@@ -211,6 +220,8 @@ __all__ = [
     "UnsupportedError",
     "Variable",
     "abs_op",
+    "acos_op",
+    "acosh_op",
     "adaptive_avg_pool_op",
     "add_op",
     "addbyconst_op",
@@ -219,7 +230,12 @@ __all__ = [
     "argmax_op",
     "array",
     "array_reshape_op",
+    "asin_op",
+    "asinh_op",
     "assign_op",
+    "atan2_op",
+    "atan_op",
+    "atanh_op",
     "autocast",
     "avg_pool2d_op",
     "avg_pool_op",

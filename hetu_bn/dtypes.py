@@ -15,6 +15,7 @@ DType = np.dtype[Any]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+INT64: DType = np.dtype(np.int64)
 
 
 class _Family:
@@ -81,6 +82,16 @@ def floating(dtype: DType) -> DType:
 def widened(dtype: DType) -> DType:
     """The type that goes with data of this type for parameters, statistics and sums."""
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
+
+
+def summed(dtype: DType) -> DType:
+    """The type of a sum or a product of many: int64 for every integer type that fits in it."""
+    return dtype if dtype in FLOATS or dtype == np.uint64 else INT64
+
+
+def limits(dtype: DType) -> tuple[int, int]:
+    """The lowest and the highest value of an integer type, or of bool."""
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 @contextmanager

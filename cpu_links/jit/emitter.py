@@ -18,6 +18,7 @@ from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import FLOATS, HALVES, Expr, Level, Operand
 
 _INTEGER_OPS = {"div": ("sdiv", "udiv"), "rem": ("srem", "urem"), "shr": ("ashr", "lshr")}
+_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"}
 _INTRINSICS = {"abs": "fabs", "fma": "fmuladd"} | {
     name: name for name in ("sqrt", "floor", "copysign", "pow", "sin", "cos")
 }
@@ -254,7 +255,7 @@ class Emitter:
         if (op, dtype, width, compiler.LANES) == ("exp", "float32", 16, 16):
             return functions.exp(self.let(node.args[0]), has_ldexp=True)
         if op in functions.FUNCTIONS:
-            return functions.FUNCTIONS[op](self.let(node.args[0]))
+            return functions.FUNCTIONS[op](*map(self.let, node.args))
         if op == "cast":
             return self._cast(self.let(node.args[0]), dtype)
         if source not in FLOATS and op in ("neg", "abs"):
@@ -278,7 +279,7 @@ class Emitter:
             text = f"bitcast {typed[0]} to {kind}"
         else:
             if source in FLOATS:
-                op = f"fcmp {_ORDERED[op]}" if op in _ORDERED else f"f{op}"
+                op = f"fcmp {_ORDERED[op]}" if op in _ORDERED else _FLOAT_OPS[op]
             elif op in _ORDERED:
                 op = f"icmp {op}" if op in ("eq", "ne") else f"icmp {'su'[unsigned]}{op}"
             elif op in _INTEGER_OPS:

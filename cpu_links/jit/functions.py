@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hetu_bn.kernels.ir import Expr, constant, fma, select
+from hetu_bn.kernels.ir import Expr, constant, fma, select, sqrt
 
 
 class _Format(NamedTuple):
@@ -18,6 +18,7 @@ class _Format(NamedTuple):
     exp_terms: int
     log_terms: int
     erf_terms: int
+    atan_terms: int
     # (1 + 2x) exp(x^2) erfc(x) is a polynomial in (x - pivot) / (x + pivot): a Chebyshev fit, from
     # 0 to where erfc underflows.
     pivot: float
@@ -26,11 +27,11 @@ class _Format(NamedTuple):
 
 # fmt: off
 _FORMATS = {
-    "float32": _Format("uint32", 23, 127, 6, 4, 8, 2.0, (
+    "float32": _Format("uint32", 23, 127, 6, 4, 8, 8, 2.0, (
         1.27697839, -0.0927639169, -0.166031297, 0.164053647, -0.0542057217, -0.00804796596,
         0.00863949147, 0.0012824425, -0.00125137481, -0.000373059068, 2.16677893e-05,
     )),
-    "float64": _Format("uint64", 52, 1023, 12, 10, 15, 3.75, (
+    "float64": _Format("uint64", 52, 1023, 12, 10, 15, 19, 3.75, (
         1.2375126308378275, -0.1402405985855467, 0.0035854154854634396, 0.08227673849011337,
         -0.10880393014169336, 0.0923043211614956, -0.058693398590725296, 0.028362277400827144,
         -0.009746579548789899, 0.0017556260158339083, 0.00029371363655085193,
@@ -46,6 +47,12 @@ _LN2 = {
     "float32": (0.693359375, -2.1219444005469057e-4),
     "float64": (0.6931471803691238, 1.9082149292705877e-10),
 }
+# pi / 4 in the same way, for its products with 0 to 4.
+_QUARTER_PI = {
+    "float32": (0.78515625, 2.4191339744830962e-4),
+    "float64": (0.7853981633670628, 3.038550253253096e-11),
+}
+_HUGE = 2.0**60  # adding 1 to it changes nothing, and its square is a float32
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -119,7 +126,7 @@ def log(x: Expr) -> Expr:
 
 def log1p(x: Expr) -> Expr:
     rounded = x + 1
-    lost = select((rounded > 0) & (x < 2.0**60), (x - (rounded - 1)) / rounded, 0)
+    lost = select((rounded > 0) & (x < _HUGE), (x - (rounded - 1)) / rounded, 0)
     return select(rounded.eq(1), x, log(rounded) + lost)
 
 
@@ -151,8 +158,56 @@ def erf(x: Expr) -> Expr:
     return select(abs(x) < 0.625, x * _polynomial(x * x, series), far)
 
 
-FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    function.__name__: function for function in (exp, expm1, log, log1p, tanh, erf, erfc)
+def atan2(y: Expr, x: Expr) -> Expr:
+    """A whole number of eighths of a turn, plus or minus an angle within half of one."""
+    form, (high, low) = _FORMATS[x.dtype], _QUARTER_PI[x.dtype]
+    steep, behind = abs(y) > abs(x), _with_sign_of(x, constant(1, x.dtype)) < 0
+    small, large = select(steep, abs(x), abs(y)), select(steep, abs(y), abs(x))
+    ratio = select(small.eq(large), large.ne(0).astype(x.dtype), small / large)  # 0/0 and inf/inf
+    diagonal = ratio > math.sqrt(2) - 1
+    t = select(diagonal, (ratio - 1) / (ratio + 1), ratio)
+    series = _polynomial(t * t, [(-1) ** (k + 1) / (2 * k + 3) for k in range(form.atan_terms)])
+    eighths, rest = diagonal.astype(x.dtype), fma(t, t * t * series, t)
+    eighths = select(steep, 2 - eighths, eighths)
+    eighths, rest = select(behind, 4 - eighths, eighths), select(steep ^ behind, -rest, rest)
+    return _with_sign_of(y, fma(eighths, high, fma(eighths, low, rest)))
+
+
+def atan(x: Expr) -> Expr:
+    return atan2(x, constant(1, x.dtype))
+
+
+def asin(x: Expr) -> Expr:
+    return atan2(x, sqrt((1 - x) * (1 + x)))
+
+
+def acos(x: Expr) -> Expr:
+    return atan2(sqrt((1 - x) * (1 + x)), x)
+
+
+def _log1p_or_doubled(x: Expr, excess: Expr) -> Expr:
+    """log(1 + excess), which is log(2x) for an x so large that the excess may have overflowed."""
+    huge = x > _HUGE
+    return log1p(select(huge, x, excess)) + huge.astype(x.dtype) * math.log(2)
+
+
+def asinh(x: Expr) -> Expr:
+    size = abs(x)
+    return _with_sign_of(x, _log1p_or_doubled(size, size + x * x / (1 + sqrt(fma(x, x, 1)))))
+
+
+def acosh(x: Expr) -> Expr:
+    return select(x < 1, math.nan, _log1p_or_doubled(x, x - 1 + sqrt((x - 1) * (x + 1))))
+
+
+def atanh(x: Expr) -> Expr:
+    return _with_sign_of(x, log1p(abs(x) * 2 / (1 - abs(x))) * 0.5)
+
+
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    function.__name__: function
+    for function in (exp, expm1, log, log1p, tanh, erf, erfc)
+    + (asin, acos, atan, atan2, asinh, acosh, atanh)
 }
 
 

@@ -135,7 +135,7 @@ def _compiled(move: Move) -> int:
 def bind(move: Move, extents: Extents, arrays: Sequence[Array], threads: int) -> Call:
     """`arrays` are the table, the rows, the positions and any weights; the caller keeps them alive.
 
-    What is written must not be empty. Adding takes float32 or float64.
+    What is written must not be empty. Adding takes float32, float64 or a 64-bit integer.
     """
     starts = [*map(address, arrays), 0][:_ARRAYS]
     heights = extents.picks * max(move.taps, 1) + extents.size * (move.action == "add")

@@ -228,6 +228,10 @@ class Op:
         """The int64 position of the first largest value along an axis, or in the flat array."""
         return builders["argmax"](self, axis)
 
+    def cumsum(self, axis: int | None = None) -> Op:
+        """The running sums along an axis, or of the flat array."""
+        return builders["cumsum"](self, axis)
+
     def reshape(self, *shape: int | Sequence[int]) -> Op:
         """The same values in another shape, given as sizes or as one tuple. One size may be -1."""
         return builders["reshape"](self, *shape)
@@ -277,6 +281,18 @@ class Op:
     def __rtruediv__(self, other: object) -> Op:
         return builders["/"](other, self)
 
+    def __floordiv__(self, other: object) -> Op:
+        return builders["//"](self, other)
+
+    def __rfloordiv__(self, other: object) -> Op:
+        return builders["//"](other, self)
+
+    def __mod__(self, other: object) -> Op:
+        return builders["%"](self, other)
+
+    def __rmod__(self, other: object) -> Op:
+        return builders["%"](other, self)
+
     def __matmul__(self, other: object) -> Op:
         return builders["@"](self, other)
 
@@ -290,7 +306,10 @@ class Op:
         return builders["**"](other, self)
 
     def __neg__(self) -> Op:
-        return builders["*"](self, -1)
+        return builders["negative"](self)
+
+    def __abs__(self) -> Op:
+        return builders["abs"](self)
 
     def __eq__(self, other: object) -> Op:  # type: ignore[override]
         return _compare("==", self, other)
@@ -316,7 +335,22 @@ class Op:
     def __or__(self, other: object) -> Op:
         return builders["|"](self, other)
 
-    __rand__, __ror__ = __and__, __or__
+    def __xor__(self, other: object) -> Op:
+        return builders["^"](self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __lshift__(self, other: object) -> Op:
+        return builders["<<"](self, other)
+
+    def __rlshift__(self, other: object) -> Op:
+        return builders["<<"](other, self)
+
+    def __rshift__(self, other: object) -> Op:
+        return builders[">>"](self, other)
+
+    def __rrshift__(self, other: object) -> Op:
+        return builders[">>"](other, self)
 
     def __invert__(self) -> Op:
         return builders["~"](self)

@@ -15,14 +15,15 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
 
 
 def _divide(a: Any, b: Any) -> Any:
-    return a / b if a.dtype.kind == "f" else a // b
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
-    **{name: getattr(np, name) for name in ("add", "abs", "sqrt", "floor")},
+    **{name: getattr(np, name) for name in ("add", "abs", "sqrt", "floor", "fmod")},
+    **{name: getattr(np, f"arc{name[1:]}") for name in ir.INVERSES},
     **{name: np.vectorize(getattr(math, name), otypes=[float]) for name in ("erf", "erfc")},
-    **{"sub": np.subtract, "mul": np.multiply, "div": _divide, "rem": np.remainder},
+    **{"sub": np.subtract, "mul": np.multiply, "div": _divide, "rem": np.fmod},
     **{"neg": np.negative, "fma": _fma, "select": np.where, "cast": lambda x: x},
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},

@@ -60,7 +60,7 @@ class Expr:
     __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
     __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
-    __floordiv__, __mod__ = _binary("div"), _binary("rem")  # for integers, 0 or more
+    __floordiv__, __mod__ = _binary("div"), _binary("rem")  # of integers, as in C
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rshift__ = _binary("shl"), _binary("shr")
     __lt__, __gt__ = _binary("lt"), _binary("lt", True)
@@ -102,15 +102,17 @@ class Expr:
         return self.astype("float64")
 
     def number(self, value: float) -> Expr:
-        """A `parameter` of this type."""
-        return parameter(value).astype(self.dtype)
+        """A `number` of this type."""
+        return number(value, self.dtype)
 
 
 Operand = Expr | float
 
 
 def constant(value: float, dtype: str) -> Expr:
-    """A number that is part of the kernel's code."""
+    """A number that is part of the kernel's code. For an unsigned type it wraps around."""
+    if dtype.startswith("uint"):
+        value = int(value) % 2 ** (8 * size_of(dtype))
     kind = float if dtype in FLOATS else int
     return Expr("constant", dtype, data=kind(value))
 
@@ -118,6 +120,14 @@ def constant(value: float, dtype: str) -> Expr:
 def parameter(value: float) -> Expr:
     """A float64 that the kernel is given when it runs, so that another value compiles nothing."""
     return Expr("parameter", "float64", data=float(value))
+
+
+def number(value: float, dtype: str) -> Expr:
+    """A `parameter` in this type. A 64-bit integer comes in halves, which float64 holds exactly."""
+    if dtype not in ("int64", "uint64"):
+        return parameter(value).astype(dtype)
+    high, low = (parameter(half).astype("int64") for half in divmod(int(value), 2**32))
+    return (high * 2**32 + low).astype(dtype)
 
 
 def load(operand: int, dtype: str, level: Level = Level.ELEMENT) -> Expr:
@@ -143,9 +153,12 @@ def _function(name: str) -> Callable[..., Expr]:
 
 
 # The costly ones, which a kernel would rather not compute twice.
-TRANSCENDENTAL = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow")
-exp, expm1, log, log1p, tanh, erf, erfc, sin, cos, power = map(_function, TRANSCENDENTAL)
-sqrt, floor, fma = map(_function, ("sqrt", "floor", "fma"))
+_DIRECT = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow")
+INVERSES = ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh")
+TRANSCENDENTAL = (*_DIRECT, *INVERSES)
+exp, expm1, log, log1p, tanh, erf, erfc, sin, cos, power = map(_function, _DIRECT)
+asin, acos, atan, atan2, asinh, acosh, atanh = map(_function, INVERSES)
+sqrt, floor, fma, fmod = map(_function, ("sqrt", "floor", "fma", "fmod"))
 
 
 def maximum(a: Expr, b: Operand) -> Expr:

@@ -10,6 +10,7 @@ from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import zeroslike_op
+from hetu_bn.ops.constants import is_integral
 from hetu_bn.ops.elementwise import ElementwiseOp, row
 from hetu_bn.ops.reshaping import ReshapeOp
 from hetu_bn.ops.unary import clamp_op, exp_op, sigmoid_op, tanh_op
@@ -154,7 +155,7 @@ class SlopesOp(ReshapeOp):
 
 def relu6_op(node: Op, ctx: Ctx = None) -> Op:
     """min(max(x, 0), 6). The slope at 0 and at 6 is 0."""
-    return Relu6Op(node, ctx=ctx)
+    return clamp_op(node, min=0, max=6, ctx=ctx) if is_integral(node) else Relu6Op(node, ctx=ctx)
 
 
 def silu_op(node: Op, ctx: Ctx = None) -> Op:

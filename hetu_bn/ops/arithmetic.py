@@ -8,6 +8,7 @@ from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.kernels.ir import Expr, arithmetic_type, maximum, minimum, select
 from hetu_bn.ops.arguments import bad_argument, number
 from hetu_bn.ops.basic import zeroslike_op
+from hetu_bn.ops.constants import as_node, is_integral
 from hetu_bn.ops.elementwise import row
 from hetu_bn.placement import Ctx
 
@@ -116,16 +117,22 @@ def where_op(cond: Op, node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
 
 def addbyconst_op(node: Op, const_val: float, ctx: Ctx = None) -> Op:
     """`node + const_val`, for a number."""
+    if is_integral(node, const_val):
+        return add_op(node, as_node(const_val, node, ctx), ctx)
     return ScaleShiftOp(node, scale=1.0, shift=number("const_val", const_val), ctx=ctx)
 
 
 def mul_byconst_op(node_A: Op, const_val: float, ctx: Ctx = None) -> Op:
     """`node_A * const_val`, for a number."""
+    if is_integral(node_A, const_val):
+        return mul_op(node_A, as_node(const_val, node_A, ctx), ctx)
     return ScaleShiftOp(node_A, scale=number("const_val", const_val), shift=0.0, ctx=ctx)
 
 
 def minus_byconst_op(node: Op, const_val: float, ctx: Ctx = None) -> Op:
     """`const_val - node`, for a number. Note which side the node is on."""
+    if is_integral(node, const_val):
+        return minus_op(as_node(const_val, node, ctx), node, ctx)
     return ScaleShiftOp(node, scale=-1.0, shift=number("const_val", const_val), ctx=ctx)
 
 
@@ -135,5 +142,7 @@ def div_const_op(const_val: float, node_A: Op, ctx: Ctx = None) -> Op:
 
 
 def opposite_op(node: Op, ctx: Ctx = None) -> Op:
-    """`-node`."""
+    """`-node`. An unsigned integer wraps around."""
+    if is_integral(node):
+        return minus_byconst_op(node, 0, ctx)
     return ScaleShiftOp(node, scale=-1.0, shift=0.0, ctx=ctx)

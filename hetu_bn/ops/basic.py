@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hetu_bn.dtypes import Array, DType, as_dtype
+from hetu_bn.dtypes import FLOAT32, Array, DType, as_dtype
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.kernels.ir import Expr, parameter
+from hetu_bn.kernels.ir import Expr, number
 from hetu_bn.ops.described import DescribedOp
 from hetu_bn.placement import Ctx
 
@@ -64,20 +64,24 @@ class FillOp(SameShapeOp, DescribedOp):
         return (self.inputs[0].dtype,)
 
     def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
-        return [parameter(self.value)]
+        return [number(self.value, dtype)]
 
 
 class FullOp(DescribedOp):
-    """One number, as float32 of shape `size`."""
+    """One number, in the shape `size`."""
 
     size: Shape
     value: float
+    element_type: DType = FLOAT32
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (self.element_type,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         return self.size
 
     def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
-        return [parameter(self.value)]
+        return [number(self.value, dtype)]
 
 
 class ConstantOp(Builtin):

@@ -13,8 +13,8 @@ from hetu_bn.ops.arguments import bad_argument, integer, number
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import FillOp, oneslike_op
 from hetu_bn.ops.composed import ComposedOp
+from hetu_bn.ops.constants import as_node
 from hetu_bn.ops.losses import SoftmaxCrossEntropyOp, SparseLabelsOp
-from hetu_bn.ops.operators import as_node
 from hetu_bn.ops.reshaping import move_axis
 from hetu_bn.placement import Ctx
 

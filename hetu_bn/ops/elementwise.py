@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from hetu_bn.dtypes import DType, floating, promote
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, broadcast
@@ -15,6 +17,11 @@ from hetu_bn.ops.reduction import SumToOp
 def a_float(dtypes: Sequence[DType]) -> DType:
     """The widest float among the types, or float32 if none is a float."""
     return floating(promote(dtypes))
+
+
+def a_number(dtypes: Sequence[DType]) -> DType:
+    """The widest of the types. As in NumPy, booleans alone give int8."""
+    return np.dtype(np.int8) if (dtype := promote(dtypes)).kind == "b" else dtype
 
 
 class ElementwiseOp(DescribedOp):
@@ -44,7 +51,9 @@ class ElementwiseOp(DescribedOp):
 
     def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
         if self.converts:
-            inputs = [x.astype(arithmetic_type(dtype)) for x in inputs]
+            # float32 would round large integers before they are used: 2**24 + 1 - 2.0**24 is 1.
+            rounds = "float" in dtype and any(x.dtype.endswith(("int32", "int64")) for x in inputs)
+            inputs = [x.astype("float64" if rounds else arithmetic_type(dtype)) for x in inputs]
         return [type(self).expression(*inputs, **self.attributes)]
 
 
@@ -66,7 +75,8 @@ def row(
             of them. None for a step function.
         onnx: The ONNX op that means the same, if there is one.
         result_type: From the inputs' types to the result's.
-        converts: Whether `expression` gets its inputs in the result's arithmetic type.
+        converts: Whether `expression` gets its inputs in one type: the result's arithmetic type,
+            or float64 where 32- or 64-bit integers give a float.
         inverse: From the result to a node for the input, with the op's least slope; or None.
     """
     fields = {"expression": expression, "derivative": derivative, "inverse": inverse}

@@ -12,16 +12,16 @@ from typing import ParamSpec
 
 import numpy as np
 
-from hetu_bn.dtypes import FLOAT64, floating, widened
+from hetu_bn.dtypes import FLOAT32, FLOAT64, INT64, DType, floating, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import axis_indices
 from hetu_bn.ops import unary
 from hetu_bn.ops.arguments import bad_argument, flag, integer, integers, number
 from hetu_bn.ops.arithmetic import MaximumOp, MinimumOp, where_op
-from hetu_bn.ops.basic import ConstantOp, FillOp, FullOp, cast_op, oneslike_op, zeroslike_op
+from hetu_bn.ops.basic import ConstantOp, FullOp, cast_op, oneslike_op, zeroslike_op
+from hetu_bn.ops.constants import filled_like, held, is_integral
 from hetu_bn.ops.losses import SparseLabelsOp, one_hot_op
 from hetu_bn.ops.matmul import batch_matmul_op, matmul_op
-from hetu_bn.ops.operators import as_node
 from hetu_bn.ops.product import ReduceMulOp
 from hetu_bn.ops.rearranging import RollOp, SplitOp, TileOp
 from hetu_bn.ops.reduction import (
@@ -58,8 +58,10 @@ def _spelling(function: Callable[_P, Op]) -> Callable[_P, Op]:
     return checked
 
 
-def _floats(node: Op) -> Op:
-    return cast_op(node, floating(node.dtype))
+def _plain_number(name: str, value: float) -> float:
+    """The argument, checked. An integer stays one."""
+    checked = number(name, value)
+    return int(value) if is_integral(value) else checked
 
 
 # Functions of each element.
@@ -81,18 +83,20 @@ def cos_op(node: Op, ctx: Ctx = None) -> Op:
 
 
 def floor_op(node: Op, ctx: Ctx = None) -> Op:
-    """Each element rounded down to a whole number, as a float."""
-    return unary.FloorOp(node, ctx=ctx)
+    """Each element rounded down to a whole number, in its own type."""
+    return node if is_integral(node) else unary.FloorOp(node, ctx=ctx)
 
 
 def pow_op(node: Op, eps: float, ctx: Ctx = None) -> Op:
     """`node ** eps`, for a number."""
-    return unary.power_op(node, number("eps", eps), ctx)
+    return unary.power_op(node, _plain_number("eps", eps), ctx)
 
 
 @_spelling
 def const_pow_op(node: Op, val: float, ctx: Ctx = None) -> Op:
     """`val ** node`, for a number."""
+    if is_integral(node):
+        return _plain_number("val", val) ** node
     base = ConstantOp(value=np.array(number("val", val), widened(node.dtype)))
     return cast_op(unary.PowOp(base, node), floating(node.dtype))
 
@@ -112,7 +116,7 @@ def bool_op(
         raise bad_argument("cond", "from 0 to 4, for ==, <, >, <= and >=", cond)
     if input is None and val is None:
         return cast_op(node > 0, floating(node.dtype))
-    other = as_node(number("val", val) if input is None else input, node, exact=True)
+    other = _plain_number("val", val or 0) if input is None else input
     return cast_op(relations[cond](node, other), floating(node.dtype))
 
 
@@ -125,13 +129,13 @@ def mask_op(input: Op, mask: Op, ctx: Ctx = None) -> Op:
 @_spelling
 def masked_fill_op(input: Op, mask: Op, val: float, ctx: Ctx = None) -> Op:
     """The input, with the number `val` where the mask is 1."""
-    return where_op(mask == 1, FillOp(_floats(input), value=number("val", val)), input)
+    return where_op(mask == 1, filled_like(input, "val", val), input)
 
 
 @_spelling
 def where_const_op(cond: Op, node_A: Op, const_attr: float, ctx: Ctx = None) -> Op:
     """A, with the number `const_attr` where `cond` is 0."""
-    return where_op(cond, node_A, FillOp(_floats(node_A), value=number("const_attr", const_attr)))
+    return where_op(cond, node_A, filled_like(node_A, "const_attr", const_attr))
 
 
 @_spelling
@@ -161,6 +165,8 @@ def norm_op(node: Op, axis: Axes, p: float = 2, keepdims: KeepDims = True, ctx: 
     """
     if not number("p", p, low=0):
         raise bad_argument("p", "above 0", p)
+    if is_integral(node):  # whose lowest value has no absolute one
+        return cast_op(norm_op(cast_op(node, FLOAT64), axis, p, keepdims), FLOAT32)
     if p == math.inf:
         return hetu_reduction(ReduceMaxOp, unary.abs_op(node), axis, keepdims, ctx)
     if p == 1:
@@ -292,44 +298,59 @@ def reshape_to_op(node: Op, target: Op, ctx: Ctx = None) -> Op:
 # Matrix products.
 
 
+def _weighted_sum(addend: Op, product: Op, alpha: float, beta: float) -> Op:
+    scaled = broadcastto_op(addend, product) * _plain_number("beta", beta)
+    return scaled + product * _plain_number("alpha", alpha)
+
+
 @_spelling
 def addmm_op(
-    node_A: Op, node_B: Op, node_C: Op, alpha: float = 1.0, beta: float = 1.0, ctx: Ctx = None
+    node_A: Op, node_B: Op, node_C: Op, alpha: float = 1, beta: float = 1, ctx: Ctx = None
 ) -> Op:
     """`beta * A + alpha * B @ C`, for matrices B and C. A broadcasts to their product."""
-    product = matmul_op(node_B, node_C)
-    return broadcastto_op(node_A, product) * number("beta", beta) + product * number("alpha", alpha)
+    return _weighted_sum(node_A, matmul_op(node_B, node_C), alpha, beta)
 
 
 @_spelling
 def baddbmm_op(
-    node_A: Op, node_B: Op, node_C: Op, alpha: float = 1.0, beta: float = 1.0, ctx: Ctx = None
+    node_A: Op, node_B: Op, node_C: Op, alpha: float = 1, beta: float = 1, ctx: Ctx = None
 ) -> Op:
     """`addmm_op` for batches of matrices."""
-    product = batch_matmul_op(node_B, node_C)
-    return broadcastto_op(node_A, product) * number("beta", beta) + product * number("alpha", alpha)
+    return _weighted_sum(node_A, batch_matmul_op(node_B, node_C), alpha, beta)
 
 
 # Values from nothing.
 
 
-def arange_op(start: float, end: float, step: float = 1.0, ctx: Ctx = None) -> Op:
-    """A float32 vector from `start` to before `end`, in steps of `step`."""
-    ends = number("start", start), number("end", end), number("step", step)
+def _type_for(*values: float) -> DType:
+    """Hetu's float32, but int64 for ints so large that it may round them."""
+    return INT64 if is_integral(*values) and max(map(abs, values)) > 2**24 else FLOAT32
+
+
+def arange_op(start: float, end: float, step: float = 1, ctx: Ctx = None) -> Op:
+    """A vector from `start` to before `end`, in steps of `step`, typed as by `full_op`."""
+    ends = _plain_number("start", start), _plain_number("end", end), _plain_number("step", step)
     if not step or not all(map(math.isfinite, ends)):
         raise bad_argument("start, end and step", "finite, with a step other than 0", ends)
-    return ConstantOp(value=np.arange(*ends).astype(np.float32), ctx=ctx)
+    if (dtype := _type_for(*ends)) == FLOAT32:
+        return ConstantOp(value=np.arange(*ends).astype(dtype), ctx=ctx)
+    # NumPy's `arange` would count the steps in float64.
+    whole = range(*(held("start, end and step", each, dtype) for each in ends))
+    return ConstantOp(value=whole.start + whole.step * np.arange(len(whole)), ctx=ctx)
 
 
 def full_op(size: Sequence[int], fill_value: float, ctx: Ctx = None) -> Op:
-    """One number, as float32 of shape `size`."""
-    return FullOp(size=integers("size", size, 0), value=number("fill_value", fill_value), ctx=ctx)
+    """One number in the shape `size`: float32, or int64 for an int beyond 2**24."""
+    value = number("fill_value", fill_value)
+    if (dtype := _type_for(fill_value)) == INT64:
+        value = held("fill_value", fill_value, dtype)
+    return FullOp(size=integers("size", size, 0), value=value, element_type=dtype, ctx=ctx)
 
 
 @_spelling
 def full_like_op(node: Op, fill_value: float, ctx: Ctx = None) -> Op:
-    """One number, in the shape and float type of the node, whose values are not used."""
-    return FillOp(_floats(node), value=number("fill_value", fill_value))
+    """One number, in the node's shape and type. A float beside integers gives float32."""
+    return filled_like(node, "fill_value", fill_value)
 
 
 def rand_op(size: Sequence[int] | Op, ctx: Ctx = None) -> Op:

@@ -6,6 +6,7 @@ from typing import Any
 from hetu_bn.graph.node import Op, builders
 from hetu_bn.ops import reduction
 from hetu_bn.ops.arguments import bad_argument, flag, integer, integers
+from hetu_bn.ops.cumulative import CumSumOp
 from hetu_bn.ops.indexing import index
 from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
 
@@ -19,6 +20,12 @@ def _argmax(node: Op, axis: int | None) -> Op:
     if axis is None:
         node, axis = node.reshape(-1), 0
     return reduction.ArgmaxOp(node, dim=integer("axis", axis))
+
+
+def _cumsum(node: Op, axis: int | None) -> Op:
+    if axis is None:
+        node, axis = node.reshape(-1), 0
+    return CumSumOp(node, axis=integer("axis", axis))
 
 
 def _reshape(node: Op, *sizes: Any) -> Op:
@@ -43,6 +50,7 @@ builders.update(
     max=functools.partial(_reduce, reduction.ReduceMaxOp),
     min=functools.partial(_reduce, reduction.ReduceMinOp),
     argmax=_argmax,
+    cumsum=_cumsum,
     reshape=_reshape,
     transpose=_transpose,
 )

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from hetu_bn.dtypes import FLOAT64, FLOATS, DType
+from hetu_bn.dtypes import FLOAT64, FLOATS, DType, summed
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.kernels.ir import Expr, reduce
@@ -16,11 +14,10 @@ from hetu_bn.ops.slicing import pad_op
 
 
 class ReduceMulOp(Reduction):
-    """The product over `axes`, taken in float64 or int64."""
+    """The product over `axes`, taken in 64 bits."""
 
     def output_dtypes(self) -> tuple[DType, ...]:
-        dtype = self.inputs[0].dtype
-        return (dtype if dtype in FLOATS else np.dtype(np.int64),)
+        return (summed(self.inputs[0].dtype),)
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         # Dividing the product by each factor would fail at a factor of 0.

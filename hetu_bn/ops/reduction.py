@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
-import numpy as np
-
-from hetu_bn.dtypes import FLOAT32, FLOATS, Array, DType, floating, widened
+from hetu_bn.dtypes import FLOAT32, INT64, Array, DType, floating, summed, widened
 from hetu_bn.errors import ShapeError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
@@ -58,13 +56,13 @@ class Reduction(_OverAxes):
 
 
 class ReduceSumOp(Reduction):
-    """The sum, taken in float64 or int64."""
+    """The sum, taken in 64 bits."""
 
     averages = False
 
     def output_dtypes(self) -> tuple[DType, ...]:
         dtype = self.inputs[0].dtype
-        return (floating(dtype) if self.averages or dtype in FLOATS else np.dtype(np.int64),)
+        return (floating(dtype) if self.averages else summed(dtype),)
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [self.spread(output_grad, self.averages)]
@@ -180,7 +178,7 @@ class ArgmaxOp(Builtin):
     """The position of the first largest value along `dim`. NaN wins."""
 
     dim: int
-    index_type: DType = np.dtype(np.int64)
+    index_type: DType = INT64
     scalar_shape: Shape = ()
 
     def output_dtypes(self) -> tuple[DType, ...]:
@@ -191,6 +189,11 @@ class ArgmaxOp(Builtin):
         axis = axis_index(self.dim, len(shape))
         if shape[axis] < 1:
             raise ShapeError(f"axis {axis} must not be empty, got shape {shape}")
+        if self.index_type == FLOAT32 and shape[axis] - 1 > 2**24:
+            raise ShapeError(
+                f"float32 would round the positions on axis {axis} of shape {shape}; "
+                "node.argmax gives int64"
+            )
         return shape[:axis] + shape[axis + 1 :] or self.scalar_shape
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
@@ -243,6 +246,9 @@ def conv2d_broadcastto_op(node_A: Op, node_B: Op, ctx: Ctx = None) -> Op:
 
 
 def argmax_op(node: Op, dim: int = 0, ctx: Ctx = None) -> Op:
-    """The position of the first largest value along `dim`, as float32. See also `node.argmax`."""
+    """The position of the first largest value along `dim`, as float32. See also `node.argmax`.
+
+    An axis of more than 2**24 + 1 elements, whose positions float32 would round, is refused.
+    """
     axis = integer("dim", dim)
     return ArgmaxOp(node, dim=axis, index_type=FLOAT32, scalar_shape=_HETU_SCALAR, ctx=ctx)

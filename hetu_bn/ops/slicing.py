@@ -13,6 +13,7 @@ from hetu_bn.graph.shapes import Shape, axis_index
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.kernels.ir import Expr
 from hetu_bn.ops.arguments import bad_argument, integer, integers, number
+from hetu_bn.ops.constants import held, is_integral
 from hetu_bn.ops.described import DescribedOp, Domain
 from hetu_bn.ops.linear_map import LinearMapOp
 from hetu_bn.ops.take import take
@@ -253,4 +254,7 @@ def pad_op(
     fill = number("constant_values", constant_values)
     if kind != "constant":
         return BorderPadOp(node_A, begin=begin, end=end, mode=kind, ctx=ctx)
+    if is_integral(node_A):
+        is_mask = node_A.dtype.kind == "b"
+        fill = bool(fill) if is_mask else held("constant_values", constant_values, node_A.dtype)
     return PadOp(node_A, begin=begin, end=end, fill=fill, ctx=ctx)

@@ -113,6 +113,10 @@ class ScatterAddOp(AtPositionsOp):
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         return input_shapes[-1]
 
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        table = self.inputs[1:-1]
+        return [TakeOp(output_grad, *table, axis=self.axis), *[None] * (len(table) + 1)]
+
     def evaluate(self, out: Array, x: Array, positions: Array, weights: Any = None) -> None:
         out[...] = 0
         if weights is None:

@@ -2,12 +2,14 @@
 
 import math
 
+from hetu_bn.dtypes import limits, promote
 from hetu_bn.graph.node import Op
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import Expr, select
 from hetu_bn.ops.arguments import number
-from hetu_bn.ops.arithmetic import where_op
-from hetu_bn.ops.basic import oneslike_op, zeroslike_op
+from hetu_bn.ops.arithmetic import MaximumOp, MinimumOp, mul_op, where_op
+from hetu_bn.ops.basic import cast_op, oneslike_op, zeroslike_op
+from hetu_bn.ops.constants import as_node, is_integral
 from hetu_bn.ops.elementwise import ElementwiseOp, row
 from hetu_bn.placement import Ctx
 
@@ -41,6 +43,10 @@ def _pow_derivative(g: Op, y: Op, base: Op, exponent: Op) -> list[Op]:
     lowered = where_op(at_zero & (exponent == 0), zeroslike_op(y), exponent - oneslike_op(y))
     logarithm = LogOp(where_op(at_zero & (exponent >= 0), oneslike_op(y), base))
     return [g * exponent * PowOp(base, lowered), g * y * logarithm]
+
+
+def _sign(x: Expr) -> Expr:
+    return select(x > 0, 1, select(x < 0, -1, abs(x)))
 
 
 def _clamp(x: Expr, low: float, high: float) -> Expr:
@@ -78,12 +84,12 @@ Log1pOp = row("Log1pOp", ir.log1p, lambda g, y, x: g / (x + 1))
 SqrtOp = row("SqrtOp", ir.sqrt, lambda g, y, x: g * (0.5 / y), "Sqrt")
 PowerOp = row("PowerOp", _power, lambda g, y, x, p: g * (power_op(x, p - 1) * p) if p else None)
 PowOp = row("PowOp", ir.power, _pow_derivative, "Pow")
-SignOp = row("SignOp", lambda x: select(x > 0, 1, select(x < 0, -1, abs(x))), None, "Sign")
+SignOp = row("SignOp", _sign, None, "Sign", result_type=promote)
 FloorOp = row("FloorOp", ir.floor, None, "Floor")
 ErfOp = row("ErfOp", ir.erf, lambda g, y, x: g * (exp_op(-x * x) * (2 / math.sqrt(math.pi))), "Erf")
 SinOp: type[ElementwiseOp] = row("SinOp", ir.sin, lambda g, y, x: g * CosOp(x), "Sin")
 CosOp: type[ElementwiseOp] = row("CosOp", ir.cos, lambda g, y, x: -g * SinOp(x), "Cos")
-AbsOp = row("AbsOp", abs, lambda g, y, x: g * SignOp(x), "Abs")
+AbsOp = row("AbsOp", abs, lambda g, y, x: g * SignOp(x), "Abs", result_type=promote)
 WithinOp = row("WithinOp", lambda x, low, high: (x >= x.number(low)) & (x <= x.number(high)))
 ClampOp = row(
     "ClampOp", _clamp, lambda g, y, x, **ends: where_op(WithinOp(x, **ends), g, zeroslike_op(g))
@@ -92,7 +98,7 @@ ClampOp = row(
 
 def relu_op(node: Op, ctx: Ctx = None) -> Op:
     """max(x, 0). The slope at 0 is 0, and NaN stays NaN."""
-    return ReluOp(node, slope=0.0, ctx=ctx)
+    return clamp_op(node, min=0, ctx=ctx) if is_integral(node) else ReluOp(node, slope=0.0, ctx=ctx)
 
 
 def leaky_relu_op(node: Op, alpha: float, ctx: Ctx = None) -> Op:
@@ -120,9 +126,11 @@ def exp_op(node: Op, ctx: Ctx = None) -> Op:
     return ExpOp(node, ctx=ctx)
 
 
-def log_op(input: Op, eps: float = 1e-7, ctx: Ctx = None) -> Op:
-    """The natural logarithm of max(input, eps). `eps=0` gives the plain logarithm."""
-    return LogOp(clamp_op(input, min=number("eps", eps, low=0), ctx=ctx), ctx=ctx)
+def log_op(input: Op, eps: float | None = None, ctx: Ctx = None) -> Op:
+    """The natural logarithm: -inf at 0, and NaN below. Given `eps`, that of max(input, eps)."""
+    if eps is not None:
+        input = clamp_op(input, min=number("eps", eps, low=0), ctx=ctx)
+    return LogOp(input, ctx=ctx)
 
 
 def sqrt_op(node: Op, ctx: Ctx = None) -> Op:
@@ -136,8 +144,18 @@ def rsqrt_op(node: Op, ctx: Ctx = None) -> Op:
 
 
 def power_op(node: Op, p: float, ctx: Ctx = None) -> Op:
-    """Each element to the power of the number `p`, as `node ** p` gives."""
-    return PowerOp(node, p=number("p", p), ctx=ctx)
+    """Each element to the power of the number `p`, as `node ** p` gives.
+
+    Integers stay integers if `p` is an int of 0 or more.
+    """
+    if not is_integral(node, p) or p < 0:
+        return PowerOp(node, p=number("p", p), ctx=ctx)
+    base = cast_op(node, promote([node.dtype, as_node(p, node).dtype]), ctx)
+    result = base if p else oneslike_op(base, ctx)
+    for bit in f"{int(p):b}"[1:]:  # by squaring
+        result = mul_op(result, result, ctx)
+        result = mul_op(result, base, ctx) if bit == "1" else result
+    return result
 
 
 def abs_op(node: Op, ctx: Ctx = None) -> Op:
@@ -148,7 +166,18 @@ def abs_op(node: Op, ctx: Ctx = None) -> Op:
 def clamp_op(
     node_A: Op, *, min: float | None = None, max: float | None = None, ctx: Ctx = None
 ) -> Op:
-    """Limits each element to the numbers `min` and `max`. The slope at a limit itself is 1."""
+    """Limits each element to the numbers `min` and `max`. The slope at a limit itself is 1.
+
+    Integers stay integers if the limits are ints.
+    """
     low = -math.inf if min is None else number("min", min)
     high = math.inf if max is None else number("max", max, low=low)
-    return ClampOp(node_A, low=low, high=high, ctx=ctx)
+    finite = [end for end in (min, max) if end is not None and math.isfinite(end)]
+    if not is_integral(node_A, *finite) or low == math.inf or high == -math.inf:
+        return ClampOp(node_A, low=low, high=high, ctx=ctx)
+    lowest, highest = limits(node_A.dtype)
+    if min is not None and min > lowest:
+        node_A = MaximumOp(node_A, as_node(min, node_A, ctx), ctx=ctx)
+    if max is not None and max < highest:
+        node_A = MinimumOp(node_A, as_node(max, node_A, ctx), ctx=ctx)
+    return node_A

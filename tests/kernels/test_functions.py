@@ -15,8 +15,10 @@ from hetu_bn.kernels.program import Program, Store
 
 EXACT = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh")},
+    **{name: getattr(np, f"arc{name[1:]}") for name in ir.INVERSES if name != "atan2"},
     **{name: np.vectorize(getattr(math, name), otypes=[float]) for name in ("erf", "erfc")},
 }
+UNITS = {"erfc": 6, "erf": 3, "tanh": 3} | dict.fromkeys(ir.INVERSES, 4)
 TYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 TYPES += ["float16", ml_dtypes.bfloat16.__name__, "float32", "float64"]
 
@@ -53,7 +55,7 @@ def test_functions_are_right_to_a_few_units_in_the_last_place(name, dtype):
         np.nextafter(np.abs(rounded[~special]), 0)
     )
     # In float64 the reference has an error of its own.
-    assert units.max() <= {"erfc": 6, "erf": 3, "tanh": 3}.get(name, 2) + (dtype == np.float64)
+    assert units.max() <= UNITS.get(name, 2) + (dtype == np.float64)
 
 
 @pytest.mark.parametrize("in_hardware", [True, False])
