@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class Model:
 
 
 def variable(
-    name: str, values: Array, dtype: DType, trainable: bool, optional: bool = False
+    name: str, values: Array, dtype: DType, trainable: bool, optional: bool = False, **details: Any
 ) -> VariableOp:
     """A variable that starts at `values`, without a copy. A checkpoint may lack an optional one."""
     return VariableOp(
@@ -37,6 +38,7 @@ def variable(
         sample=ConstantSampler(values),
         trainable=trainable,
         optional=optional,
+        **details,
     )
 
 

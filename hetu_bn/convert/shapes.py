@@ -15,8 +15,10 @@ from hetu_bn.graph.shapes import FREE, Shape, axis_index, axis_indices
 from hetu_bn.graph.sizes import Size
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import ConstantOp, cast_op
+from hetu_bn.ops.indexing import gather_op
 from hetu_bn.ops.sized import ExpandOp, RangeOp, ReshapeBySizesOp, SizesOp, SliceBySizesOp
 from hetu_bn.ops.slicing import concatenate_op, pad_op
+from hetu_bn.ops.sorting import ArgsortOp
 from hetu_bn.ops.unary import FloorOp, abs_op, clamp_op
 
 INT64: DType = np.dtype(np.int64)
@@ -231,6 +233,12 @@ def picked(x: Op, indices: Sequence[Op | None]) -> Op:
     )
     # An index that is out of range on its own axis must stay out of range.
     return taken(merged, at, where_op(valid, flat, scalar(total, INT64)))
+
+
+def top(x: Op, axis: int, count: Any, largest: bool) -> list[Op]:
+    """The `count` largest or smallest values along an axis, in order, and their positions."""
+    positions = sliced(ArgsortOp(x, axis=axis, descending=largest), axis, 0, count)
+    return [gather_op(x, axis, positions), positions]
 
 
 def written(x: Op, values: Op, pick: Callable[[Op], Op], accumulate: bool = False) -> Op:

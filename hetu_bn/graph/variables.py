@@ -117,6 +117,10 @@ class VariableOp(Leaf):
     owner: "VariableOp | None" = None
     # For a sum of gradients, which each rank keeps for itself: the variable that counts them.
     terms: "VariableOp | None" = None
+    # For older stored state: the variable that stood for this one too, and whether this one has
+    # since been split or frozen.
+    split_from: "VariableOp | None" = None
+    is_migrated: bool = False
 
 
 class PerChannelVariableOp(VariableOp):

@@ -57,7 +57,7 @@ def _divide(a: Op, b: Op) -> Op:
 
 def _power(call: Call) -> Op:
     x = call.node()
-    if not call.is_known(1) or call.array(1).size != 1 or call.array(1).dtype == object:
+    if not call.is_fixed(1) or call.array(1).size != 1:
         return arithmetic.power(x, call.node(1))
     exponent = call.array(1)
     if exponent.ndim and (missing := exponent.ndim - rank_of(x)) > 0:
@@ -67,7 +67,7 @@ def _power(call: Call) -> Op:
 
 def _clip(call: Call) -> Op:
     x = call.node()
-    if x.dtype not in FLOATS or not all(call.is_known(i) for i in (1, 2) if call.has(i)):
+    if x.dtype not in FLOATS or not all(call.is_fixed(i) for i in (1, 2) if call.has(i)):
         return arithmetic.clip(x, call.optional(1), call.optional(2))
     low, high = call.number("min", 1, -math.inf), call.number("max", 2, math.inf)
     return arithmetic.clip(x, low, high)

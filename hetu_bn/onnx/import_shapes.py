@@ -1,5 +1,6 @@
 """ONNX ops that make or rearrange a tensor. Small constants and shapes are rearranged by NumPy."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,8 +45,14 @@ def _reshape(call: Call) -> Value:
         written_for, batch = call.scope.batch
         if sizes[:1] == [written_for] and is_free(_sizes(x)[:1]):
             sizes[0] = batch
-        require(sizes[:1] == [-1] or is_free(sizes), "it fixes the batch")
+        require(is_free(sizes) or _keeps_samples_apart(_sizes(x), sizes), "it fixes the batch")
     return _reshaped(call.node() if is_free(sizes) else x, sizes)
+
+
+def _keeps_samples_apart(old: Sequence[Any], new: Sequence[int]) -> bool:
+    """Whether the new shape starts with -1, and its other sizes do not take in a free axis."""
+    fixed = itertools.takewhile(lambda size: not isinstance(size, Size), reversed(old))
+    return list(new[:1]) == [-1] and math.prod(fixed) % max(math.prod(new[1:]), 1) == 0
 
 
 def _squeeze(call: Call) -> Value:
@@ -135,6 +142,15 @@ def _gather_elements(call: Call) -> Op:
     return gather_op(x, axis, shapes.wrapped(index, sizes_of(x)[axis]))
 
 
+def _top_k(call: Call) -> list[Op]:
+    x, (count,), axis = call.node(), call.sizes("k", 1), call.get("axis", -1)
+    call.ignore("sorted")  # if not, any order will do
+    size = sizes_of(x)[axis_index(axis, rank_of(x))]
+    require(is_free([count, size]) or 0 <= count <= size, f"k must be from 0 to {size}")
+    _require_free_batch(call, size, is_free([count]))
+    return shapes.top(x, axis, count, bool(call.get("largest", 1)))
+
+
 def _coordinates(call: Call, first_axis: int = 0) -> list[Op | None]:
     index = call.node(1)
     axes = range(shapes.fixed_size(index, -1))
@@ -186,22 +202,9 @@ def _range(call: Call) -> Value:
 def _constant(call: Call) -> Array:
     for name, dtype in [("float", np.float32), ("int", np.int64)]:
         if (numbers := call.get(f"value_{name}", call.get(f"value_{name}s"))) is not None:
-            array = np.array(numbers, dtype)
-            break
-    else:
-        require(call.get("value") is not None, "only dense numbers are supported")
-        array = as_array(call.get("value"))
-    if call.outputs[0] in call.scope.inline and array.dtype in FLOATS and array.ndim:
-        call.scope.weights.add(call.outputs[0])
-    return array
-
-
-def _identity(call: Call) -> Value:
-    # PyTorch writes equal weights once and copies them this way. They train apart.
-    for names in call.scope.weights, call.scope.inline:
-        if call.inputs[0] in names:
-            names.add(call.outputs[0])
-    return call.scope.values[call.inputs[0]]
+            return np.array(numbers, dtype)
+    require(call.get("value") is not None, "only dense numbers are supported")
+    return as_array(call.get("value"))
 
 
 def _cast(call: Call, dtype: DType) -> Value:
@@ -251,7 +254,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
-    "Identity": _identity,
+    "Identity": lambda call: call.values()[0],
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
@@ -263,6 +266,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": lambda call: shapes.tiled(call.node(), call.sizes("repeats", 1)),
+    "TopK": _top_k,
     "Transpose": lambda call: _data(call).transpose(call.get("perm")),
     "Trilu": lambda c: shapes.triangle(
         c.node(), c.optional(1) if c.has(1) else 0, c.get("upper", 1)

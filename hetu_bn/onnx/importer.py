@@ -1,20 +1,21 @@
 """Turns an ONNX model into a graph that can be run and trained."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from onnx import checker, defs
 
 from hetu_bn.convert.model import Model, Problems, require
-from hetu_bn.dtypes import FLOATS
-from hetu_bn.errors import OnnxError
+from hetu_bn.errors import OnnxError, ShapeError
 from hetu_bn.graph.node import Op
+from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.sizes import Size
+from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import placeholder_op
 from hetu_bn.onnx import import_layers, import_math, import_shapes, import_sizes
 from hetu_bn.onnx.files import as_array, numpy_type, read_model
-from hetu_bn.onnx.import_weights import inline_weights
+from hetu_bn.onnx.import_weights import find_weights
 from hetu_bn.onnx.reader import Call, Scope, Value
 from hetu_bn.ops.basic import IdentityOp
 
@@ -52,46 +53,70 @@ def load(path_or_model: Any, *, freeze_batch_norm: bool = False) -> Model:
         raise OnnxError(f"the model's opset must be {_OLDEST_OPSET} to {newest}, got {opset}")
     settings = opset, bool(freeze_batch_norm)
     # An exporter fixes the batch at its example's size unless told not to, and training needs more.
-    with contextlib.suppress(OnnxError):
-        return _Import(model, Scope(*settings)).build(free_batch=True)
+    with contextlib.suppress(OnnxError, ShapeError):
+        loaded = _Import(model, scope := Scope(*settings)).build(free_batch=True)
+        if scope.batch:
+            for size in scope.batch[0] + 1, 2 * scope.batch[0] + 1:
+                _check_shapes(loaded, scope.freed, size)
+        return loaded
     return _Import(model, Scope(*settings)).build(free_batch=False)
+
+
+def _check_shapes(model: Model, freed: Collection[Op], batch: int) -> None:
+    """Raises ShapeError unless the model takes this batch. A free axis alone fits any constant."""
+    shapes: dict[Op, Sequence[Shape] | None] = {}
+    for node in topo_sort(model.outputs):
+        shapes[node] = found = node.static_shapes
+        given = [(shapes[source] or [()])[0] for source in node.inputs]
+        if found and node in freed:
+            shapes[node] = [(batch, *found[0][1:])]
+        elif found and given:
+            if node.output_index:
+                given[0] = (shapes[node.inputs[0]] or ())[node.output_index]
+            shapes[node] = node.checked_shapes(given)
+
+
+def _check_node(proto: Any, opset: int) -> None:
+    if proto.op_type == "GroupNormalization" and 18 <= opset < 21:
+        opset = 21  # the checker refuses the earlier one as deprecated; it has the same form
+    context = checker.C.CheckerContext()
+    context.ir_version = checker.DEFAULT_CONTEXT.ir_version
+    context.opset_imports = dict.fromkeys(_DEFAULT_DOMAINS, opset)
+    checker.check_node(proto, context)
 
 
 class _Import:
     """Goes on past a problem, leaving out what depends on it, so that one error names them all."""
 
     def __init__(self, model: Any, scope: Scope) -> None:
-        self.graph = model.graph
+        self.model, self.graph = model, model.graph
         self.scope = scope
         self.problems = Problems(checker.ValidationError)
         self.declared: set[str] = set()
         scope.readers.update(name for node in self.graph.node for name in node.input if name)
         scope.readers.update(output.name for output in self.graph.output)
-        self.context = checker.C.CheckerContext()
-        self.context.ir_version = checker.DEFAULT_CONTEXT.ir_version
-        self.context.opset_imports = dict.fromkeys(_DEFAULT_DOMAINS, scope.opset)
 
     def build(self, free_batch: bool) -> Model:
         scope = self.scope
         for tensor in self.graph.initializer:
             with self._noting("initializer", tensor.name):
                 self._declare(tensor.name)
-                array = scope.values[tensor.name] = as_array(tensor)
-                if array.dtype in FLOATS and array.ndim:
-                    scope.weights.add(tensor.name)
-        scope.inline = inline_weights(self.graph, has_others=bool(scope.weights))
+                scope.values[tensor.name] = as_array(tensor)
+        for proto in self.graph.node:
+            if proto.op_type == "Constant":
+                self._convert(proto, [])
+        arrays = {name: value for name, value in scope.values.items() if not isinstance(value, Op)}
+        scope.weights, node_inputs = find_weights(self.model, arrays)
+        scope.split = {each.tensor for name, each in scope.weights.items() if name != each.tensor}
         inputs: list[Op] = []
         # Older models list their initializers among the inputs.
         for info in [info for info in self.graph.input if info.name not in self.declared]:
             with self._noting("input", info.name):
                 self._declare(info.name)
                 inputs.append(self._input(info, free_batch, first=not inputs))
-        for proto in self.graph.node:
-            kind = proto.op_type
-            if proto.domain not in _DEFAULT_DOMAINS:
-                kind = f"{proto.domain}.{kind}"
-            with self._noting(kind, proto.name or next(iter(proto.output), "")):
-                self._convert(kind, proto)
+        for proto, names in zip(self.graph.node, node_inputs, strict=True):
+            if proto.op_type != "Constant":
+                self._convert(proto, names)
         outputs: list[Op] = []
         for info in self.graph.output:
             with self._noting("output", info.name):
@@ -123,22 +148,36 @@ class _Import:
             for dim in tensor.shape.dim
         ]
         batch = sizes[0] if free_batch and len(sizes) > 1 else None
-        if batch and (first or (scope.batch and scope.batch[0] == batch)):
+        is_freed = batch and (first or (scope.batch and scope.batch[0] == batch))
+        if is_freed:
             sizes[0] = None
         shape = sizes if tensor.HasField("shape") else None
         node = placeholder_op(info.name, dtype=numpy_type(tensor.elem_type), shape=shape)
+        if is_freed:
+            scope.freed.append(node)
         if batch and first:
             scope.batch = batch, Size(node=node, axis=0)
         scope.values[info.name] = node
         return node
 
-    def _convert(self, kind: str, proto: Any) -> None:
+    def _convert(self, proto: Any, inputs: list[str]) -> None:
+        """`inputs` are the node's own, or name its own copies of them."""
+        kind = proto.op_type
+        if proto.domain not in _DEFAULT_DOMAINS:
+            kind = f"{proto.domain}.{kind}"
+        with self._noting(kind, proto.name or next(iter(proto.output), "")):
+            self._apply(kind, proto, inputs)
+
+    def _apply(self, kind: str, proto: Any, inputs: list[str]) -> None:
         self._declare(*proto.output)
         require(kind in RULES, "unsupported op")
-        checker.check_node(proto, self.context)
+        _check_node(proto, self.scope.opset)
         if not all(self._available(name) for name in proto.input if name):
             return
-        call = Call(proto, self.scope)
+        for name, stored in zip(inputs, proto.input, strict=True):
+            if name != stored:
+                self.scope.values[name] = self.scope.values[stored]
+        call = Call(proto, inputs, self.scope)
         result = import_sizes.folded(kind, call)
         if result is None:
             result = RULES[kind](call)

@@ -14,6 +14,7 @@ from hetu_bn.convert.model import require, variable
 from hetu_bn.dtypes import Array, DType
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.sizes import Size, formula
+from hetu_bn.onnx.import_weights import Weight
 from hetu_bn.ops.basic import ConstantOp
 from hetu_bn.ops.sized import SizesOp
 
@@ -55,9 +56,10 @@ class Scope:
     freeze_batch_norm: bool
     # The batch size that the model was written for, and the free axis that took its place.
     batch: tuple[int, Size] | None = None
+    freed: list[Op] = field(default_factory=list)  # the inputs that had it
     values: dict[str, Value] = field(default_factory=dict)
-    weights: set[str] = field(default_factory=set)  # the arrays that become trainable variables
-    inline: set[str] = field(default_factory=set)  # the weights that `Constant` nodes hold
+    weights: dict[str, Weight] = field(default_factory=dict)  # the arrays that become variables
+    split: set[str] = field(default_factory=set)  # those of them that become several
     readers: Counter[str] = field(default_factory=Counter)  # how often each value is read
     nodes: dict[str, Op] = field(default_factory=dict)
 
@@ -68,8 +70,7 @@ class Scope:
             if isinstance(value, Op):
                 self.nodes[name] = value
             elif name in self.weights:
-                # Checkpoints of release 0.1, to which the inline ones were constants, lack them.
-                self.nodes[name] = variable(name, value, value.dtype, True, name in self.inline)
+                self.nodes[name] = self._variable(name, value)
             elif value.dtype == object:
                 vector = SizesOp.of(list(value.flat), element_type=type_of(value))
                 self.nodes[name] = vector.reshape(value.shape)
@@ -77,14 +78,23 @@ class Scope:
                 self.nodes[name] = ConstantOp(value=value, name=name)
         return self.nodes[name]
 
+    def _variable(self, name: str, value: Array) -> Op:
+        """One that does not train is a variable all the same: older checkpoints have its value."""
+        tensor, trainable, optional = self.weights[name]
+        if name != tensor:
+            details: dict[str, Any] = {"split_from": self.node(tensor)}
+        else:
+            details = {"is_migrated": not trainable or tensor in self.split}
+        return variable(name, value, value.dtype, trainable, optional, **details)
+
 
 class Call:
     """One ONNX node. `unread` holds the attributes that no rule has asked for."""
 
-    def __init__(self, proto: Any, scope: Scope) -> None:
+    def __init__(self, proto: Any, inputs: list[str], scope: Scope) -> None:
         self.scope = scope
         self.name: str = proto.name or proto.output[0]
-        self.inputs: list[str] = list(proto.input)
+        self.inputs = inputs
         self.outputs: list[str] = list(proto.output)
         self._attributes = {a.name: helper.get_attribute_value(a) for a in proto.attribute}
         self.unread = set(self._attributes)
@@ -107,10 +117,16 @@ class Call:
         """Whether this input is known while loading."""
         return not isinstance(self.scope.values[self.inputs[index]], Op)
 
+    def is_fixed(self, index: int) -> bool:
+        """Whether this input is made of numbers that neither a feed nor training changes."""
+        weight = self.scope.weights.get(name := self.inputs[index])
+        is_numbers = self.is_known(index) and self.scope.values[name].dtype != object
+        return is_numbers and not (weight and weight.trainable)
+
     def is_foldable(self) -> bool:
         """Whether all inputs are small constants or shapes, so that NumPy can compute the node."""
         small = all(not isinstance(value, Op) and value.size <= SMALL for value in self.values())
-        return small and self.scope.weights.isdisjoint(self.inputs)
+        return small and self.scope.weights.keys().isdisjoint(self.inputs)
 
     def values(self) -> list[Any]:
         """The inputs that are given, as nodes or arrays."""

@@ -19,6 +19,7 @@ from hetu_bn.files import PathLike
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ops.optimizer import OptimizerOp
+from hetu_bn.runtime.migration import migrated
 from hetu_bn.runtime.store import Store, is_optional
 
 _MODEL_KINDS = ("weight", "statistic")
@@ -86,7 +87,9 @@ def load(state: State, file_path: PathLike, file_name: str) -> None:
 
 def _restore(state: State, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
     store, optimizers = state.store, _optimizers(state)
-    here, saved = _variables(state), dict(record["variables"])
+    here = _variables(state)
+    saved = migrated(dict(record["variables"]), here.values(), store.names)
+    arrays = migrated(arrays, here.values(), store.names)
     # Dropout's keys and optional variables count only where both sides have them.
     spare = {name for name, kind in saved.items() if kind == "random"}
     spare.update(record.get("optional", ()))

@@ -22,6 +22,7 @@ from hetu_bn.graph.variables import VariableOp, known_shape
 from hetu_bn.ndarray import accept
 from hetu_bn.placement import Context, device_of
 from hetu_bn.runtime.commit import run_atomically
+from hetu_bn.runtime.migration import migrated
 from hetu_bn.runtime.prepared import PreparedWeights
 
 
@@ -114,6 +115,7 @@ class Store:
         by_name = {self.names[variable]: variable for variable in variables}
         problems = list(problems)
         if strict:
+            values = migrated(values, by_name.values(), self.names)
             sized = (name for name, variable in by_name.items() if variable in self.arrays)
             missing = (name for name in sized if name not in values)
             problems += [f"{n!r} is missing" for n in missing if not is_optional(by_name[n])]
@@ -173,6 +175,8 @@ class Store:
 
     def _name(self, variable: VariableOp, taken: set[str]) -> None:
         stem = variable.name
+        if variable.split_from is not None and variable.split_from not in self.names:
+            self._name(variable.split_from, taken)  # so that repeated names keep their numbers
         if variable.owner is not None:
             if variable.owner not in self.names:
                 self._name(variable.owner, taken)

@@ -27,7 +27,7 @@ LAYERS = {"AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", 
 CONSTANT_INPUTS = {
     **dict.fromkeys([op_type for op_type in RULES if op_type.startswith("Reduce")], [1]),
     **dict.fromkeys(["CumSum", "Dropout", "Expand", "Reshape", "Split", "Squeeze", "Tile"], [1]),
-    **dict.fromkeys(["Unsqueeze", "Upsample"], [1]),
+    **dict.fromkeys(["TopK", "Unsqueeze", "Upsample"], [1]),
     "Col2Im": [1, 2],
     "ConstantOfShape": [0],
     "Pad": [1, 3],

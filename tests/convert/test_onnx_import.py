@@ -168,6 +168,33 @@ def test_a_fixed_batch_is_freed_only_where_the_model_allows():
         computed(reshape([6, -1]), normal(5, 3, 4))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Add(x, whole)",
+        "y = Concat<axis=1>(whole, x)",
+        "y = MatMul(x, square)",
+        "to = Constant<value_ints=[2, 3, 4]>() y = Expand(x, to)",
+        "to = Constant<value_ints=[-1, 24]>() y = Reshape(x, to)",
+        "t = Transpose<perm=[1,0,2]>(x) to = Constant<value_ints=[-1, 2, 4]>() y = Reshape(t, to)",
+        "t = Transpose(x) y = Mul(t, step)",
+    ],
+)
+def test_a_batch_that_cannot_be_free_is_shown_as_fixed(body):
+    signature = "(float[2,3,4] x, float[2] step) => (float[] y)"
+    model = model_of(signature, body, whole=normal(2, 3, 4), square=normal(2, 4, 4))
+    assert ht.onnx.load(model).inputs[0].shape == (2, 3, 4)
+
+
+def test_group_norm_of_opset_18_has_a_scale_for_each_group():
+    body, x = "y = GroupNormalization<num_groups=2>(x, s, b)", normal(3, 4, 5)
+    model = model_of("(float[N,4,5] x) => (float[] y)", body, 18, s=normal(2), b=normal(2) + 1)
+    groups = x.reshape(3, 2, 10)
+    unit = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
+    expected = unit * normal(2)[:, None] + normal(2)[:, None] + 1
+    assert error(computed(model, x), expected.reshape(x.shape)) < 1e-5
+
+
 @pytest.mark.parametrize(("training_mode", "frozen"), [(0, False), (1, False), (0, True)])
 def test_batch_norm_keeps_onnx_momentum_and_biased_variance(training_mode, frozen):
     outputs = "y, new_mean, new_var" if training_mode else "y"
@@ -183,7 +210,7 @@ def test_batch_norm_keeps_onnx_momentum_and_biased_variance(training_mode, froze
     _, executor = run(loaded.outputs, feeds, inference=False)
     state = executor.state_dict()
     assert (state["mean"], state["var"]) == ((1, 1) if frozen else (1.5, 3))
-    assert [node.name for node in executor.param_nodes] == ["scale"]
+    assert [node.name for node in executor.param_nodes] == ["scale", "scale#1"]
 
 
 def test_constants_and_scalars_do_not_train_and_dropout_follows_the_run():
