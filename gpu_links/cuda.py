@@ -3,7 +3,6 @@
 import importlib
 import itertools
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ _GPU_DLPACK_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 def cupy() -> Any:
     """The CuPy module, or an ImportError that says how to install it."""
     try:
-        return sys.modules.get("cupy") or importlib.import_module("cupy")
+        return importlib.import_module("cupy")
     except ImportError as error:
         raise ImportError(f"CuPy cannot be imported ({error}): {INSTALL}") from error
 

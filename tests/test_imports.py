@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A module may import those in its own row and the rows above. Unlisted ones come last.
 LAYERS = [
-    {"kernels"},
+    {"kernels", "first_use"},
     {"errors", "dtypes", "placement", "files"},
     {"checkpoint"},
     {"graph"},
@@ -43,7 +43,8 @@ def layer(name):
 def test_the_link_packages_stand_alone():
     for package, other in [("cpu_links", "gpu_links"), ("gpu_links", "cpu_links")]:
         ours = [item for item in imports(package) if item[1].startswith(("hetu_bn", other))]
-        assert [item for item in ours if not within(item[1], "hetu_bn.kernels")] == []
+        allowed = [f"hetu_bn.{name}" for name in LAYERS[0]]
+        assert [item for item in ours if not any(within(item[1], a) for a in allowed)] == []
 
 
 def test_kernel_descriptions_need_only_numpy():

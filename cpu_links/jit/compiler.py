@@ -1,7 +1,6 @@
 """Turns LLVM code into a function of this process, by way of a cache on disk."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import platform
@@ -12,6 +11,8 @@ from typing import Any
 from llvmlite import binding
 from numba import config
 from numba.misc.appdirs import user_cache_dir
+
+from hetu_bn import first_use
 
 CPU = config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES = config.CPU_FEATURES
@@ -32,7 +33,7 @@ def _machine() -> Any:
     return target.create_target_machine(CPU, FEATURES, opt=_LEVEL, codemodel="jitdefault", jit=True)
 
 
-@functools.cache
+@first_use.MadeOnce
 def _tools() -> tuple[Any, Any]:
     """What compiles and what loads. The second owns its machine, so they cannot share one."""
     return _machine(), binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
@@ -71,8 +72,9 @@ def compile_function(source: str, reduce_strength: bool = False) -> int:
     compiler = binding.llvm_version_info, binding.get_process_triple(), CPU, FEATURES, _LEVEL
     digest = hashlib.sha256(repr((source, reduce_strength, compiler)).encode()).hexdigest()
     name, engine = f"kernel_{digest[:32]}", _tools()[1]
-    if not engine.get_function_address(name):
-        code = _object_code(source.replace("@kernel(", f"@{name}("), name, reduce_strength)
-        engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-    return int(engine.get_function_address(name))
+    with first_use.lock:  # LLVM's switches and the engine are the whole process's
+        if not engine.get_function_address(name):
+            code = _object_code(source.replace("@kernel(", f"@{name}("), name, reduce_strength)
+            engine.add_object_file(binding.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+        return int(engine.get_function_address(name))

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from cpu_links import openmp
+from hetu_bn.first_use import MadeOnce
 
 INSTALL = (
     "install it with `pip install onednn-cpu-gomp` (Linux x86-64) "
@@ -205,7 +206,7 @@ class Handle:
         self._destroy = functools.partial(getattr(load(), f"dnnl_{kind}_destroy"), pointer)
 
 
-@functools.cache
+@MadeOnce
 def engine() -> c_void_p:
     handle = c_void_p()
     load().dnnl_engine_create(ctypes.byref(handle), _CPU_ENGINE, 0)

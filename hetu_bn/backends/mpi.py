@@ -20,6 +20,7 @@ import numpy as np
 
 from hetu_bn.dtypes import Array
 from hetu_bn.errors import DistributedError
+from hetu_bn.first_use import MadeOnce
 
 _INSTALL = (
     "`pip install mpi4py` brings it; add `pip install mpich` (or conda-forge's mpich) "
@@ -144,7 +145,7 @@ class World:
                 continue
 
 
-@functools.cache
+@MadeOnce
 def world() -> World:
     """Returns the job's ranks. The first call initializes MPI."""
     try:
