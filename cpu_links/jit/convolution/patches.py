@@ -5,6 +5,7 @@ and number of axes, forward and transposed. A patch is two boxes, of pixels and 
 of a box has an offset in the source, in bytes, and one in the target: a pixel, or a filter's row.
 """
 
+import bisect
 import functools
 import itertools
 import math
@@ -49,15 +50,24 @@ class Run(NamedTuple):
 def _segments(axis: Axis) -> Iterator[tuple[Run, Run]]:
     """Runs of pixels, each with the run of taps that they meet."""
     source_step, step = next(((at.step, to.step) for _, at, to in axis.taps), (1, 1))
-    for phase in range(min(step, axis.targets)):
-        taps = [tap for tap in axis.taps if tap[2].start % step == phase]
-        spans = [range(phase, axis.targets, step), *(targets for _, _, targets in taps)]
-        cuts = sorted({end for span in spans for end in (span[0], span[-1] + step)})
+    phases: list[list[tuple[int, range, range]]] = [[] for _ in range(min(step, axis.targets))]
+    for each in axis.taps:
+        phases[each[2].start % step].append(each)
+    for phase, taps in enumerate(phases):
+        # From tap to tap the targets move one way, so those that a pixel meets are neighbours.
+        spans = [(to[0], to[-1]) for _, _, to in taps]
+        falls = spans[:1] > spans[-1:]
+        firsts, lasts = (sorted(span[end] for span in spans) for end in (0, 1))
+        spans.append((phase, range(phase, axis.targets, step)[-1]))
+        cuts = sorted({end for first, last in spans for end in (first, last + step)})
         for first, stop in itertools.pairwise(cuts):
-            met = [(at[to.index(first)], tap) for tap, at, to in taps if first in to]
+            low, high = bisect.bisect_left(lasts, first), bisect.bisect_right(firsts, first)
+            if falls:
+                low, high = len(taps) - high, len(taps) - low
+            met = [(at[to.index(first)], tap) for tap, at, to in taps[low : min(low + 2, high)]]
             (source, tap), (next_source, next_tap) = [*met, (0, 0), (0, 0)][:2]
             pixels = Run((stop - first) // step, source_step, step, 0, first)
-            yield pixels, Run(len(met), next_source - source, next_tap - tap, source, tap)
+            yield pixels, Run(high - low, next_source - source, next_tap - tap, source, tap)
 
 
 def _box(runs: Sequence[Run], has_depth: bool = False) -> list[int]:

@@ -118,7 +118,8 @@ def reorder(op: ReorderOp, step: Step, options: Options) -> Kernel:
         if not isinstance(packed, winograd.TransformedFilter | panels.PackedFilter):
             raise Declined(NO_KERNEL)
         return Kernel(lambda i, o, _: packed.bind(i[0], o[0], options.threads), out.layout.name)
-    # oneDNN transposes in blocks, and knows its own formats.
+    # oneDNN knows its own formats, and transposes in blocks as long as its offsets fit in 32 bits.
     has_onednn = "onednn" in options.backends and registry.is_loaded("onednn")
-    require(not isinstance(x.layout, Opaque) and not (has_onednn and x.dtype == FLOAT32), NO_KERNEL)
+    is_onednns = has_onednn and x.dtype == FLOAT32 and x.nbytes < 2**31
+    require(not isinstance(x.layout, Opaque) and not is_onednns, NO_KERNEL)
     return GENERATOR.copy(op, step, options)

@@ -207,4 +207,5 @@ def copy(op: ReorderOp, step: Step, options: Options) -> Kernel:
     source, result = step.inputs[0], step.outputs[0]
     is_filter = any(isinstance(value.layout, Opaque) for value in (source, result))
     require_usable(source, halves=is_filter)
+    require(is_filter or source.nbytes < 2**31, "it copies 2 GiB or more element by element")
     return kernel(reorder(_described_like(source, result), _described_like(result, source)))
