@@ -18,6 +18,9 @@ _TYPES = {
     "float32": "CUDA_R_32F",
     "float64": "CUDA_R_64F",
 }
+# CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION. Without it, cuBLAS may split a long sum and add
+# up the parts in the result's type.
+_FULL_PRECISION_SUMS = 16
 
 
 class Matrices(NamedTuple):
@@ -69,6 +72,12 @@ def product(a: Any, b: Any, out: Any, adds: bool, allow_tf32: bool) -> Call:
 
     def run(keep: object = (a, b, out, alpha, beta)) -> None:
         # Each thread has its own handle. CuPy's binding sets the current stream on it.
-        library.gemmStridedBatchedEx(package.get_cublas_handle(), *arguments)
+        handle = package.get_cublas_handle()
+        mode = library.getMathMode(handle)  # the handle is the user's too
+        library.setMathMode(handle, _FULL_PRECISION_SUMS)
+        try:
+            library.gemmStridedBatchedEx(handle, *arguments)
+        finally:
+            library.setMathMode(handle, mode)
 
     return run

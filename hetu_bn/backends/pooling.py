@@ -1,56 +1,127 @@
-"""The pass of max pooling that no library has. It is the same for the CPU and a GPU."""
+"""Max pooling as generated kernels, for what no library has. It is the same for the CPU and a GPU.
+
+There is one pass for each tap of the window, over the outputs for which that tap meets the image.
+"""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+from cpu_links.calls import aligned
 from hetu_bn.backends.generated import Generator
 from hetu_bn.devices import Call
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Kernel, Options, Order, Step, plain, strides
+from hetu_bn.ir import Kernel, Options, Step, plain, strides
 from hetu_bn.kernels import ir
+from hetu_bn.kernels.ir import Expr
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.program import Program, Store
-from hetu_bn.ops.pooling import MaxPool2dGatherOp
+from hetu_bn.ops.pooling import MaxPool2dGatherOp, MaxPool2dGradientOp, MaxPoolingPass
 from hetu_bn.ops.window import Index, taps
 
-
-def _part(array: int, shape: Shape, order: Order, dtype: str, index: Index = (...,)) -> Operand:
-    """The operand for `array[index]`, where the index is `...` and a slice for each last axis."""
-    slices = [*[slice(None)] * (len(shape) + 1 - len(index)), *index[1:]]
-    pairs = list(zip(slices, strides(shape, order, ir.size_of(dtype)), strict=True))
-    offset = sum((part.start or 0) * stride for part, stride in pairs)
-    return Operand(array, tuple((part.step or 1) * stride for part, stride in pairs), offset)
+_WHOLE = (...,)
 
 
-def gather_at_maxima(
-    generator: Generator, op: MaxPool2dGatherOp, step: Step, options: Options
-) -> Kernel:
-    """One pass for each tap of the window, from the last, with the maxima so far in scratch."""
-    (x, values), (out,) = step.inputs, step.outputs
-    order, dtype, candidate = x.order, out.dtype.name, ir.load(0, x.dtype.name).real
-    best, kept = ir.load(2, candidate.dtype), ir.load(3, dtype).real
-    # The last NaN wins, or else the first of the largest values.
-    wins = (candidate >= best) | (candidate.ne(candidate) & best.eq(best))
-    chosen = ir.select(wins, ir.load(1, values.dtype.name).astype(kept.dtype), kept)
-    update = Program([Store(4, ir.select(wins, candidate, best)), Store(5, chosen.astype(dtype))])
-    zero = ir.parameter(0).astype(dtype)
-    clear = Program([Store(0, ir.parameter(-math.inf).astype(best.dtype)), Store(1, zero)])
+class _Tensor(NamedTuple):
+    """One of the step's inputs or outputs, or a part of its scratch."""
 
-    def state(*index: Index) -> list[Operand]:
-        return [_part(i, out.shape, order, t, *index) for i, t in [(3, best.dtype), (2, dtype)]]
+    array: int
+    shape: Shape
+    dtype: str
 
-    work = [(clear, [Task(out.shape, plain(out.shape), order, state())])]
-    for _, outputs, pixels in reversed(list(taps(op.axes(x.shape)))):
-        shape = (*out.shape[:2], *(part.stop - part.start for part in outputs[1:]))
-        read = [_part(i, x.shape, order, v.dtype.name, pixels) for i, v in enumerate(step.inputs)]
-        work.append((update, [Task(shape, plain(shape), order, read + 2 * state(outputs))]))
-    layouts = {"input_layouts": {0: order, 1: order}, "output_layouts": {0: order}}
-    kernel = generator.kernel(step, work, options, implementation="taps", **layouts)
 
-    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        return kernel.bind(inputs, [*outputs, scratch], None)  # maps need no scratch of their own
+class _Passes:
+    """Collects maps over slices of tensors, which all lie in memory like the step's first input."""
 
-    scratch_bytes = out.size * ir.size_of(best.dtype)
-    return dataclasses.replace(kernel, bind=bind, scratch_bytes=scratch_bytes, pointer_setters={})
+    def __init__(self, op: MaxPoolingPass, step: Step) -> None:
+        self._step, self._order = step, step.inputs[0].order
+        self._work: list[tuple[Program, list[Task]]] = []
+        self._operands: list[Operand] = []
+        self._shape: Shape = ()
+        values = enumerate(step.inputs + step.outputs)
+        self.tensors = [_Tensor(i, value.shape, value.dtype.name) for i, value in values]
+        self._axes = op.axes(step.inputs[0].shape)
+
+    def scratch(self, shape: Shape, dtype: str) -> _Tensor:
+        self.tensors.append(_Tensor(len(self.tensors), shape, dtype))
+        return self.tensors[-1]
+
+    def taps(self) -> Iterator[tuple[int, tuple[Index, Index, Index]]]:
+        """Each tap's number, with its index into the kernel, the outputs and the pixels."""
+        return enumerate(taps(self._axes))
+
+    def _operand(self, tensor: _Tensor, index: Index) -> int:
+        slices = [*[slice(None)] * (len(tensor.shape) + 1 - len(index)), *index[1:]]
+        spans = [range(size)[part] for size, part in zip(tensor.shape, slices, strict=True)]
+        steps = strides(tensor.shape, self._order, ir.size_of(tensor.dtype))
+        pairs = list(zip(spans, steps, strict=True))
+        offset = sum(span.start * step for span, step in pairs)
+        self._operands.append(Operand(tensor.array, tuple(s.step * n for s, n in pairs), offset))
+        self._shape = tuple(map(len, spans))
+        return len(self._operands) - 1
+
+    def load(self, tensor: _Tensor, index: Index = _WHOLE) -> Expr:
+        """`tensor[index]`, for the next `store`."""
+        value = ir.load(self._operand(tensor, index), tensor.dtype)
+        return value.astype(ir.arithmetic_type(tensor.dtype))
+
+    def store(self, values: dict[_Tensor, Expr], index: Index = _WHOLE) -> None:
+        """Adds a pass that sets `tensor[index]` for each of these."""
+        stores = [Store(self._operand(t, index), v.astype(t.dtype)) for t, v in values.items()]
+        task = Task(self._shape, plain(self._shape), self._order, self._operands)
+        self._work.append((Program(stores), [task]))
+        self._operands = []
+
+    def kernel(self, generator: Generator, options: Options) -> Kernel:
+        step, order = self._step, self._order
+        layouts = {
+            "input_layouts": dict.fromkeys(range(len(step.inputs)), order),
+            "output_layouts": {0: order},
+        }
+        kernel = generator.kernel(step, self._work, options, implementation="taps", **layouts)
+        own = self.tensors[len(step.inputs) + 1 :]
+        sizes = (aligned(math.prod(tensor.shape) * ir.size_of(tensor.dtype)) for tensor in own)
+        *starts, end = itertools.accumulate(sizes, initial=0)
+
+        def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+            parts = [scratch[start:] if end else None for start in starts]
+            return kernel.bind(inputs, [*outputs, *parts], None)  # maps need no scratch themselves
+
+        return dataclasses.replace(kernel, bind=bind, scratch_bytes=end, pointer_setters={})
+
+
+def _at_maxima(passes: _Passes, chosen: _Tensor, values: _Tensor | None) -> None:
+    """Stores `values` where each window has its maximum or, without them, that tap's number."""
+    x = passes.tensors[0]
+    maxima = passes.scratch(chosen.shape, "float64" if x.dtype == "float64" else "float32")
+    empty = -math.inf if values is x else 0  # for a window that meets only padding
+    passes.store({maxima: ir.parameter(-math.inf), chosen: ir.parameter(empty)})
+    for number, (_, outputs, pixels) in reversed(list(passes.taps())):
+        candidate, best = passes.load(x, pixels).real, passes.load(maxima, outputs)
+        # The last NaN wins, or else the first of the largest values.
+        wins = (candidate >= best) | (candidate.ne(candidate) & best.eq(best))
+        old = passes.load(chosen, outputs)
+        new = (passes.load(values, pixels) if values else ir.parameter(number)).astype(old.dtype)
+        choices = {maxima: ir.select(wins, candidate, best), chosen: ir.select(wins, new, old)}
+        passes.store(choices, outputs)
+
+
+def max_pooling(generator: Generator, op: MaxPoolingPass, step: Step, options: Options) -> Kernel:
+    """The rule for max pooling and for each of its derivatives."""
+    passes = _Passes(op, step)
+    x, *others, out = passes.tensors
+    if not isinstance(op, MaxPool2dGradientOp):
+        _at_maxima(passes, out, others[0] if isinstance(op, MaxPool2dGatherOp) else x)
+        return passes.kernel(generator, options)
+    (dy,) = others
+    winners, sums = passes.scratch(dy.shape, "int32"), passes.scratch(x.shape, "float64")
+    _at_maxima(passes, winners, None)
+    passes.store({sums: ir.parameter(0)})
+    for number, (_, outputs, pixels) in passes.taps():
+        wins = passes.load(winners, outputs).eq(ir.parameter(number).astype("int32"))
+        share = ir.select(wins, passes.load(dy, outputs).wide, 0)
+        passes.store({sums: passes.load(sums, pixels) + share}, pixels)
+    passes.store({out: passes.load(sums)})
+    return passes.kernel(generator, options)

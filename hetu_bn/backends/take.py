@@ -12,7 +12,7 @@ import numpy as np
 from cpu_links.calls import aligned
 from hetu_bn.backends.base import Backend
 from hetu_bn.backends.generated import Generator
-from hetu_bn.backends.pooling import gather_at_maxima
+from hetu_bn.backends.pooling import max_pooling
 from hetu_bn.devices import Call, open_device
 from hetu_bn.dtypes import FLOAT64, Array
 from hetu_bn.ir import Kernel, Options, Order, Step, Value, plain
@@ -63,7 +63,7 @@ class TakeRules:
         backend.rule(TakeOp, ScatterAddOp)(self._take_or_add)
         backend.rule(MergeRowsOp)(self._merge)
         backend.rule(PutRowsOp)(self._put)
-        backend.rule(MaxPool2dGatherOp)(functools.partial(gather_at_maxima, self.generator))
+        backend.rule(MaxPool2dGatherOp)(functools.partial(max_pooling, self.generator))
 
     def _positions(self, op: PositionsOp, step: Step, options: Options) -> Kernel:
         """A GPU tells of a bad index later, but before the run writes any variable."""

@@ -4,8 +4,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import graphviz
+from typing import TYPE_CHECKING
 
 from hetu_bn.debug.blocks import READABLE, Scope
 from hetu_bn.debug.boxes import Box, collapsed, graph_boxes, plan_boxes
@@ -15,6 +14,9 @@ from hetu_bn.graph.node import Op
 from hetu_bn.ops.arguments import bad_argument, integer
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.table import printable
+
+if TYPE_CHECKING:  # only drawing imports it, so that the other tools work without it
+    import graphviz
 
 INSTALL = (
     "install it with `apt install graphviz`, `brew install graphviz` "
@@ -36,6 +38,8 @@ _SHAPES = {"op": "box", "scope": "box", "feed": "ellipse", "variable": "note"}
 
 def _label(*lines: str) -> str:
     """Shows these lines as they are. Graphviz would read \\x, &x; and <x> in them."""
+    import graphviz
+
     shown = (printable(line) for line in lines if line)
     short = (s if len(s) <= _LONGEST_LINE else f"{s[: _LONGEST_LINE - 3]}..." for s in shown)
     text: str = graphviz.nohtml("\\n".join(graphviz.escape(s).replace("&", "&amp;") for s in short))
@@ -62,7 +66,7 @@ def _look(box: Box, colours: Mapping[str, str]) -> dict[str, str]:
 
 
 def _add_boxes(
-    graph: graphviz.Digraph,
+    graph: "graphviz.Digraph",
     boxes: Mapping[Box, str],
     colours: Mapping[str, str],
     level: int = 0,
@@ -80,7 +84,7 @@ def _add_boxes(
             _add_boxes(frame, members, colours, level + 1)
 
 
-def _add_edges(graph: graphviz.Digraph, ids: Mapping[Box, str]) -> None:
+def _add_edges(graph: "graphviz.Digraph", ids: Mapping[Box, str]) -> None:
     has_forward = any(box.part == "forward" for box in ids)
     for (target, target_id), part in itertools.product(ids.items(), _PARTS):
         sources = [ids[source] for source in target.sources if source.part == part]
@@ -124,6 +128,8 @@ def to_dot(
 
     It takes `draw`'s keywords, and works without the Graphviz program.
     """
+    import graphviz
+
     if isinstance(nodes_or_plan, Plan):
         boxes = _shown(plan_boxes(nodes_or_plan), depth, expand, "step")
     else:
@@ -188,6 +194,8 @@ def draw(
         feed_shapes: For nodes, a shape for each placeholder.
         strict: Whether shapes that do not fit raise `ShapeError`. If False, that node is red.
     """
+    import graphviz
+
     kind = "svg" if path is None else Path(path).suffix[1:].lower()
     if kind not in ("svg", "png"):
         raise bad_argument("path", "a file name that ends in .svg or .png", path)

@@ -33,6 +33,13 @@ class Library:
     def __init__(self, computes=True):
         self.computes, self.rounds_to_tf32 = computes, True
         self.products = []  # the element type and the compute type of each
+        self._math_mode = 0
+
+    def getMathMode(self, handle):
+        return self._math_mode
+
+    def setMathMode(self, handle, mode):
+        self._math_mode = mode
 
     def gemmStridedBatchedEx(self, handle, transa, transb, m, n, k, alpha, *rest):
         a, b, beta, c, (count, compute, _) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
@@ -51,4 +58,9 @@ class Library:
         if compute == self.CUBLAS_COMPUTE_32F_FAST_TF32 and self.rounds_to_tf32:
             operands = [as_tf32(x) for x in operands]
         product = alpha.value * np.matmul(*operands)
+        if (
+            not self._math_mode & 16
+        ):  # it may split the sum, and keep each part in the result's type
+            parts = (operands[0][..., i::2] @ operands[1][:, i::2] for i in range(2))
+            product = alpha.value * sum(part.astype(dtype) for part in parts).astype(wide)
         out[...] = product + beta.value * out.astype(wide) if beta.value else product

@@ -215,6 +215,7 @@ class Library:
         p = a.poolingDesc
         assert a.xDesc.formats & a.yDesc.formats and p.mode in (1, 2, 3)
         assert all(pad < size for pad, size in zip(p.paddingA, p.windowDimA, strict=True))
+        assert a.xDesc.dimA[0] <= 65535
         window = p.windowDimA, p.paddingA, p.strideA
 
         def windows(image, fill):

@@ -17,7 +17,7 @@ from batch_norm_cases import Layer, Target, normal
 from support import built, slots
 
 import hetu_bn as ht
-from gpu_links.kernels import compiler, take
+from gpu_links.kernels import compiler, sort, take
 from gpu_links.kernels.render import Variant, render
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.program import Program, Store
@@ -104,6 +104,7 @@ def test_nvrtc_compiles_every_op(nvrtc, simulated, monkeypatch):
             ht.Executor([node], ctx=ht.gpu(0)).run(feed_dict=feeds, inference=False)
     moves = [("add", "float32", 4), ("add", "float64", 0, True), ("put", "bfloat16")]
     sources.update(take.source(Move(*move)) for move in moves)
+    sources.update(map(sort.source, ["bfloat16", "float64", "int64", "bool"]))
     assert len(sources) > 80
     for source in sources:
         program = nvrtc.createProgram(source, "kernel.cu", [], [])

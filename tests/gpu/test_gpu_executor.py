@@ -87,7 +87,8 @@ def test_random_graphs_over_all_ops(gpu, seed):
 def test_the_debugging_tools_watch_each_step(gpu):
     model = Training(ctx=GPU)
     before = model.executor.state_dict()
-    assert "cudnn" in str(ht.debug.profile(model.executor, "train", model.feeds, runs=1))
+    profile = ht.debug.profile(model.executor, "train", model.feeds, runs=1)
+    assert "cudnn" in {step.backend for step in profile.steps}
     assert all((value == before[key]).all() for key, value in model.executor.state_dict().items())
     grads = ht.gradients(model.logits**2, [model.x])
     plan = ht.testing.compare_backends(grads, {model.x: model.feeds[model.x]}, ctx=GPU)

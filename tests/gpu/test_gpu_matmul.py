@@ -79,7 +79,7 @@ def test_a_gpu_from_before_ampere_still_takes_bfloat16(simulated):
     (x, w), feeds = slots(normal(2, 3, 6, 6).astype(BF16), normal(4, 3, 3, 3).astype(BF16))
     y = ht.max_pool_op(ht.conv2d_op(x, w), 2)
     (got,), executor = run([y @ y], feeds, ctx=GPU)
-    assert {step.implementation for step in executor.plan().steps} == {"reference"}
+    assert {step.implementation for step in executor.plan().steps} == {"reference", "taps"}
     assert all("too old for bfloat16" in step.fallback_reason for step in executor.plan().steps)
     assert error(got, run([y @ y], feeds, backends=["numpy"])[0][0]) < 2 * rounding(BF16)
 
@@ -89,3 +89,17 @@ def test_empty_operands(gpu, a, b):
     nodes, feeds = slots(np.ones(a, F32), np.ones(b, F32))
     (got,), _ = run([ht.matmul_op(*nodes)], feeds, ctx=GPU)
     assert got.shape == (a[0], b[1]) and not got.any()
+
+
+@pytest.mark.parametrize("halves", [(1, -1), (1, 1)])
+def test_the_parts_of_a_long_half_precision_sum_stay_in_float32(gpu, halves):
+    """Each half is far beyond float16, whether cuBLAS splits the sum by stretches or by turns."""
+    depth = 2**16
+    turns, stretches = np.resize([1, -1], depth), np.repeat(halves, depth // 2)
+    signs = turns if halves == (1, 1) else stretches
+    (a, b), feeds = slots(
+        np.full((8, depth), 64, np.float16), np.outer(signs, [64] * 8).astype("e")
+    )
+    (product,), executor = run([a @ b], feeds, ctx=ht.gpu(0))
+    assert [step.implementation for step in executor.plan().steps] == ["cuBLAS"]
+    assert not product.any()

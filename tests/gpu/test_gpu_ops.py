@@ -11,7 +11,7 @@ from hetu_bn.testing.cases import CASES
 GPU = ht.gpu(0)
 OTHER_TYPES = [np.float64, np.float16, ml_dtypes.bfloat16]
 # docs/gpu.md lists these. The random key is a single number.
-WITHOUT_KERNELS = {"ArgmaxOp", "AdaptiveAvgPoolOp", "AdaptiveAvgPoolGradientOp", "AdvanceKeyOp"}
+WITHOUT_KERNELS = {"AdaptiveAvgPoolOp", "AdaptiveAvgPoolGradientOp", "AdvanceKeyOp"}
 pytestmark = pytest.mark.slow
 
 

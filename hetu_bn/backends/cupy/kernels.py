@@ -1,12 +1,13 @@
-"""The GPU's steps that are not generated: dropout masks, checks and copies."""
+"""The GPU's steps that are not generated: dropout masks, sorting, checks and copies."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 from gpu_links.cuda import chain, nothing
-from gpu_links.kernels import dropout
+from gpu_links.kernels import dropout, sort
 from hetu_bn.backends import copies
+from hetu_bn.backends.argmax import argmax
 from hetu_bn.backends.cupy.common import BACKEND, GENERATOR, plain_inputs
 from hetu_bn.devices import Call, open_device
 from hetu_bn.ir import Kernel, Options, Step
@@ -14,8 +15,11 @@ from hetu_bn.ops.basic import ConstantOp
 from hetu_bn.ops.batch_norm.inplace import CheckInvertibleOp
 from hetu_bn.ops.dropout import DropoutMaskOp
 from hetu_bn.ops.planned import ReorderOp, TransferOp
+from hetu_bn.ops.reduction import ArgmaxOp
+from hetu_bn.ops.sorting import ArgsortOp
 
 BACKEND.rule(ReorderOp)(GENERATOR.copy)
+BACKEND.rule(ArgmaxOp)(functools.partial(argmax, GENERATOR))
 BACKEND.rule(ConstantOp)(copies.constant)
 BACKEND.rule(TransferOp)(copies.transfer)
 
@@ -28,6 +32,18 @@ def dropout_mask(op: DropoutMaskOp, step: Step, options: Options) -> Kernel:
         return dropout.draw_mask(outputs[0], inputs[0], op.keep_prob)
 
     return Kernel(bind)
+
+
+@BACKEND.rule(ArgsortOp)
+def argsort(op: ArgsortOp, step: Step, options: Options) -> Kernel:
+    """A merge sort, with one launch for each doubling of the sorted runs."""
+    (out,) = step.outputs
+
+    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
+        axis = op.axis % len(out.shape)
+        return chain(sort.bind(inputs[0], outputs[0], scratch, axis, op.descending))
+
+    return Kernel(bind, "merge sort", plain_inputs(step), scratch_bytes=out.nbytes)
 
 
 @BACKEND.rule(CheckInvertibleOp)
