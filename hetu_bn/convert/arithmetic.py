@@ -6,74 +6,48 @@ from typing import Any
 
 from hetu_bn.convert import shapes
 from hetu_bn.convert.model import require
-from hetu_bn.convert.shapes import as_type, rank_of, reshaped, scalar, sizes_of
+from hetu_bn.convert.shapes import INT64, as_type, rank_of, reshaped, scalar, sizes_of
 from hetu_bn.dtypes import FLOAT64, FLOATS, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import axis_index, axis_indices
 from hetu_bn.ops import activations, unary
 from hetu_bn.ops.arithmetic import where_op
-from hetu_bn.ops.basic import oneslike_op, stop_gradient_op, zeroslike_op
+from hetu_bn.ops.basic import ConstantOp, oneslike_op, stop_gradient_op, zeroslike_op
+from hetu_bn.ops.integers import IntegerPowOp
 from hetu_bn.ops.matmul import batch_matmul_op, linear_op, matmul_op
 from hetu_bn.ops.product import ReduceMulOp
 
 
-def absolute(x: Op) -> Op:
-    """|x|, exact for integers too."""
-    return unary.abs_op(x) if x.dtype in FLOATS else where_op(x < 0, negative(x), x)
-
-
-def negative(x: Op) -> Op:
-    """-x, exact for integers too."""
-    return -x if x.dtype in FLOATS else scalar(0, x.dtype) - x
-
-
-def floor(x: Op) -> Op:
-    """Rounds down."""
-    return unary.FloorOp(x) if x.dtype in FLOATS else x
-
-
 def ceil(x: Op) -> Op:
     """Rounds up."""
-    return -floor(-x) if x.dtype in FLOATS else x
+    return -unary.FloorOp(-x) if x.dtype in FLOATS else x
 
 
 def trunc(x: Op) -> Op:
     """Rounds towards 0."""
-    return where_op(x < 0, ceil(x), floor(x))
+    return where_op(x < 0, ceil(x), unary.FloorOp(x)) if x.dtype in FLOATS else x
 
 
 def rint(x: Op) -> Op:
     """Rounds to the nearest integer, and a half to the even one."""
     if x.dtype not in FLOATS:
         return x
-    low = floor(x)
-    is_odd, rest = floor(low * 0.5) * 2 < low, x - low
+    low = unary.FloorOp(x)
+    is_odd, rest = unary.FloorOp(low * 0.5) * 2 < low, x - low
     return where_op((rest > 0.5) | ((rest == 0.5) & is_odd), low + 1, low)
 
 
-def quotient(a: Op, b: Op, rounds_down: bool) -> Op:
-    """a / b, rounded down or towards 0."""
-    exact = as_type(a, FLOAT64) / b
-    return as_type(floor(exact) if rounds_down else trunc(exact), a.dtype)
-
-
-def remainder(a: Op, b: Op, rounds_down: bool) -> Op:
-    """What `quotient` leaves over: it has the sign of b if that rounds down, and else that of a."""
-    if a.dtype not in FLOATS:
-        return a - quotient(a, b, rounds_down) * b
-    wide = as_type(a, FLOAT64)
-    whole = quotient(wide, b, rounds_down)
-    # Beside an infinite b the quotient is 0, and their product would be NaN.
-    rest = where_op(whole == 0, wide, wide - whole * b)
-    if rounds_down:
-        rest = where_op((unary.abs_op(b) == math.inf) & (rest * b < 0), b, rest)
-    return as_type(rest, a.dtype)
-
-
 def power(base: Op, exponent: Any) -> Op:
-    """base ** exponent in the base's type, for an exponent that is a node or a number."""
-    if base.dtype in FLOATS:
+    """base ** exponent in the base's type, for an exponent that is a node or a number.
+
+    An integer to a negative power is rounded towards 0.
+    """
+    if isinstance(exponent, ConstantOp) and not exponent.value.ndim and base.dtype not in FLOATS:
+        exponent = exponent.value.item()
+    if base.dtype in FLOATS or (isinstance(exponent, int) and 0 <= exponent < 128):
         return as_type(base**exponent, base.dtype)
+    if isinstance(exponent, int) or (isinstance(exponent, Op) and exponent.dtype not in FLOATS):
+        return as_type(IntegerPowOp(as_type(base, INT64), scalar(exponent, INT64)), base.dtype)
     return as_type(as_type(base, FLOAT64) ** exponent, base.dtype)
 
 
@@ -89,11 +63,6 @@ def clip(x: Op, low: Any, high: Any) -> Op:
         high = scalar(high, x.dtype)
         x = where_op((x > high) | (high != high), high, x)
     return x
-
-
-def relu(x: Op) -> Op:
-    """max(x, 0), exact for integers too."""
-    return unary.relu_op(x) if x.dtype in FLOATS else clip(x, 0, None)
 
 
 def gelu(x: Op, approximate: str) -> Op:
@@ -142,18 +111,20 @@ def reduced_axes(x: Op, axes: Sequence[int] | None) -> tuple[int, ...]:
 
 def norm(x: Op, order: float, axes: Sequence[int], keepdims: bool) -> Op:
     """The vector norm over some axes. Where it is 0, so is its gradient."""
-    size = unary.abs_op(as_type(x, widened(x.dtype) if x.dtype in FLOATS else FLOAT64))
+    size = abs(as_type(x, widened(x.dtype)) if x.dtype in FLOATS else x)
     if order in (0, 1):
         return (size if order else size != 0).sum(axes, keepdims)
     if abs(order) == math.inf:
         return size.max(axes, keepdims) if order > 0 else size.min(axes, keepdims)
-    return root((size**order).sum(axes, keepdims), order)
+    size = size if x.dtype in FLOATS else as_type(size, FLOAT64)
+    powers = size**order if order > 1 else flat_at_zero(size, order)
+    return flat_at_zero(powers.sum(axes, keepdims), 1 / order)
 
 
-def root(x: Op, order: float) -> Op:
-    """x ** (1 / order), with a gradient of 0 at 0 in place of an infinite one."""
-    is_zero = x == 0
-    return where_op(is_zero, zeroslike_op(x), where_op(is_zero, oneslike_op(x), x) ** (1 / order))
+def flat_at_zero(x: Op, exponent: float) -> Op:
+    """x ** exponent, with a gradient of 0 at 0 in place of an infinite one."""
+    is_zero, there = x == 0, scalar(0 if exponent > 0 else math.inf, x.dtype)
+    return where_op(is_zero, there, where_op(is_zero, oneslike_op(x), x) ** exponent)
 
 
 def log_sum_exp(x: Op, axes: Sequence[int], keepdims: bool) -> Op:
@@ -169,13 +140,6 @@ def log_sum_exp(x: Op, axes: Sequence[int], keepdims: bool) -> Op:
 def multiplied(x: Op, axes: Sequence[int], keepdims: bool) -> Op:
     """The product over some axes."""
     return ReduceMulOp(x, axes=tuple(axes), keepdims=bool(keepdims))
-
-
-def cumulative_sum(x: Op, axis: int) -> Op:
-    """NumPy's `cumsum` along an axis of fixed size, by adding ever more distant neighbours."""
-    for level in range(max(shapes.fixed_size(x, axis) - 1, 0).bit_length()):
-        x = x + shifted(x, axis, 2**level)
-    return x
 
 
 def shifted(x: Op, axis: int, distance: int) -> Op:

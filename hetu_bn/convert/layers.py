@@ -16,7 +16,7 @@ from hetu_bn.convert.shapes import (
     sizes_of,
     triangle,
 )
-from hetu_bn.dtypes import widened
+from hetu_bn.dtypes import FLOAT32, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import is_known
 from hetu_bn.ops.arithmetic import where_op
@@ -90,6 +90,8 @@ def attention(
     query: Op, key: Op, value: Op, mask: Op | None, drop: float, causal: bool, scale: float
 ) -> Op:
     """softmax(query @ key.T * scale + mask) @ value. A boolean mask says which keys count."""
+    if query.dtype == np.float16:  # which the scores could overflow
+        query, key = as_type(query, FLOAT32), as_type(key, FLOAT32)
     scores = product(query, key, flip_b=True) * scale
     hidden, zero = scalar(-math.inf, scores.dtype), scalar(0, scores.dtype)
     if causal:

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.convert.model import require
-from hetu_bn.dtypes import FLOAT64, FLOATS, DType
-from hetu_bn.graph.autodiff import gradients
+from hetu_bn.dtypes import FLOATS, DType
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape, axis_index, axis_indices
-from hetu_bn.graph.sizes import Size
-from hetu_bn.ops.arithmetic import where_op
+from hetu_bn.graph.sizes import Size, formula
+from hetu_bn.ops.arithmetic import MinimumOp, where_op
 from hetu_bn.ops.basic import ConstantOp, cast_op
 from hetu_bn.ops.indexing import gather_op
+from hetu_bn.ops.modes import OverwriteOp
+from hetu_bn.ops.scatter import scatter
 from hetu_bn.ops.sized import ExpandOp, RangeOp, ReshapeBySizesOp, SizesOp, SliceBySizesOp
 from hetu_bn.ops.slicing import concatenate_op, pad_op
 from hetu_bn.ops.sorting import ArgsortOp
-from hetu_bn.ops.unary import FloorOp, abs_op, clamp_op
+from hetu_bn.ops.unary import clamp_op
 
 INT64: DType = np.dtype(np.int64)
 END = 2**63 - 1  # a slice's stop that leaves nothing out
@@ -179,13 +180,22 @@ def padded(x: Op, margins: Sequence[Sequence[Any]], mode: str, value: Any = 0) -
     if is_free([n for pair in margins for n in pair]):
         return _padded_by_sizes(x, margins, mode, value)
     grown = [(max(low, 0), max(high, 0)) for low, high in margins]
-    is_exact = not isinstance(value, Op | Size) and float(value) == value
     if any(map(any, grown)):
-        is_plain = mode != "wrap" and (mode != "constant" or is_exact or value != value)
-        x = pad_op(x, grown, mode, value) if is_plain else _padded_by_sizes(x, grown, mode, value)
+        if mode == "wrap" or (mode == "constant" and isinstance(value, Op | Size)):
+            x = _padded_by_sizes(x, grown, mode, value)
+        else:
+            fill = value if x.dtype in FLOATS else int(np.array(value).astype(x.dtype))
+            x = pad_op(x, grown, mode, fill)
     for axis, (low, high) in enumerate(margins):
         x = sliced(x, axis, max(-low, 0), high if high < 0 else END)
     return x
+
+
+def cut_and_padded(x: Op, margins: Sequence[Sequence[Any]], mode: str, value: Any = 0) -> Op:
+    """`padded`, but what negative margins cut off is not there to pad with."""
+    for limit in ("Min", "Max") if mode != "constant" else ():
+        x = padded(x, [[formula(limit, n, 0) for n in pair] for pair in margins], mode)
+    return padded(x, margins, mode, value) if mode == "constant" else x
 
 
 def _padded_by_sizes(x: Op, margins: Sequence[Sequence[Any]], mode: str, value: Any) -> Op:
@@ -193,13 +203,12 @@ def _padded_by_sizes(x: Op, margins: Sequence[Sequence[Any]], mode: str, value: 
         if low == 0 and high == 0:
             continue
         size = sizes_of(x)[axis]
-        places = arange(0 - low, size + high, dtype=FLOAT64)
-        length, last = scalar(size, FLOAT64), scalar(size - 1, FLOAT64)
-        inside = where_op(places < 0, places * 0, where_op(places > last, last, places))
+        places, last = arange(0 - low, size + high), scalar(size - 1, INT64)
+        inside = MinimumOp(clamp_op(places, min=0), last)
         if mode == "wrap":
-            inside = places - length * FloorOp(places / length)
+            inside = places % (last + 1)
         elif mode == "reflect":
-            inside = last - abs_op(places - 2 * last * FloorOp(places / (2 * last)) - last)
+            inside = last - abs(places % (2 * last) - last)
         x = taken(x, axis, inside)
         if mode == "constant":
             x = where_op(along(inside == places, axis, rank_of(x)), x, scalar(value, x.dtype))
@@ -244,15 +253,15 @@ def top(x: Op, axis: int, count: Any, largest: bool) -> list[Op]:
 def written(x: Op, values: Op, pick: Callable[[Op], Op], accumulate: bool = False) -> Op:
     """x with the values at the places from which `pick` reads, or with them added there.
 
-    A place that is written more than once gets the mean.
+    Of several values for one place the last stays. As in PyTorch, each gets that place's gradient.
     """
-    zeros = filled(sizes_of(x), 0, x.dtype if x.dtype in FLOATS else FLOAT64)
-    part = pick(zeros)
-    (summed,) = gradients(part, [zeros], as_type(values, zeros.dtype))
-    if accumulate:
-        return as_type(x + summed, x.dtype)
-    (counts,) = gradients(part, [zeros])
-    return where_op(counts > 0, as_type(summed / clamp_op(counts, min=1), x.dtype), x)
+    sizes = sizes_of(x)
+    places = pick(reshaped(arange(0, math.prod(sizes)), sizes))
+    result = scatter(x, places, values, accumulate)
+    if accumulate or x.dtype not in FLOATS:
+        return result
+    cleared = scatter(x, places, scalar(0, x.dtype))
+    return OverwriteOp(result, scatter(cleared, places, values, accumulate=True))
 
 
 def replaced(x: Op, axis: int, start: int, stop: int, values: Op) -> Op:

@@ -26,6 +26,7 @@ from hetu_bn.ops import (
 )
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.composed import ComposedGradientOp, ComposedOp
+from hetu_bn.ops.cumulative import CumSumOp
 from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.group_norm import GroupNormOp
 from hetu_bn.ops.normalization import NormalizeOp
@@ -264,6 +265,9 @@ RULES: dict[type[Op], Rule] = {
     reduction.ReduceMaxOp: _reduce,
     reduction.ReduceMinOp: _reduce,
     ReduceMulOp: _reduce,
+    CumSumOp: lambda w, node: w.emit(
+        "CumSum", _operand(w, node), w.constant(node.axis), reverse=int(node.reverse)
+    ),
     reduction.BroadcastToOp: _broadcast,
     reduction.ArgmaxOp: _argmax,
     reshaping.ReshapeOp: lambda w, node: w.reshape(_operand(w, node), node.to),

@@ -15,10 +15,11 @@ from hetu_bn.dtypes import FLOAT64, FLOATS, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import axis_index
 from hetu_bn.onnx.reader import Call
-from hetu_bn.ops import activations, unary
+from hetu_bn.ops import activations, trigonometry, unary
 from hetu_bn.ops.arithmetic import MaximumOp, MinimumOp, sum_op, where_op
 from hetu_bn.ops.basic import zeroslike_op
 from hetu_bn.ops.convolution import Convolution
+from hetu_bn.ops.division import FmodOp, RemainderOp, TruncDivideOp
 from hetu_bn.ops.losses import log_softmax_op, softmax_op
 from hetu_bn.ops.matmul import linear_op
 
@@ -52,7 +53,7 @@ def _add(call: Call) -> Op:
 
 
 def _divide(a: Op, b: Op) -> Op:
-    return a / b if a.dtype in FLOATS else arithmetic.quotient(a, b, rounds_down=False)
+    return a / b if a.dtype in FLOATS else TruncDivideOp(a, b)
 
 
 def _power(call: Call) -> Op:
@@ -62,7 +63,7 @@ def _power(call: Call) -> Op:
     exponent = call.array(1)
     if exponent.ndim and (missing := exponent.ndim - rank_of(x)) > 0:
         x = shapes.unsqueezed(x, range(missing))
-    return arithmetic.power(x, float(exponent.item()))
+    return arithmetic.power(x, (float if exponent.dtype in FLOATS else int)(exponent.item()))
 
 
 def _clip(call: Call) -> Op:
@@ -142,6 +143,13 @@ def _exact(x: Op) -> Op:
     return as_type(x, widened(x.dtype) if x.dtype in FLOATS else FLOAT64)
 
 
+def _mean(x: Op, axes: Sequence[int], keepdims: bool) -> Op:
+    if x.dtype in FLOATS:
+        return _exact(x).mean(axes, keepdims)
+    total, count = x.sum(axes, keepdims), math.prod(sizes_of(x)[axis] for axis in axes)
+    return TruncDivideOp(total, shapes.scalar(count, total.dtype))
+
+
 def _arg_extreme(largest: bool) -> Rule:
     def rule(call: Call) -> Op:
         x, axis, keep = call.node(), call.get("axis", 0), bool(call.get("keepdims", 1))
@@ -156,7 +164,7 @@ def _arg_extreme(largest: bool) -> Rule:
 def _cumulative_sum(call: Call) -> Op:
     x, (axis,) = call.node(), call.integers("axis", 1)
     mirrored = [axis] * bool(call.get("reverse", 0))
-    y = arithmetic.cumulative_sum(shapes.flipped(x, mirrored), axis)
+    y = as_type(shapes.flipped(x, mirrored).cumsum(axis), x.dtype)
     return shapes.flipped(arithmetic.shifted(y, axis, bool(call.get("exclusive", 0))), mirrored)
 
 
@@ -165,11 +173,17 @@ def _variadic(function: Any) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    "Abs": _plain(arithmetic.absolute),
+    "Abs": _plain(abs),
+    "Acos": _unary(trigonometry.acos_op),
+    "Acosh": _unary(trigonometry.acosh_op),
     "Add": _add,
     "And": _plain(operator.and_),
     "ArgMax": _arg_extreme(largest=True),
     "ArgMin": _arg_extreme(largest=False),
+    "Asin": _unary(trigonometry.asin_op),
+    "Asinh": _unary(trigonometry.asinh_op),
+    "Atan": _unary(trigonometry.atan_op),
+    "Atanh": _unary(trigonometry.atanh_op),
     "Ceil": _unary(arithmetic.ceil),
     "Celu": _celu,
     "Clip": _clip,
@@ -181,7 +195,7 @@ RULES: dict[str, Rule] = {
     "Equal": _plain(operator.eq),
     "Erf": _unary(unary.ErfOp),
     "Exp": _unary(unary.exp_op),
-    "Floor": _unary(arithmetic.floor),
+    "Floor": _unary(unary.FloorOp),
     "Gelu": lambda call: arithmetic.gelu(_float(call), call.get("approximate", "none")),
     "Gemm": _gemm,
     "Greater": _plain(operator.gt),
@@ -200,9 +214,9 @@ RULES: dict[str, Rule] = {
     "Mean": lambda call: sum_op(call.nodes()) / len(call.inputs),
     "Min": _variadic(MinimumOp),
     "Mish": _unary(activations.mish_op),
-    "Mod": lambda c: arithmetic.remainder(c.node(0), c.node(1), not c.get("fmod", 0)),
+    "Mod": lambda call: (FmodOp if call.get("fmod", 0) else RemainderOp)(*call.nodes()),
     "Mul": _plain(operator.mul),
-    "Neg": _plain(arithmetic.negative),
+    "Neg": _plain(operator.neg),
     "Not": _plain(operator.invert),
     "Or": _plain(operator.or_),
     "PRelu": lambda call: activations.PreluOp(_float(call), call.node(1)),
@@ -213,18 +227,18 @@ RULES: dict[str, Rule] = {
     "ReduceLogSum": _reduce(lambda x, axes, keep: unary.LogOp(_exact(x).sum(axes, keep))),
     "ReduceLogSumExp": _reduce(lambda x, axes, keep: arithmetic.log_sum_exp(_exact(x), axes, keep)),
     "ReduceMax": _reduce(Op.max),
-    "ReduceMean": _reduce(lambda x, axes, keep: _exact(x).mean(axes, keep)),
+    "ReduceMean": _reduce(_mean),
     "ReduceMin": _reduce(Op.min),
     "ReduceProd": _reduce(arithmetic.multiplied),
     "ReduceSum": _reduce(Op.sum),
     "ReduceSumSquare": _reduce(
         lambda x, axes, keep: (_exact(x) ** 2 if x.dtype in FLOATS else x * x).sum(axes, keep)
     ),
-    "Relu": _plain(arithmetic.relu),
+    "Relu": _plain(unary.relu_op),
     "Round": _unary(arithmetic.rint),
     "Selu": _selu,
     "Sigmoid": _unary(unary.sigmoid_op),
-    "Sign": _plain(lambda x: as_type(unary.SignOp(x), x.dtype)),
+    "Sign": _plain(unary.SignOp),
     "Sin": _unary(unary.SinOp),
     "Softmax": _softmax(softmax_op),
     "Softplus": _unary(activations.softplus_op),

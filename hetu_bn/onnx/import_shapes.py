@@ -118,10 +118,7 @@ def _pad(call: Call) -> Op:
     margins = [pairs.get(axis, (0, 0)) for axis in range(rank_of(x))]
     is_fed = call.has(2) and not call.is_known(2)
     fill = call.node(2) if is_fed else next(iter(call.sizes("value", 2)), 0)
-    if mode != "constant" and not is_free(pads):  # ONNX cuts first, and then pads with what is left
-        x = shapes.padded(x, [(min(low, 0), min(high, 0)) for low, high in margins], mode)
-        margins = [(max(low, 0), max(high, 0)) for low, high in margins]
-    return shapes.padded(x, margins, mode, fill)
+    return shapes.cut_and_padded(x, margins, mode, fill)
 
 
 def _gather(call: Call) -> Value:

@@ -36,6 +36,8 @@ def folded(kind: str, call: Call) -> Array | None:
         return None
     if dtype.kind not in "iub" and dtype not in (FLOAT32, FLOAT64):
         return None
+    if kind == "Pow" and all(array.dtype.kind in "iu" for array in arrays):
+        return None  # which is exact only as an op
     if kind == "ReduceProd":
         if arrays[0].ndim != 1 or call.get("noop_with_empty_axes", 0):
             return None

@@ -1,16 +1,20 @@
 """How an op that the table lacks is spelled in simpler ATen ops, mostly by PyTorch itself."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch.nn import functional
 
 from hetu_bn.pytorch.aten import RULES
 
 aten = torch.ops.aten
+_NORMS = {
+    *("native_layer_norm", "native_batch_norm", "_native_batch_norm_legit", "_fused_rms_norm"),
+    *("_batch_norm_no_update", "_weight_norm_interface"),
+}
 
 
 def decomposition_of(op: Any, name: str, given: dict[str, Any], writes: bool) -> Any:
@@ -23,6 +27,10 @@ def decomposition_of(op: Any, name: str, given: dict[str, Any], writes: bool) ->
         return _OURS[name]
     if writes and hasattr(aten, name) and "out" not in given:
         return lambda x, *args, **kwargs: x.copy_(getattr(aten, name)(x, *args, **kwargs))
+    if name.removesuffix("_no_training") in _NORMS and op in decomposition_table:
+        return _first_differentiable(op)
+    if name in ("grid_sampler_2d", "grid_sampler_3d") and op in decomposition_table:
+        return functools.partial(_grid_sampler, decomposition_table[op])
     if op._can_decompose():
         return op.decompose
     return decomposition_table.get(op)
@@ -54,44 +62,70 @@ def _tracking_instance_norm(
     return y if bias is None else y + bias.view(shape)
 
 
-def _max_pool_with_indices(
-    x: Any,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
+def _first_differentiable(op: Any) -> Any:
+    """A norm also returns statistics, through which PyTorch passes no gradient."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        y, *statistics = decomposition_table[op](*args, **kwargs)
+        return y, *(each.detach() for each in statistics)
+
+    return function
+
+
+class _FlatAtLimits(torch.overrides.TorchFunctionMode):
+    """Gives `torch.clamp` a slope of 0 at its limits."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        y = func(*args, **(kwargs or {}))
+        if func is not torch.clamp or not y.is_floating_point():
+            return y
+        return torch.where((y == args[1]) | (y == args[2]), y.detach(), y)
+
+
+def _grid_sampler(decomposition: Any, *args: Any, **kwargs: Any) -> Any:
+    """A point on the very border does not move with the grid, if the border is repeated."""
+    with _FlatAtLimits():
+        return decomposition(*args, **kwargs)
+
+
+def _reduced(losses: Any, reduction: int) -> Any:
+    return losses.mean() if reduction == 1 else losses.sum() if reduction else losses
+
+
+def _multi_margin_loss(
+    x: Any, target: Any, p: int = 1, margin: float = 1, weight: Any = None, reduction: int = 1
 ) -> Any:
-    """Each window's place in the flat plane is found among the windows of a table of places."""
-    kernel, stride, padding, dilation = (
-        (list(given) * 2)[:2] if isinstance(given, list | tuple) else [given] * 2
-        for given in (kernel, stride or kernel, padding, dilation)
-    )
-    if ceil_mode or x.ndim != 4:
-        return NotImplemented
-
-    def windows(image: Any, fill: float) -> Any:
-        image = functional.pad(image, [padding[1]] * 2 + [padding[0]] * 2, value=fill)
-        for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True), 2):
-            image = image.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]
-        return image.flatten(-2)
-
-    values = windows(x, -math.inf)
-    places = windows(torch.arange(x.shape[2] * x.shape[3]).view(1, 1, *x.shape[2:]), 0)
-    best = values.argmax(-1, keepdim=True)
-    return values.gather(-1, best)[..., 0], places.expand_as(values).gather(-1, best)[..., 0]
+    rows, labels = x.reshape(-1, *x.shape[-1:] or [1]), target.reshape(-1, 1)
+    terms = (margin - rows.gather(1, labels) + rows).relu() ** p
+    terms = terms if weight is None else terms * weight.reshape(-1)[labels]
+    losses = torch.where(torch.arange(rows.shape[1]) == labels, 0, terms).mean(1)
+    return _reduced(losses.reshape(target.shape), reduction)
 
 
-def _adaptive_max_pool(x: Any, sizes: Any) -> Any:
-    """The indices are left out, so a module that reads them is refused."""
-    for axis, new in enumerate(sizes, x.ndim - len(sizes)):
-        old = x.shape[axis]
-        spans = [(i * old // new, -((-i - 1) * old // new)) for i in range(new)]
-        x = torch.cat([x.narrow(axis, a, b - a).max(axis, keepdim=True)[0] for a, b in spans], axis)
-    return (x,)
+def _multilabel_margin_loss(x: Any, target: Any, reduction: int = 1) -> Any:
+    rows = x.reshape(-1, *x.shape[-1:] or [1])
+    labels = target.reshape(rows.shape)
+    counts = (labels < 0).cumsum(1) == 0  # the labels end at the first that is negative
+    labels = torch.where(counts, labels, 0)
+    is_label = ((labels[..., None] == torch.arange(rows.shape[1])) & counts[..., None]).any(1)
+    terms = (1 - rows.gather(1, labels)[..., None] + rows[:, None]).relu()
+    losses = torch.where(counts[..., None] & ~is_label[:, None], terms, 0).sum(1).mean(1)
+    return _reduced(losses.reshape(x.shape[:-1]), reduction)
 
 
+def _pdist(x: Any, p: float = 2) -> Any:
+    rows, columns = torch.triu_indices(count := int(x.shape[0]), count, 1)
+    return aten._cdist_forward(x, x, p, 2)[rows, columns]
+
+
+def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+    return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)
+
+
+# PyTorch has no decomposition for these, or one whose gradient is not the op's.
 _OURS: dict[str, Callable[..., Any]] = {
-    "max_pool2d_with_indices": _max_pool_with_indices,
-    **{f"adaptive_max_pool{rank}d": _adaptive_max_pool for rank in (1, 2, 3)},
+    "multi_margin_loss": _multi_margin_loss,
+    "multilabel_margin_loss": _multilabel_margin_loss,
+    "pdist": _pdist,
+    "put": _put,
 }

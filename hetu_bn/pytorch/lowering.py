@@ -15,7 +15,7 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE
 from hetu_bn.graph.sizes import Size
 from hetu_bn.pytorch.aten import ELEMENTWISE, RULES
-from hetu_bn.pytorch.aten.rules import Result, WithResults
+from hetu_bn.pytorch.aten.rules import Result, applied
 from hetu_bn.pytorch.calls import Call, Value
 from hetu_bn.pytorch.model import numpy_type
 
@@ -31,6 +31,8 @@ def lower(call: Call, arguments: dict[str, Any], wanted: Sequence[Result]) -> li
     """The nodes for a call whose arguments are nodes and sizes by now. Some may lack at the end."""
     if call.op == "put":
         return [_put(**arguments)]
+    if all(0 in result.sizes for result in wanted):
+        return [shapes.filled(result.sizes, 0, result.dtype) for result in wanted]
     _promote(call, arguments, wanted[0])
     found = _apply(call.op, arguments, wanted)
     return [_checked(node, result) for node, result in zip(found, wanted, strict=False)]
@@ -67,9 +69,7 @@ def _example(operand: Any) -> Any:
 
 
 def _apply(name: str, arguments: Mapping[str, Any], results: Sequence[Result]) -> Sequence[Op]:
-    rule, args = RULES[name], [x for key, x in arguments.items() if key not in _IGNORED]
-    found = rule.rule(results, *args) if isinstance(rule, WithResults) else rule(*args)
-    return [found] if isinstance(found, Op) else found
+    return applied(RULES[name], results, [x for key, x in arguments.items() if key not in _IGNORED])
 
 
 def _put(old: Op, new: Op, view: str, how: dict[str, Any], part: int, parts: Any) -> Op:

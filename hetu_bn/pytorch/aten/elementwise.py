@@ -1,6 +1,5 @@
 """ATen's elementwise ops."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,14 +9,14 @@ import numpy as np
 
 from hetu_bn.convert import arithmetic
 from hetu_bn.convert.arithmetic import clip
-from hetu_bn.convert.model import require
 from hetu_bn.convert.shapes import scalar
 from hetu_bn.dtypes import FLOATS
 from hetu_bn.graph.node import Op
-from hetu_bn.ops import activations, unary
+from hetu_bn.ops import activations, comparison, division, trigonometry, unary
 from hetu_bn.ops.arithmetic import MaximumOp, MinimumOp, where_op
-from hetu_bn.ops.basic import stop_gradient_op
-from hetu_bn.pytorch.aten.rules import Rule, scaled
+from hetu_bn.ops.basic import oneslike_op, stop_gradient_op, zeroslike_op
+from hetu_bn.ops.hetu import floor_op
+from hetu_bn.pytorch.aten.rules import Rule, in_float32, scaled
 
 
 def _nodes(function: Callable[..., Op]) -> Rule:
@@ -33,25 +32,35 @@ def _nodes(function: Callable[..., Op]) -> Rule:
 def _divide(a: Any, b: Any, rounding: str | None = None) -> Any:
     if rounding is None:
         return a / b
-    return _nodes(functools.partial(arithmetic.quotient, rounds_down=rounding == "floor"))(a, b)
+    return _nodes(division.FloorDivideOp if rounding == "floor" else division.TruncDivideOp)(a, b)
 
 
-def _bits(logic: Rule) -> Rule:
-    def rule(*operands: Op) -> Any:
-        require(operands[0].dtype == bool, "only truth values are supported")
-        return logic(*operands)
-
-    return rule
+def _clamp(x: Op, low: Any, high: Any) -> Op:
+    if isinstance(low, Op) and isinstance(high, Op) and x.dtype in FLOATS:
+        low = where_op(low == high, stop_gradient_op(low), low)  # as in PyTorch
+    return clip(x, low, high)
 
 
-def _xor(a: Op, b: Op) -> Op:
-    return a.astype(bool) != b.astype(bool)
+def _times_log(x: Op, y: Op, log: Callable[[Op], Op]) -> Op:
+    """x * log(y), which is 0 where x is, unless y is NaN."""
+    is_void = (x == 0) & (y == y) & ~(abs(log(y)) < math.inf)
+    return where_op(is_void, zeroslike_op(x), x * log(where_op(is_void, oneslike_op(y), y)))
+
+
+def _sinc(x: Op) -> Op:
+    angle = where_op(x == 0, oneslike_op(x), x) * math.pi
+    return where_op(x == 0, oneslike_op(x), unary.SinOp(angle) / angle)
 
 
 def _hardtanh(x: Op, low: float, high: float) -> Op:
     if (low, high) == (0, 6):
         return activations.relu6_op(x)
     return where_op((x <= low) | (x >= high), stop_gradient_op(clip(x, low, high)), x)
+
+
+def _gelu(x: Op, approximate: str) -> Any:
+    rule = in_float32(arithmetic.gelu) if approximate == "tanh" else arithmetic.gelu
+    return rule(x, approximate)
 
 
 def _softplus(x: Op, beta: float, threshold: float) -> Op:
@@ -80,18 +89,18 @@ RULES: dict[str, Rule] = {
     "mul multiply": operator.mul,
     "div divide true_divide": _divide,
     "floor_divide": lambda a, b: _divide(a, b, "floor"),
-    "remainder": _nodes(functools.partial(arithmetic.remainder, rounds_down=True)),
-    "fmod": _nodes(functools.partial(arithmetic.remainder, rounds_down=False)),
+    "remainder": _nodes(division.RemainderOp),
+    "fmod": _nodes(division.FmodOp),
     "pow": lambda a, b: arithmetic.power(a, b) if isinstance(a, Op) else a**b,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
-    "lerp": lambda a, b, weight: a + (b - a) * weight,
-    "addcmul": lambda x, a, b, factor: x + scaled(a * b, factor),
-    "addcdiv": lambda x, a, b, factor: x + scaled(a / b, factor),
-    "neg": arithmetic.negative,
-    "abs": arithmetic.absolute,
+    "lerp": in_float32(lambda a, b, weight: a + (b - a) * weight),
+    "addcmul": in_float32(lambda x, a, b, factor: x + scaled(a * b, factor)),
+    "addcdiv": in_float32(lambda x, a, b, factor: x + scaled(a / b, factor)),
+    "neg": operator.neg,
+    "abs": abs,
     "sign sgn": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
-    "floor": arithmetic.floor,
+    "floor": floor_op,
     "ceil": arithmetic.ceil,
     "trunc": arithmetic.trunc,
     "round.default": arithmetic.rint,
@@ -106,11 +115,21 @@ RULES: dict[str, Rule] = {
     "log10": lambda x: unary.LogOp(x) / math.log(10),
     "sin": unary.SinOp,
     "cos": unary.CosOp,
-    "tan": lambda x: unary.SinOp(x) / unary.CosOp(x),
+    "tan": in_float32(lambda x: unary.SinOp(x) / unary.CosOp(x)),
+    "sinc": in_float32(_sinc),
+    "asin arcsin": trigonometry.asin_op,
+    "acos arccos": trigonometry.acos_op,
+    "atan arctan": trigonometry.atan_op,
+    "atan2 arctan2": trigonometry.atan2_op,
+    "asinh arcsinh": trigonometry.asinh_op,
+    "acosh arccosh": trigonometry.acosh_op,
+    "atanh arctanh": trigonometry.atanh_op,
+    "xlogy": in_float32(_nodes(lambda x, y: _times_log(x, y, unary.LogOp))),
+    "special_xlog1py": in_float32(_nodes(lambda x, y: _times_log(x, y, unary.Log1pOp))),
     "erf": unary.ErfOp,
     "maximum max.other": _nodes(MaximumOp),
     "minimum min.other": _nodes(MinimumOp),
-    "clamp clip": clip,
+    "clamp clip": _clamp,
     "clamp_min": lambda x, low: clip(x, low, None),
     "clamp_max": lambda x, high: clip(x, None, high),
     "eq": operator.eq,
@@ -123,15 +142,17 @@ RULES: dict[str, Rule] = {
     "isinf": lambda x: (x == math.inf) | (x == -math.inf),
     "isfinite": lambda x: (x < math.inf) & (x > -math.inf),
     "nan_to_num": _nan_to_num,
-    "logical_and": operator.and_,
-    "logical_or": operator.or_,
-    "logical_xor": _xor,
-    "logical_not": operator.invert,
-    "bitwise_and __and__": _bits(operator.and_),
-    "bitwise_or __or__": _bits(operator.or_),
-    "bitwise_xor __xor__": _bits(_xor),
-    "bitwise_not": _bits(operator.invert),
-    "relu": arithmetic.relu,
+    "logical_and": comparison.AndOp,
+    "logical_or": comparison.OrOp,
+    "logical_xor": comparison.XorOp,
+    "logical_not": comparison.NotOp,
+    "bitwise_and __and__": operator.and_,
+    "bitwise_or __or__": operator.or_,
+    "bitwise_xor __xor__": operator.xor,
+    "bitwise_not": operator.invert,
+    "bitwise_left_shift __lshift__": operator.lshift,
+    "bitwise_right_shift __rshift__": operator.rshift,
+    "relu": unary.relu_op,
     "relu6": activations.relu6_op,
     "hardtanh": _hardtanh,
     "leaky_relu": unary.leaky_relu_op,
@@ -139,12 +160,12 @@ RULES: dict[str, Rule] = {
     "sigmoid": unary.sigmoid_op,
     "log_sigmoid": lambda x: -activations.softplus_op(-x),
     "tanh": unary.tanh_op,
-    "gelu": arithmetic.gelu,
+    "gelu": _gelu,
     "silu": activations.silu_op,
     "mish": activations.mish_op,
     "hardswish": activations.hardswish_op,
     "hardsigmoid": activations.hardsigmoid_op,
-    "softplus": _softplus,
+    "softplus": in_float32(_softplus),
     "elu": arithmetic.elu,
     "celu": lambda x, alpha: arithmetic.elu(x, alpha, 1, 1 / alpha),
     "selu": lambda x: arithmetic.elu(x, 1.6732632423543772, 1.0507009873554805),

@@ -1,4 +1,4 @@
-"""ATen's convolutions, pooling, norms, attention, resizing and matrix products."""
+"""ATen's convolutions, norms, attention, resizing and matrix products."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from hetu_bn.convert import arithmetic, layers, shapes
 from hetu_bn.convert.arithmetic import linear, product
 from hetu_bn.convert.model import require
 from hetu_bn.convert.shapes import rank_of
+from hetu_bn.dtypes import FLOATS
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ops import activations
@@ -17,35 +18,26 @@ from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import stop_gradient_op
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
 from hetu_bn.ops.convolution import conv_transpose_op
-from hetu_bn.ops.cross_entropy import cross_entropy_op
 from hetu_bn.ops.group_norm import group_normalization_op
 from hetu_bn.ops.indexing import embedding_lookup_op
 from hetu_bn.ops.losses import log_softmax_op, one_hot_op, softmax_op
-from hetu_bn.ops.pooling import adaptive_avg_pool_op, avg_pool_op, max_pool_op
 from hetu_bn.ops.resample import Method, ResampleOp
 from hetu_bn.ops.resize import interpolate_op
 from hetu_bn.ops.window import make_window
-from hetu_bn.pytorch.aten.rules import Rule, scaled
+from hetu_bn.pytorch.aten.rules import Rule, WithResults, along_axis, batched, scaled
 
-
-def _batched(function: Rule, axes: int) -> Rule:
-    """PyTorch also takes one sample without a batch axis."""
-
-    def rule(x: Op, *args: Any) -> Any:
-        if rank_of(x) == axes + 2:
-            return function(x, *args)
-        return shapes.squeezed(function(shapes.unsqueezed(x, [0]), *args), [0])
-
-    return rule
+_ONLY_FLOATS = "integers would be rounded as floats are; cast them if that will do"
 
 
 def _conv(x: Op, weight: Op, bias: Any, stride: Any, padding: Any, gaps: Any, groups: int) -> Op:
+    require(x.dtype in FLOATS, _ONLY_FLOATS)
     return layers.convolution(x, weight, bias, make_window(padding, stride, gaps), groups)
 
 
 def _conv_transpose(
     x: Op, weight: Op, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, gaps: Any
 ) -> Op:
+    require(x.dtype in FLOATS, _ONLY_FLOATS)
     window = {"stride": stride, "padding": padding, "output_padding": extra, "dilation": gaps}
     return conv_transpose_op(x, weight, bias, groups=groups, **window)
 
@@ -55,27 +47,6 @@ def _convolution(x: Op, weight: Op, bias: Any, *settings: Any) -> Op:
     if transposed:
         return _conv_transpose(x, weight, bias, stride, padding, extra, groups, gaps)
     return _conv(x, weight, bias, stride, padding, gaps, groups)
-
-
-def _max_pool(x: Op, kernel: Any, stride: Any, padding: Any, gaps: Any, ceil_mode: bool) -> Op:
-    window = {"stride": stride or None, "padding": padding, "dilation": gaps}
-    return max_pool_op(x, kernel, ceil_mode=ceil_mode, **window)
-
-
-def _avg_pool(
-    x: Op,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    ceil_mode: bool,
-    counted: bool,
-    divisor: Any = None,
-) -> Op:
-    require(divisor is None or not ceil_mode, "divisor_override does not go with ceil_mode")
-    window = {"stride": stride or None, "padding": padding, "ceil_mode": ceil_mode}
-    y = avg_pool_op(x, kernel, count_include_pad=counted or divisor is not None, **window)
-    area = math.prod(kernel) if kernel[1:] else kernel[0] ** (rank_of(x) - 2)
-    return y if divisor is None else y * (area / divisor)
 
 
 def _batch_norm(x: Op, scale: Any, bias: Any, mean: Any, var: Any, *settings: Any) -> Op:
@@ -99,7 +70,8 @@ def _rms_norm(x: Op, shape: Sequence[int], scale: Any, eps: float | None) -> Op:
 
 
 def _weight_norm(v: Op, g: Op, dim: int) -> Op:
-    axes = [axis for axis in range(rank_of(v)) if axis != dim or dim == -1]
+    """A `dim` of -1 stands for none, and any other negative one counts from the end."""
+    axes = [axis for axis in range(rank_of(v)) if dim == -1 or axis != dim % rank_of(v)]
     return v * (g / arithmetic.norm(v, 2, axes, dim != -1))
 
 
@@ -145,11 +117,10 @@ def _resample(**method: Any) -> Rule:
     return rule
 
 
-def _cross_entropy(
-    x: Op, target: Op, weight: Any, reduction: int, ignored: int, smoothing: float
-) -> Op:
-    settings = {"weight": weight, "ignore_index": ignored, "label_smoothing": smoothing}
-    return cross_entropy_op(x, target, reduction=("none", "mean", "sum")[reduction], **settings)
+def _safe_softmax(x: Op, axis: int) -> Op:
+    """Zeros where all are -inf."""
+    is_blind, zero = x.max(axis, True) == -math.inf, shapes.scalar(0, x.dtype)
+    return where_op(is_blind, zero, softmax_op(where_op(is_blind, zero, x), axis=axis))
 
 
 def _add_product(c: Op, a: Op, b: Op, beta: float, alpha: float) -> Any:
@@ -157,15 +128,9 @@ def _add_product(c: Op, a: Op, b: Op, beta: float, alpha: float) -> Any:
     return y + scaled(c, beta) if beta else y
 
 
-RULES: dict[str, Rule] = {
-    **{f"conv{n}d": _batched(_conv, n) for n in (1, 2, 3)},
-    **{f"conv_transpose{n}d": _batched(_conv_transpose, n) for n in (1, 2, 3)},
-    **{f"max_pool{n}d": _batched(_max_pool, n) for n in (1, 2, 3)},
-    **{f"avg_pool{n}d": _batched(_avg_pool, n) for n in (1, 2, 3)},
-    **{
-        f"adaptive_avg_pool{n}d _adaptive_avg_pool{n}d": _batched(adaptive_avg_pool_op, n)
-        for n in (1, 2, 3)
-    },
+RULES: dict[str, Rule | WithResults] = {
+    **{f"conv{n}d": batched(_conv, n) for n in (1, 2, 3)},
+    **{f"conv_transpose{n}d": batched(_conv_transpose, n) for n in (1, 2, 3)},
     "convolution _convolution": _convolution,
     "linear": lambda x, w, b: (
         linear(x, w, b, True) if rank_of(w) == 2 else product(x, w) + (0 if b is None else b)
@@ -182,14 +147,14 @@ RULES: dict[str, Rule] = {
     "instance_norm": lambda x, scale, bias, *rest: layers.instance_norm(x, scale, bias, rest[-1]),
     "_weight_norm": _weight_norm,
     "prelu": activations.prelu_op,
-    "softmax _softmax": lambda x, axis, *_: softmax_op(x, axis=axis),
-    "log_softmax _log_softmax": lambda x, axis, *_: log_softmax_op(x, axis=axis),
+    "softmax _softmax": along_axis(lambda x, axis, *_: softmax_op(x, axis=axis)),
+    "_safe_softmax": along_axis(_safe_softmax),
+    "log_softmax _log_softmax": along_axis(lambda x, axis, *_: log_softmax_op(x, axis=axis)),
     "dropout": _dropout,
     "feature_dropout": lambda x, p, training: _dropout(x, p, training, range(2, rank_of(x))),
     "scaled_dot_product_attention": _attention,
     "embedding": _embedding,
     "one_hot": one_hot_op,
-    "cross_entropy_loss": _cross_entropy,
     "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": _upsample("nearest"),
     "upsample_linear1d.vec": _upsample("linear"),
     "upsample_bilinear2d.vec": _upsample("bilinear"),

@@ -1,15 +1,12 @@
 """ATen's ops that rearrange, index or make tensors."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from hetu_bn.convert import shapes
 from hetu_bn.convert.arithmetic import reduced_axes
-from hetu_bn.convert.shapes import END, as_type, filled, rank_of, reshaped, scalar, sizes_of
+from hetu_bn.convert.shapes import END, INT64, as_type, filled, rank_of, reshaped, scalar, sizes_of
 from hetu_bn.dtypes import FLOATS
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import axis_index
@@ -20,7 +17,7 @@ from hetu_bn.ops.indexing import gather_op
 from hetu_bn.ops.modes import OverwriteOp, RefuseGradientOp
 from hetu_bn.ops.rearranging import RollOp
 from hetu_bn.ops.slicing import concatenate_op
-from hetu_bn.pytorch.aten.rules import Result, Rule, WithResults, shaped
+from hetu_bn.pytorch.aten.rules import Result, Rule, WithResults, along_axis, shaped
 
 
 @shaped
@@ -40,7 +37,7 @@ def _slice(x: Op, axis: int, start: Any, stop: Any, step: int) -> Op:
 
 
 def _select(x: Op, axis: int, index: Any) -> Op:
-    return shapes.taken(x, axis, scalar(index, shapes.INT64) if isinstance(index, Size) else index)
+    return shapes.taken(x, axis, scalar(index, INT64) if isinstance(index, Size) else index)
 
 
 def _split(results: Sequence[Result], x: Op, _: Any, axis: int) -> list[Op]:
@@ -57,21 +54,26 @@ def _concatenate(out: Result, parts: Sequence[Op], axis: int) -> Op:
 def _pad(x: Op, amounts: Sequence[Any], mode: str = "constant", value: Any = None) -> Op:
     pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    return shapes.padded(x, [(0, 0)] * (rank_of(x) - len(pairs)) + pairs, mode, value or 0)
+    pad = shapes.cut_and_padded if mode == "wrap" else shapes.padded
+    return pad(x, [(0, 0)] * (rank_of(x) - len(pairs)) + pairs, mode, value or 0)
 
 
 def _roll(x: Op, shifts: Sequence[int], axes: Sequence[int]) -> Op:
     if not axes:
         return reshaped(_roll(x.reshape(-1), shifts, [0]), sizes_of(x))
     for shift, axis in zip(shifts, axes, strict=True):
-        x = RollOp(x, shift=operator.index(shift), axis=axis)
+        if isinstance(shift, Size):
+            size = sizes_of(x)[axis]
+            x = shapes.taken(x, axis, shapes.arange(0 - shift, size - shift) % scalar(size, INT64))
+        else:
+            x = RollOp(x, shift=shift, axis=axis)
     return x
 
 
 def _windows(x: Op, axis: int, size: int, step: int) -> Op:
     axis = axis_index(axis, rank_of(x))
-    starts = np.arange(0, shapes.fixed_size(x, axis) - size + 1, step)
-    y = shapes.taken(x, axis, starts[:, None] + np.arange(size))
+    starts = shapes.arange(0, sizes_of(x)[axis] - size + 1, step)
+    y = shapes.taken(x, axis, starts[:, None] + shapes.arange(0, size))
     return y.transpose(*range(axis + 1), *range(axis + 2, rank_of(y)), axis + 1)
 
 
@@ -87,6 +89,7 @@ def _diagonal(out: Result, x: Op, offset: int, *axes: int) -> Op:
 def _take_along(out: Result, x: Op, index: Op, axis: int | None) -> Op:
     if axis is None:
         return x.reshape(-1)[index.reshape(-1)]
+    index = shapes.wrapped(index, sizes_of(x)[axis])
     others = [1 if each == axis % rank_of(x) else size for each, size in enumerate(out.sizes)]
     return gather_op(shapes.expanded(x, others), axis, shapes.expanded(index, others))
 
@@ -160,17 +163,17 @@ RULES: dict[str, Rule | WithResults] = {
     "repeat_interleave.self_int": lambda x, count, axis, _: shapes.interleaved(x, count, axis),
     "roll": _roll,
     "flip": shapes.flipped,
-    "unfold": _windows,
+    "unfold": along_axis(_windows),
     "diagonal": shaped(_diagonal),
     "tril": lambda x, diagonal: shapes.triangle(x, diagonal, upper=False),
     "triu": lambda x, diagonal: shapes.triangle(x, diagonal, upper=True),
     "index _unsafe_index": shapes.picked,
-    "index_select": lambda x, axis, index: shapes.taken(x, axis, index.reshape(-1)),
-    "gather": lambda x, axis, index, _: gather_op(x, axis, index),
+    "index_select": along_axis(lambda x, axis, index: shapes.taken(x, axis, index.reshape(-1))),
+    "gather": along_axis(lambda x, axis, index, _: gather_op(x, axis, index)),
     "take_along_dim": shaped(_take_along),
     "index_put _unsafe_index_put": _index_put,
-    "scatter.src scatter.value": _scatter(accumulate=False),
-    "scatter_add": _scatter(accumulate=True),
+    "scatter.src scatter.value": along_axis(_scatter(accumulate=False)),
+    "scatter_add": along_axis(_scatter(accumulate=True)),
     "where.self where.ScalarSelf where.ScalarOther where.Scalar": shaped(
         lambda out, mask, a, b: where_op(mask, scalar(a, out.dtype), scalar(b, out.dtype))
     ),
