@@ -150,22 +150,23 @@ class CosineScheduler(FixedScheduler):
 
 
 class ReduceOnPlateauScheduler(_Scheduler):
-    """Lowers the rate when a metric, such as the validation loss, stays worse than its best value.
+    """Lowers the rate when a metric, such as the validation loss, has stopped improving.
 
-    NaN counts as worse.
+    As in PyTorch, a value improves if it beats the best one by more than the threshold, and only
+    then becomes the best. NaN never improves.
 
     Args:
         learning_rate: The first rate.
         mode: "min" if a lower metric is better, or "max".
         factor: What the rate is multiplied by.
-        patience: How many worse values in a row are tolerated. The next one lowers the rate.
-        threshold: How far from the best a value must be to count as worse.
-        threshold_mode: "rel" if `threshold` is a share of the best value, or "abs".
+        patience: How many values in a row may fail to improve. The next one lowers the rate.
+        threshold: By how much a value must beat the best.
+        threshold_mode: "rel" if `threshold` is a share of the best value's size, or "abs".
         cooldown: How many values are ignored after the rate was lowered.
         ending: The lowest rate.
 
     >>> schedule = ReduceOnPlateauScheduler(1.0, factor=0.5, patience=1)
-    >>> [schedule.step(loss) for loss in (2, 3, 3)]
+    >>> [schedule.step(loss) for loss in (2, 2, 2)]
     [1.0, 1.0, 0.5]
     """
 
@@ -190,7 +191,7 @@ class ReduceOnPlateauScheduler(_Scheduler):
         self.threshold_mode = _choice("threshold_mode", threshold_mode, "rel", "abs")
         self.cooldown = integer("cooldown", cooldown, 0)
         self.best = math.inf if mode == "min" else -math.inf
-        self.worse = 0  # values in a row
+        self.worse = 0  # values in a row that did not improve
         self.resting = 0  # calls of cooldown left
 
     def step(self, value: Any) -> float:
@@ -199,14 +200,19 @@ class ReduceOnPlateauScheduler(_Scheduler):
             value = float(value.item() if hasattr(value, "item") else value)
         except (TypeError, ValueError):
             raise bad_argument("value", "one number", value, wrong_type=True) from None
-        loss = value - self.best if self.mode == "min" else self.best - value
-        margin = self.threshold * (abs(self.best) if self.threshold_mode == "rel" else 1)
-        if loss < 0:
+        if improved := self._improves(value):
             self.best = value
-        self.worse = 0 if self.resting or loss < 0 or loss <= margin else self.worse + 1
+        self.worse = 0 if self.resting or improved else self.worse + 1
         self.resting = max(self.resting - 1, 0)
         if self.worse > self.patience:
             self._decay(self.factor)
             self.worse, self.resting = 0, self.cooldown
         self.steps += 1
         return self.learning_rate
+
+    def _improves(self, value: float) -> bool:
+        value, best = (value, self.best) if self.mode == "min" else (-value, -self.best)
+        if self.threshold_mode == "abs" or math.isinf(best):
+            return value < best - self.threshold
+        # Whatever the sign of the best value, the bar lies on its better side.
+        return value < best * (1 - math.copysign(self.threshold, best))

@@ -111,11 +111,12 @@ def test_schedules(schedule, rates):
     "options, values, rates",
     [
         ({}, [1, 2, 2, 2, 2, 2, 2], [8, 8, 4, 4, 2, 2, 1.5]),
-        ({}, [1, 1, 1, 1.05, 1.05, 2, 0.5, 2], [8] * 8),
-        ({}, [-1, -0.95, -0.95, -0.8, -0.8], [8, 8, 8, 8, 4]),
+        ({}, [1, 1, 1, 0.95, 0.85, 2, 0.5, 2], [8, 8, 4, 4, 4, 4, 4, 4]),
+        ({}, [-1, -1, -1.05, -1.2, -1.2], [8, 8, 4, 4, 4]),
+        ({"mode": "max"}, [-1, -1, -0.95, -0.8, -0.8], [8, 8, 4, 4, 4]),
         ({}, [math.nan, math.nan, 1, math.nan], [8, 4, 4, 4]),
         ({"mode": "max"}, [1, 2, 3, 2, 2], [8, 8, 8, 8, 4]),
-        ({"threshold_mode": "abs"}, [100, 100.05, 101, 101], [8, 8, 8, 4]),
+        ({"threshold_mode": "abs"}, [100, 99.8, 99.75, 99.75], [8, 8, 8, 4]),
         ({"cooldown": 2}, [1, 2, 2, 2, 2, 2, 2], [8, 8, 4, 4, 4, 4, 2]),
     ],
 )
@@ -125,6 +126,27 @@ def test_plateau(options, values, rates):
     )
     forms = [float, lambda value: np.array([value]), lambda value: ht.array([value], ht.cpu())]
     assert [schedule.step(forms[i % 3](value)) for i, value in enumerate(values)] == rates
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize("threshold_mode", ["rel", "abs"])
+def test_plateau_follows_pytorch(mode, threshold_mode):
+    torch = pytest.importorskip("torch")
+    rng, lowered = np.random.default_rng(0), 0
+    for _ in range(40):
+        settings = {"mode": mode, "threshold_mode": threshold_mode, "factor": 0.5}
+        settings |= {name: int(rng.integers(4)) for name in ("patience", "cooldown")}
+        settings["threshold"] = float(rng.choice([0, 1e-4, 0.05]))
+        ours = lr.ReduceOnPlateauScheduler(1, ending=1e-3, **settings)
+        sgd = torch.optim.SGD([torch.zeros(1)], 1)
+        theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(sgd, min_lr=1e-3, **settings)
+        values = 2 + np.cumsum(rng.choice([0, 0, 1e-9, -1e-9, 0.03, -0.03, 0.1, -0.1], 40))
+        values[rng.integers(40, size=3)] = math.nan, math.inf, 0
+        for value in np.abs(values).tolist():
+            theirs.step(value)
+            assert ours.step(value) == sgd.param_groups[0]["lr"]
+        lowered += ours.get() < 1
+    assert lowered > 30
 
 
 @pytest.mark.parametrize(
