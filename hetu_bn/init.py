@@ -3,7 +3,8 @@
 Each function takes a `shape`, and the `name`, `trainable`, `dtype` and `ctx` of `Variable`. Each
 `GenX(...)` is the function `x` with its own settings fixed, to pass to a layer as `initializer`.
 
-A weight of shape (a, b, *rest) has fan_out = a * prod(rest) and fan_in = b * prod(rest).
+A layer tells its initializer its fans: how many inputs each output has, and how many outputs each
+input. Outside one, a shape (a, b, *rest) has fan_out = a * prod(rest) and fan_in = b * prod(rest).
 
 >>> import hetu_bn as ht
 >>> ht.init.he_normal((16, 3, 5, 5)).shape
@@ -12,8 +13,10 @@ A weight of shape (a, b, *rest) has fan_out = a * prod(rest) and fan_in = b * pr
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -40,6 +43,23 @@ class Factory(Protocol):
         """Returns the new variable."""
 
 
+# The shape of the weight that a layer is making, and that layer's inputs and outputs.
+_layer: ContextVar[tuple[Shape, tuple[int, int]] | None] = ContextVar("layer", default=None)
+
+
+@contextmanager
+def _for_a_layer(shape: Shape, inputs: int, outputs: int) -> Iterator[None]:
+    """Inside, this shape joins so many inputs to so many outputs, at each place of its filter.
+
+    That reaches an initializer through any function that the user has wrapped around it.
+    """
+    token = _layer.set((shape, (inputs, outputs)))
+    try:
+        yield
+    finally:
+        _layer.reset(token)
+
+
 def _normal(mean: float, stddev: float, rng: np.random.Generator, shape: Shape) -> Array:
     return rng.normal(mean, stddev, shape)
 
@@ -62,13 +82,15 @@ class _ByFan:
     gain: float
     mode: str
     bound: float | None = None
+    channels: tuple[int, int] | None = None  # in and out, where a layer has told them
 
     def __post_init__(self) -> None:
         if self.mode not in ("fan_in", "fan_out", "avg"):
             raise bad_argument("mode", '"fan_in", "fan_out" or "avg"', self.mode)
 
     def __call__(self, rng: np.random.Generator, shape: Shape) -> Array:
-        sizes = {"fan_out": shape[0], "fan_in": shape[1], "avg": (shape[0] + shape[1]) / 2}
+        inputs, outputs = self.channels or (shape[1], shape[0])
+        sizes = {"fan_out": outputs, "fan_in": inputs, "avg": (inputs + outputs) / 2}
         scale = math.sqrt(self.gain / (sizes[self.mode] * math.prod(shape[2:])))
         if self.bound is None:
             return rng.normal(0, scale, shape)
@@ -87,6 +109,8 @@ def _variable(
     sizes = as_shape(shape)
     if isinstance(sampler, _ByFan) and (len(sizes) < 2 or 0 in sizes):
         raise bad_argument("shape", f"non-empty and of rank 2 or more for {default_name}", sizes)
+    if isinstance(sampler, _ByFan) and (layer := _layer.get()) and layer[0] == sizes:
+        sampler = replace(sampler, channels=layer[1])
     return Variable(name or default_name, None, Initializer(sizes, sampler), trainable, dtype, ctx)
 
 

@@ -38,14 +38,17 @@ class _Weighted(BaseLayer):
     def __init__(
         self,
         shape: tuple[int, ...],
+        inputs: int,
         outputs: int,
+        groups: int,
         initializer: init.Factory | Op,
         bias: bool,
         activation: Layer | str | None,
         name: str,
     ) -> None:
         self.name = name
-        self.weight_var = _weight(initializer, shape, f"{name}_weight")
+        with init._for_a_layer(shape, inputs // groups, outputs // groups):
+            self.weight_var = _weight(initializer, shape, f"{name}_weight")
         self.bias_var = init.zeros((outputs,), name=f"{name}_bias") if bias else None
         if callable(activation):
             self.activation: Layer = activation
@@ -86,7 +89,8 @@ class _Conv(_Weighted):
         self.padding = checked_padding(padding, self._axes)
         shape = (*self._channels(), *_for_each_axis("kernel_size", kernel_size, self._axes))
         name = f"conv{self._axes}d" if name is None else name
-        super().__init__(shape, self.out_channels, initializer, bias, activation, name)
+        channels = self.in_channels, self.out_channels, self.groups
+        super().__init__(shape, *channels, initializer, bias, activation, name)
 
     def _channels(self) -> tuple[int, int]:
         """The filter's first two axes."""
@@ -199,7 +203,8 @@ class Linear(_Weighted):
         self.out_features = integer("out_features", out_features, 1)
         self.weight_transpose = flag("weight_transpose", weight_transpose)
         shape = (self.in_features, self.out_features)[:: -1 if weight_transpose else 1]
-        super().__init__(shape, self.out_features, initializer, bias, activation, name)
+        features = self.in_features, self.out_features
+        super().__init__(shape, *features, 1, initializer, bias, activation, name)
 
     def __call__(self, x: Op) -> Op:
         weight, flip = self.weight_var, self.weight_transpose
