@@ -8,44 +8,42 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from hetu_bn.dtypes import Array, bfloat16
+from hetu_bn.checkpoint import tensors
+from hetu_bn.dtypes import Array
 from hetu_bn.errors import CheckpointError
 from hetu_bn.files import PathLike, replacing
 
 FORMAT_VERSION = 1
-_safe_open: Any = safetensors.safe_open  # which has no annotations
 
 
 def write_file(path: Path, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
     """Writes the arrays and the record. The file appears whole or not at all."""
-    for name in arrays:
-        if name == "__metadata__" or name.encode(errors="replace").decode() != name:
-            raise CheckpointError(f"safetensors cannot hold a variable named {name!r}")
+    arrays = {name: np.asarray(x, x.dtype.name, order="C") for name, x in arrays.items()}
     text = json.dumps(record, default=_plain_number)
     metadata = {
         "hetu_bn.version": str(FORMAT_VERSION),
         "hetu_bn.record": text,
         "hetu_bn.sha256": _checksum(arrays, text),
     }
-    contents = safetensors.numpy.save(dict(arrays), metadata)
     with replacing(Path(os.path.realpath(path))) as file:
-        file.write(contents)
+        try:
+            tensors.write(file, arrays, metadata)
+        except ValueError as error:
+            raise CheckpointError(str(error)) from None
 
 
 def read_file(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
     """Returns the arrays and the record, once the version and the checksum are known to fit."""
-    with open(path, "rb") as start:  # safetensors would call any OSError a missing file
-        pickled = start.read(1) == b"\x80"
-    bfloat16()  # teaches NumPy the type's name
     try:
-        with _safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
+        with open(path, "rb") as file:
+            pickled = file.peek(1).startswith(b"\x80")
+            metadata, header = tensors.read_header(file)
             _require_version(metadata.get("hetu_bn.version"), path)
-            arrays = {name: file.get_tensor(name) for name in list(file.keys())}
-    except safetensors.SafetensorError as error:
+            arrays = tensors.read_arrays(file, header)
+    except CheckpointError:
+        raise
+    except ValueError as error:
         hint = "; if Hetu wrote it, its weights are ht.data.read_pickle(path)['state_dict']"
         raise CheckpointError(
             f"{path} is truncated, corrupted or not a checkpoint ({error}){hint * pickled}"
@@ -85,7 +83,7 @@ def _checksum(arrays: Mapping[str, Array], text: str) -> str:
     listing = [[name, arrays[name].dtype.name, arrays[name].shape] for name in names]
     digest = hashlib.sha256(json.dumps([text, listing]).encode())
     for name in names:
-        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
+        digest.update(tensors.bytes_of(arrays[name]))
     return digest.hexdigest()
 
 

@@ -1,6 +1,7 @@
 """Damaged checkpoints, and saves that do not finish."""
 
 import errno
+import json
 import os
 import pickle
 import signal
@@ -137,3 +138,50 @@ def test_saving_again_keeps_links_and_permissions(whole, tmp_path):
     holding(2).save(tmp_path, "latest")
     assert ht.checkpoint.read(tmp_path / "run")["b"] == [2]
     assert (tmp_path / "run").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"dtype": "F32", "shape": [2**60], "data_offsets": [0, 2**62]},
+        {"dtype": "F32", "shape": [-1, -1], "data_offsets": [0, 4]},
+        {"dtype": "F32", "shape": [0.5, 2], "data_offsets": [0, 4]},
+        {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]},
+        {"dtype": "F8", "shape": [4], "data_offsets": [0, 4]},
+        [],
+    ],
+)
+def test_a_header_that_does_not_fit_the_file_is_refused(entry, tmp_path):
+    header = json.dumps({"__metadata__": {"hetu_bn.version": "1"}, "w": entry}).encode()
+    (tmp_path / "run").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with pytest.raises(ht.CheckpointError, match="truncated, corrupted or not a checkpoint"):
+        holding(0).load(tmp_path, "run")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
+@pytest.mark.parametrize("action", ["save", "load"])
+def test_a_lack_of_memory_is_a_memory_error_that_loses_nothing(action, tmp_path):
+    script = f"""
+import os, resource, numpy as np, hetu_bn as ht
+def holding(value):
+    return ht.Executor([ht.init.constant((10_000_000,), value) for _ in "ab"], backends=["numpy"])
+def values(state):
+    return {{float(bound(array)) for array in state.values() for bound in (np.min, np.max)}}
+folder, executor, outcomes = {str(tmp_path)!r}, holding(2), []
+holding(1).save(folder, "run")
+for megabytes in 1, 20, 60, 100:
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + megabytes * 2**20, -1))
+    try:
+        executor.{action}(folder, "run")
+    except MemoryError:
+        outcomes.append("refused")
+    resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+    outcomes.append(values(executor.state_dict()) | values(ht.checkpoint.read(folder + "/run")))
+    assert os.listdir(folder) == ["run"]
+assert outcomes == ["refused", {{1, 2}}] * 3 + [{{{2 if action == "save" else 1}}}], outcomes
+"""
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
