@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hetu_bn.casting import as_samples, cast_exactly
 from hetu_bn.dtypes import Array, as_dtype, as_numbers
 from hetu_bn.errors import FeedError, GraphError, GraphTypeError
 from hetu_bn.graph.node import Op
@@ -39,7 +40,8 @@ class Dataloader:
         batch_func: Maps each batch. It gets a copy of type `dtype`, and may work in place.
         shuffle: Use a new order of samples in each epoch. If one loader of a run does, all do.
         drop_last: False keeps the short batch at the end of an epoch.
-        dtype: The type of a batch.
+        dtype: The type of a batch, to which the samples and what the functions return are cast.
+            Floats may round. Any other value that the cast would change raises `FeedError`.
         augment: `augment(batch, rng)` maps each batch, before `batch_func`. `rng` is a NumPy
             `Generator` that depends only on the executor's seed, the name, the rank and the
             batch's number. So a checkpoint resumes it, and the loaders of a run draw alike.
@@ -66,9 +68,10 @@ class Dataloader:
         augment: Callable[[Array, np.random.Generator], Any] | None = None,
         prefetch: int = 0,
     ) -> None:
+        self.dtype = as_dtype(dtype)
         mapped = raw_data if func is None else func(raw_data)
         try:
-            self.raw_data: Any = mapped if _is_lazy(mapped) else as_numbers(mapped)
+            self.raw_data: Any = mapped if _is_lazy(mapped) else as_samples(mapped, self.dtype)
             empty = getattr(self.raw_data, "shape", None) == () or len(self.raw_data) == 0
         except (TypeError, ValueError) as error:
             raise GraphTypeError(f"Dataloader {name!r}: raw_data: {error}") from None
@@ -86,7 +89,6 @@ class Dataloader:
         self.prefetch = integer("prefetch", prefetch, 0)
         self.shuffle = bool(shuffle)
         self.drop_last = bool(drop_last)
-        self.dtype = as_dtype(dtype)
         self._order: tuple[tuple[int, ...], Array] | None = None
 
     def batch_count(self, ranks: int = 1) -> int:
@@ -104,9 +106,9 @@ class Dataloader:
         rows: Any = slice(start * run.ranks + run.rank, stop * run.ranks, run.ranks)
         if self.shuffle or run.shuffle:
             rows = self._permutation(run.seed, epoch)[rows]
+        is_mapped = self.augment is not None or self.batch_func is not None
         if isinstance(self.raw_data, np.ndarray):
-            may_be_written = self.augment is not None or self.batch_func is not None
-            batch = np.array(self.raw_data[rows], self.dtype, copy=may_be_written or None)
+            batch = self._cast(self.raw_data[rows], "raw_data", copy=is_mapped)
         else:
             whole = range(len(self.raw_data))
             batch = self._read(whole[rows] if isinstance(rows, slice) else rows.tolist())
@@ -114,7 +116,20 @@ class Dataloader:
             key = run.position, run.rank, *self.name.encode(errors="replace")
             rng = np.random.default_rng(np.random.SeedSequence(run.seed, spawn_key=key))
             batch = np.asarray(self.augment(batch, rng))
-        return batch if self.batch_func is None else np.asarray(self.batch_func(batch))
+        if self.batch_func is not None:
+            batch = self.batch_func(batch)
+        last = "augment" if self.batch_func is None else "batch_func"
+        # A copy, since a function may use one buffer for all of its results.
+        return self._cast(batch, f"the result of {last}", copy=True) if is_mapped else batch
+
+    def _cast(self, values: Any, what: str, copy: bool) -> Array:
+        hint = ""
+        try:
+            array = as_numbers(values)
+            hint = "; give the loader another dtype, or convert the values yourself"
+            return cast_exactly(array, self.dtype, copy)
+        except ValueError as error:
+            raise FeedError(f"loader {self.name!r}: {what}: {error}{hint}") from None
 
     def _read(self, indices: Sequence[int]) -> Array:
         samples: list[Array] = []
@@ -126,7 +141,7 @@ class Dataloader:
                 raise
             try:
                 # A copy, since a data set may use one buffer for all of its samples.
-                samples.append(np.array(as_numbers(sample), self.dtype))
+                samples.append(cast_exactly(as_samples(sample, self.dtype), self.dtype, copy=True))
                 if (shape := samples[-1].shape) != (first := samples[0].shape):
                     raise ValueError(f"expected shape {first} as at [{indices[0]}], got {shape}")
             except ValueError as error:

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     {"kernels", "first_use"},
     {"errors", "dtypes", "placement", "files"},
-    {"checkpoint"},
+    {"casting", "checkpoint"},
     {"graph"},
     {"ops"},
     {"devices", "ndarray", "ir", "random", "dataloader"},

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hetu_bn.casting import cast_on_the_host
 from hetu_bn.dataloader import DataloaderOp
 from hetu_bn.devices import open_device
 from hetu_bn.errors import FeedError
@@ -46,7 +47,7 @@ class Inputs:
             else:
                 continue
             try:
-                feeds[node] = device.accept(unwrapped(value), dtype)
+                feeds[node] = device.accept(cast_on_the_host(unwrapped(value), dtype), dtype)
             except ValueError as error:
                 raise node.error(FeedError, str(error)) from error.__cause__
         return feeds
