@@ -1,9 +1,10 @@
 """Moving averages of weights. `ht.optim` exports the class."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from hetu_bn.dtypes import FLOAT64, FLOATS, widened
+from hetu_bn.dtypes import FLOAT64, FLOATS, Array, widened
 from hetu_bn.errors import StateError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.origin import current_origin, with_origin
@@ -13,6 +14,7 @@ from hetu_bn.ops.arguments import bad_argument, number
 from hetu_bn.ops.assign import AverageOp, MovingAverageOp
 from hetu_bn.placement import Context, context
 from hetu_bn.runtime.executor import Executor
+from hetu_bn.runtime.store import Store
 
 
 class MovingAverage:
@@ -52,13 +54,17 @@ class MovingAverage:
         if not by_device:
             raise bad_argument("variables", "one variable or more", variables)
         self._averages: dict[VariableOp, VariableOp] = {}
-        writers = []
+        writers, role = [], f"decay={decay}"
         with with_origin(current_origin()._replace(part="update")):
             for ctx, group in by_device.items():
                 with context(ctx):
-                    state = [slot(node, "average", widened(node.dtype)) for node in group]
+                    state = [
+                        slot(node, "average", widened(node.dtype), role=role) for node in group
+                    ]
                     self._averages.update(zip(group, state, strict=True))
-                    self._counter = slot(group[0], "average_updates", FLOAT64, shape=(1,))
+                    self._counter = slot(
+                        group[0], "average_updates", FLOAT64, shape=(1,), role=role
+                    )
                     state.append(self._counter)
                     writes = tuple(range(len(state)))
                     writers.append(AverageOp(*state, *group, decay=decay, writes=writes))
@@ -69,24 +75,51 @@ class MovingAverage:
         """Inside the block the variables hold their averages; afterwards, their own values again.
 
         That holds for every executor that shares these variables. Before the first update they
-        keep their values. Whatever a run inside the block writes to them is lost when it ends.
+        keep their values. Inside, a run or a load that would write them or their averages raises
+        `StateError`. `debug.recompute_running_statistics` may be called, and sets the averages.
 
         Raises:
             StateError: No list of this executor, or of one that shares its variables, has `update`.
         """
         if not isinstance(executor, Executor):
             raise bad_argument("executor", "an Executor", executor, wrong_type=True)
-        store = executor.config.store
+        store, block = executor.config.store, object()
         with store.lock:
             if self._counter not in store.arrays:
                 raise StateError("this executor has no averages: add `update` to one of its lists")
-            own = {v: store.to_host(v) for v in self._averages if v in store.arrays}
-            started = store.to_host(self._counter).item() > 0
-            averages = {v: store.to_host(self._averages[v]) for v in own} if started else {}
+            loans = _loans.setdefault(store, _Loans())
         try:
             with store.lock:
-                store.overwrite(averages)
+                loans.blocks[block] = self
+                loans.settle(store)
             yield
         finally:
             with store.lock:
-                store.overwrite(own)
+                loans.blocks.pop(block, None)
+                loans.settle(store)
+
+
+class _Loans:
+    """The open `applied` blocks over one store. Those of several threads may end in any order."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[object, MovingAverage] = {}
+        self.own: dict[VariableOp, Array] = {}
+
+    def settle(self, store: Store) -> None:
+        """Gives each variable its average in the latest block that has it, or its own value."""
+        lent: dict[VariableOp, VariableOp] = {}
+        averages: dict[VariableOp, Array] = {}
+        for ema in self.blocks.values():
+            lent.update(ema._averages)
+            if store.to_host(ema._counter).item() > 0:
+                averages |= {
+                    v: store.to_host(a) for v, a in ema._averages.items() if a in store.arrays
+                }
+        self.own |= {v: store.to_host(v) for v in lent if v in store.arrays and v not in self.own}
+        store.overwrite({v: averages.get(v, own) for v, own in self.own.items()})
+        store.lent = lent
+        self.own = {v: own for v, own in self.own.items() if v in lent}
+
+
+_loans: weakref.WeakKeyDictionary[Store, _Loans] = weakref.WeakKeyDictionary()

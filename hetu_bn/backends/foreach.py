@@ -16,7 +16,7 @@ def programs(op: ForEachOp, step: Step) -> Iterator[tuple[Program, Sequence[Task
     for formula, jobs in op.passes():
         by_types: defaultdict[tuple[str, ...], list[Job]] = defaultdict(list)
         for job in jobs:
-            inputs = (step.inputs[i] for i in (*job.tensors, *job.scalars))
+            inputs = (step.inputs[i] for i in (*job.tensors, *(i for i, _ in job.numbers)))
             by_types[tuple(value.dtype.name for value in inputs)].append(job)
         for types, alike in by_types.items():
             tensors, scalars, _, element = alike[0]
@@ -29,7 +29,7 @@ def programs(op: ForEachOp, step: Step) -> Iterator[tuple[Program, Sequence[Task
 
 def _task(job: Job, step: Step) -> Task:
     operands = [Operand(i, (step.inputs[i].dtype.itemsize,)) for i in job.tensors]
-    operands += [Operand(i, (0,)) for i in job.scalars]
+    operands += [Operand(i, (0,), at * step.inputs[i].dtype.itemsize) for i, at in job.numbers]
     for index in job.outputs:
         array, size = len(step.inputs) + index, step.outputs[index].dtype.itemsize
         whole = job.element is None

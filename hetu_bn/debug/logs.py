@@ -70,7 +70,9 @@ def _probes(order: Sequence[Op], paths: Mapping[Op, str]) -> dict[str, Op]:
     for node in order:
         if isinstance(node, UpdateOp):
             pairs = zip(node.per_parameter(node.inputs), node.gradient_inputs, strict=True)
-            probes |= {f"gradients/{paths[weight]}": node.inputs[i] for (weight, *_), i in pairs}
+            for (weight, *_), i in pairs:
+                grad = node.inputs[i] if node.scale is None else node.inputs[i] / node.scale
+                probes[f"gradients/{paths[weight]}"] = grad
     return probes
 
 

@@ -77,6 +77,7 @@ def recompute_running_statistics(
     """Sets each batch norm's running statistics to the mean and variance of its input.
 
     Dropout is off meanwhile. Frozen layers, weights and the loaders' positions stay as they are.
+    Inside `MovingAverage.applied`, a statistic that is averaged keeps its new value as its average.
 
     Args:
         executor: The executor that holds the variables.
@@ -106,8 +107,8 @@ def recompute_running_statistics(
             raise FeedError("feed_dicts holds no batch")
         new = {v: x for layer in layers for v, x in _new_values(layer, seen)}
         store = executor._store
-        state = {store.names[v]: x.reshape(store.arrays[v].shape) for v, x in new.items()}
-        executor.load_dict(state, strict=False)
+        new = {v: x.reshape(store.arrays[v].shape) for v, x in new.items()}
+        store.overwrite(new | {store.lent[v]: x for v, x in new.items() if v in store.lent})
 
 
 def _new_values(

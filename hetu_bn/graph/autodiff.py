@@ -1,11 +1,41 @@
 """Reverse-mode differentiation. Gradients are ordinary nodes, so this applies to them too."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from hetu_bn.dtypes import FLOATS
 from hetu_bn.errors import GraphError
+from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op, builders
 from hetu_bn.graph.traversal import as_nodes, topo_sort
+from hetu_bn.graph.variables import VariableOp
+
+
+class AliasOp(Builtin):
+    """Another name for values within a graph. The gradient by it is the gradient by them."""
+
+    def originals(self) -> Sequence[Op]:
+        """The nodes that it stands for."""
+        raise NotImplementedError
+
+    def join(self, grads: Sequence[Op]) -> Op:
+        """Its gradient, from one for each of the originals."""
+        raise NotImplementedError
+
+
+class Derivation(NamedTuple):
+    """How `gradients` came by a variable's gradient."""
+
+    variable: VariableOp
+    outputs: tuple[Op, ...]
+    seeds: tuple[Op, ...]
+    reached: bool  # if not, the gradient is zeros that stand for none
+
+
+def derivation(node: Op) -> Derivation | None:
+    """None unless `gradients` returned this node for a variable."""
+    found: Derivation | None = vars(node).get("_derivation")
+    return found
 
 
 def gradients(
@@ -18,8 +48,8 @@ def gradients(
     The results are ordinary nodes, which can be differentiated again. A node that the output does
     not depend on gets zeros.
 
-    A run that holds the gradient of a batch norm or of dropout is a training run, which moves the
-    running statistics. For a saliency map, pass `inference=True` to `Executor.run`.
+    A run that holds the gradient of a batch norm or of dropout computes in training mode, unless
+    it is given `inference=True`. One that asks only for an input's gradient changes no statistics.
 
     Args:
         output_node: A node or a list of them. All of their elements are added up.
@@ -42,14 +72,25 @@ def gradients(
     for node in (*outputs, *targets):
         if not node.dtypes:
             raise node.error(GraphError, "it has no value, so it has no gradient")
+    if any(isinstance(node, AliasOp) for node in targets):
+        groups = [node.originals() if isinstance(node, AliasOp) else [node] for node in targets]
+        found = iter(gradients(outputs, [node for group in groups for node in group], insert_grad))
+        return [
+            node.join([next(found) for _ in group]) if isinstance(node, AliasOp) else next(found)
+            for node, group in zip(targets, groups, strict=True)
+        ]
     seeds = []
     for output, seed in zip(outputs, given, strict=True):
         with output.deriving("gradient"):
             seeds.append(builders["seed"](output, seed))
-    found = backpropagate(outputs, seeds, targets)
-    return [
-        _zeros(node) if grad is None else grad for node, grad in zip(targets, found, strict=True)
-    ]
+    results, source = [], (tuple(outputs), tuple(seeds))
+    for node, grad in zip(targets, backpropagate(outputs, seeds, targets), strict=True):
+        results.append(_zeros(node) if grad is None else grad)
+        if isinstance(node, VariableOp):
+            known = derivation(results[-1])  # the terms of a sum may share one gradient
+            if known is None or not known.variable.trainable:
+                vars(results[-1])["_derivation"] = Derivation(node, *source, grad is not None)
+    return results
 
 
 def _zeros(node: Op) -> Op:
@@ -83,6 +124,10 @@ def backpropagate(
         with output.deriving("gradient"):
             accumulate(output, 0, seed)
     for node in reversed(order):
+        # A hook, such as one from PyTorch, replaces the whole gradient by its node.
+        if (hook := vars(node).get("gradient_hook")) and (node, 0) in grads:
+            with node.deriving("gradient"):
+                accumulate(node, 0, hook(grads.pop((node, 0))))
         incoming = [grads.get((node, index)) for index in range(len(node.dtypes))]
         wanted = [
             source in on_path and i not in node.shape_inputs for i, source in enumerate(node.inputs)

@@ -121,6 +121,8 @@ class VariableOp(Leaf):
     # since been split or frozen.
     split_from: "VariableOp | None" = None
     is_migrated: bool = False
+    # What tells a slot from others of its name and owner, such as a moving average's decay.
+    role: str = ""
 
 
 class PerChannelVariableOp(VariableOp):

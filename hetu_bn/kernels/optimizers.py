@@ -1,7 +1,7 @@
 """The optimizers' update rules, gradient clipping, and the moving average of a weight."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hetu_bn.kernels.ir import (
@@ -30,18 +30,19 @@ SLOTS = {
     "amsgrad": ("m", "v", "max_v"),
     "lamb": ("m", "v"),
 }
+# The numbers that an update is given in each run, in this order. `beta1` is also the momentum, and
+# `beta2` also RMSProp's alpha.
+SETTINGS = ("rate", "l2reg", "beta1", "beta2", "eps", "weight_decay")
+_UPDATES_TO_GROW = 2000  # in a row without an overflow, before a loss's scale doubles
 
 
 @dataclass(frozen=True)
 class UpdateRule:
-    """A kind of optimizer, and its settings other than the learning rate."""
+    """What a plan depends on of an optimizer. Its numbers, the `SETTINGS`, are no part of that."""
 
     kind: str  # a key of SLOTS
-    l2reg: float = 0.0
-    beta1: float = 0.0  # also the momentum
-    beta2: float = 0.0  # also RMSProp's alpha
-    eps: float = 0.0
-    weight_decay: float = 0.0
+    # Whether a gradient of 0 leaves a parameter and its slots as they are.
+    spares_unused_rows: bool = False
 
     @property
     def counts_steps(self) -> bool:
@@ -49,22 +50,20 @@ class UpdateRule:
         return self.kind in ("adam", "amsgrad", "lamb")
 
     @property
-    def spares_unused_rows(self) -> bool:
-        """Whether a gradient of 0 leaves a parameter and its slots as they are."""
-        return not self.l2reg and (self.kind == "sgd" or (self.kind == "adagrad" and self.eps > 0))
+    def settings(self) -> Sequence[str]:
+        """Those of the `SETTINGS` that it reads."""
+        if self.counts_steps:
+            return SETTINGS
+        own = {"sgd": (), "adagrad": ("eps",), "rmsprop": ("beta2", "eps")}
+        return "rate", "l2reg", *own.get(self.kind, ("beta1",))
 
-    def update(
-        self,
-        state: Sequence[Expr],
-        grad: Expr,
-        rate: Expr,
-        steps: Expr | None = None,
-        factor: Expr | None = None,
-    ) -> list[Expr]:
+    def update(self, state: Sequence[Expr], grad: Expr, given: Mapping[str, Expr]) -> list[Expr]:
         """The new `state`: a parameter, its slots and, in half precision, its float32 copy.
 
-        `steps` is the number of updates before this one, and `factor` comes from `clip_factor`.
+        `given` holds float64 numbers: the `settings`, "steps" for the number of updates before this
+        one if the rule counts them, and perhaps a "factor" from `clip_factor`.
         """
+        factor = given.get("factor")
 
         def unless_skipped(new: Expr, old: Expr) -> Expr:
             return new if factor is None else select(is_finite(factor), new, old)
@@ -75,72 +74,93 @@ class UpdateRule:
         for copy in copies:
             # If it no longer rounds to the parameter, that has been set from outside.
             p = select(copy.astype(stored.dtype).real.eq(p), copy, p)
-        g, lr = grad.astype(p.dtype), rate.astype(p.dtype)
+        g = grad.astype(p.dtype)
         if factor is not None:
             g *= factor.astype(p.dtype)
-        if self.l2reg:
-            g = fma(p, p.number(self.l2reg), g)
+        g = _plus_decay(g, p, given["l2reg"])
         # LAMB reads the slots again after it has stored them, so these must be the stored values.
-        slots = [*map(unless_skipped, self._new_slots(g, slots, lr), slots)]
-        new = unless_skipped(self._new_parameter(p, g, slots, lr, steps), p)
+        slots = [*map(unless_skipped, self._new_slots(g, slots, given), slots)]
+        new = unless_skipped(self._new_parameter(p, g, slots, given), p)
         return [new.astype(stored.dtype), *slots, *(new for _ in copies)]
 
-    def _new_slots(self, g: Expr, slots: Sequence[Expr], lr: Expr) -> list[Expr]:
-        beta1, beta2 = map(g.number, (self.beta1, self.beta2))
+    def _new_slots(self, g: Expr, slots: Sequence[Expr], given: Mapping[str, Expr]) -> list[Expr]:
+        def decayed(slot: Expr, name: str) -> Expr:
+            return given[name].astype(g.dtype) * slot
+
+        def share(name: str) -> Expr:
+            return (1 - given[name]).astype(g.dtype)
+
+        lr = given["rate"].astype(g.dtype)
         if self.kind == "sgd":
             return []
         if self.kind in ("sgd_momentum", "sgd_nesterov"):
-            return [beta1 * slots[0] + g]
+            return [decayed(slots[0], "beta1") + g]
         if self.kind == "momentum":
-            return [beta1 * slots[0] - lr * g]
+            return [decayed(slots[0], "beta1") - lr * g]
         if self.kind == "nesterov":
-            return [beta1 * (slots[0] - lr * g)]
+            return [decayed(slots[0] - lr * g, "beta1")]
         if self.kind == "adagrad":
             return [fma(g, g, slots[0])]
         if self.kind == "rmsprop":
-            return [beta2 * slots[0] + g.number(1 - self.beta2) * g * g]
-        m = beta1 * slots[0] + g.number(1 - self.beta1) * g
-        v = beta2 * slots[1] + g.number(1 - self.beta2) * g * g
+            return [decayed(slots[0], "beta2") + share("beta2") * g * g]
+        m = decayed(slots[0], "beta1") + share("beta1") * g
+        v = decayed(slots[1], "beta2") + share("beta2") * g * g
         return [m, v, *(maximum(highest, v) for highest in slots[2:])]
 
     def _new_parameter(
-        self, p: Expr, g: Expr, slots: Sequence[Expr], lr: Expr, steps: Expr | None
+        self, p: Expr, g: Expr, slots: Sequence[Expr], given: Mapping[str, Expr]
     ) -> Expr:
         """`slots` are the new ones."""
-        eps = p.number(self.eps)
+        lr = given["rate"].astype(p.dtype)
         if self.kind == "sgd":
             return p - lr * g
         if self.kind == "sgd_momentum":
             return p - lr * slots[0]
         if self.kind == "sgd_nesterov":
-            return p - lr * (g + p.number(self.beta1) * slots[0])
+            return p - lr * (g + given["beta1"].astype(p.dtype) * slots[0])
         if self.kind == "momentum":
             return p + slots[0]
         if self.kind == "nesterov":
             return p + (slots[0] - lr * g)
+        eps = given["eps"].astype(p.dtype)
         if self.kind in ("adagrad", "rmsprop"):
             return p - lr * g / (sqrt(slots[0]) + eps)
-        assert steps is not None
         unbias1, unbias2 = (
-            (1 / (1 - power(parameter(beta), steps + 1))).astype(p.dtype)
-            for beta in (self.beta1, self.beta2)
+            (1 / (1 - power(given[beta], given["steps"] + 1))).astype(p.dtype)
+            for beta in ("beta1", "beta2")
         )
         change = slots[0] * unbias1 / (sqrt(slots[-1] * unbias2) + eps)
-        if self.weight_decay:
-            change = fma(p, p.number(self.weight_decay), change)
+        change = _plus_decay(change, p, given["weight_decay"])
         if self.kind == "lamb":
             size, length = sqrt(sum_of_squares(p)), sqrt(sum_of_squares(change))
             lr *= select(size.eq(0) | length.eq(0), 1, size / length).astype(p.dtype)
         return p - lr * change
 
 
-def clip_factor(squares: Expr, limit: float) -> Expr:
+def _plus_decay(x: Expr, p: Expr, decay: Expr) -> Expr:
+    """`x + decay * p`. A decay of 0 adds nothing, even for an infinite parameter."""
+    decay = decay.astype(p.dtype)
+    return select(decay.eq(0), x, fma(p, decay, x))
+
+
+def clip_factor(squares: Expr, limit: float, scale: Expr | float = 1) -> Expr:
     """What brings gradients with this sum of squares down to a norm of `limit`, as in PyTorch.
 
-    It is NaN if the sum is not finite.
+    It also undoes the loss's `scale`, and is NaN if the sum is not finite.
     """
-    factor = minimum(parameter(limit) / (sqrt(squares) + 1e-6), 1)
+    factor = minimum(parameter(limit) / (sqrt(squares) / scale + 1e-6), 1) / scale
     return select(is_finite(squares), factor, math.nan)
+
+
+def next_loss_scale(scale: Expr, streak: Expr, overflowed: Expr) -> tuple[Expr, Expr]:
+    """The loss's scale after an update, and the updates since it last changed.
+
+    It stays from 1, where no gradient is smaller than without it, to what float32 has room for.
+    """
+    grows = streak + 1 >= _UPDATES_TO_GROW
+    grown = select(grows, minimum(scale * 2, 2.0**64), scale)
+    lowered = maximum(scale / 2, 1)
+    return select(overflowed, lowered, grown), select(overflowed | grows, 0, streak + 1)
 
 
 def moving_average(average: Expr, value: Expr, updates: Expr, decay: float | None) -> Expr:

@@ -36,6 +36,9 @@ def autocast(dtype: Any = "bfloat16") -> Iterator[None]:
     of their inputs, and float64 is left alone. Variables, batch norm's statistics and updates
     stay float32. Gradients follow the forward pass, wherever they are defined.
 
+    Under "float16", optimizers scale the loss so that small gradients do not underflow. An update
+    whose gradients overflow is skipped, and halves the scale.
+
     Args:
         dtype: "bfloat16" or "float16". "float32" exempts a part of an enclosing block.
 
@@ -56,6 +59,11 @@ def autocast(dtype: Any = "bfloat16") -> Iterator[None]:
         input_filter.reset(token)
 
 
+def computes_in_float16(node: Op) -> bool:
+    """Whether `autocast("float16")` chose this node's type."""
+    return str(vars(node).get("_autocast")) == "float16"
+
+
 def _is_castable(dtype: DType) -> bool:
     return dtype == FLOAT32 or dtype in HALVES
 
@@ -64,6 +72,7 @@ def _cast_inputs(narrow: DType, op: Builtin, inputs: Sequence[Op], ctx: Ctx) -> 
     if not all(isinstance(node, Op) and node.dtypes for node in inputs):
         return inputs  # for the op to complain about
     if isinstance(op, _NARROW) and _is_castable(promote(node.dtype for node in inputs)):
+        vars(op)["_autocast"] = narrow
         return [x if x.dtype == narrow else CastOp(x, to=narrow, ctx=ctx) for x in inputs]
     if isinstance(op, _FLOAT32):
         return [CastOp(x, to=FLOAT32, ctx=ctx) if x.dtype in HALVES else x for x in inputs]

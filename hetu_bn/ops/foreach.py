@@ -16,9 +16,14 @@ class Job(NamedTuple):
     """One use of a formula. The entries are positions among the op's inputs or outputs."""
 
     tensors: Sequence[int]  # inputs of one shape
-    scalars: Sequence[int]  # inputs that hold one number
+    scalars: Sequence[int | tuple[int, int]]  # inputs of one number, or (vector, element)
     outputs: Sequence[int]  # of the tensors' shape, unless `element` is given
     element: int | None = None  # the formula gives sums, for this element of each output
+
+    @property
+    def numbers(self) -> list[tuple[int, int]]:
+        """For each of the scalars, its input and its element there."""
+        return [each if isinstance(each, tuple) else (each, 0) for each in self.scalars]
 
 
 class Pass(NamedTuple):
@@ -55,7 +60,7 @@ class ForEachOp(Builtin):
         for formula, jobs in self.passes():
             for job in jobs:
                 arrays = [inputs[i] for i in job.tensors]
-                arrays += [inputs[i].reshape(()) for i in job.scalars]
+                arrays += [inputs[i].reshape(-1)[at, ...] for i, at in job.numbers]
                 loads = [ir.load(i, array.dtype.name) for i, array in enumerate(arrays)]
                 shape = arrays[0].shape
                 values = evaluate(formula(loads), arrays, shape, tuple(range(len(shape))))

@@ -12,18 +12,18 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.variables import Draw, DrawnOp, VariableOp
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import Expr
-from hetu_bn.kernels.optimizers import UpdateRule, clip_factor
+from hetu_bn.kernels.optimizers import SETTINGS, UpdateRule, clip_factor
 from hetu_bn.ops.described import DescribedOp
 from hetu_bn.ops.foreach import EffectOp, ForEachOp, Job, Pass
 
 
-class LearningRateOp(DrawnOp):
-    """The optimizer's learning rate, read anew for each run."""
+class SettingsOp(DrawnOp):
+    """The optimizer's learning rate and other `SETTINGS`, read anew for each run."""
 
     optimizer: Any
 
     def draw(self, run: Draw) -> Array:
-        return np.array([self.optimizer.get_learning_rate()])
+        return np.array(self.optimizer._numbers(), FLOAT64)
 
 
 def require_gradient_shape(variable: Op, shape: Shape) -> None:
@@ -36,11 +36,12 @@ class UpdateOp(ForEachOp):
     """Updates `count` parameters of one type and device.
 
     Inputs: each parameter followed by its slots, a step counter if the rule has one, the
-    gradients, the learning rate. Outputs: new values for all that come before the gradients.
+    gradients, a `SettingsOp`. Outputs: new values for all that come before the gradients.
     """
 
     rule: UpdateRule
     count: int
+    scale: VariableOp | None = None  # of the loss, by which the gradients are too large
     implies_training = True
 
     @property
@@ -62,17 +63,25 @@ class UpdateOp(ForEachOp):
             require_gradient_shape(nodes[0], input_shapes[i])
         return super().output_shapes(input_shapes)
 
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        settings = self.inputs[-1]
+        assert isinstance(settings, SettingsOp)
+        rule = settings.optimizer._rule  # which an assigned setting may have changed
+        return self if rule == self.rule else self.variant(rule=rule)
+
     def passes(self) -> Sequence[Pass]:
-        scalars = {"rate": len(self.inputs) - 1}
+        last, steps = len(self.inputs) - 1, len(self.writes) - 1
+        scalars: dict[str, int | tuple[int, int]]
+        scalars = {name: (last, SETTINGS.index(name)) for name in self.rule.settings}
         if self.rule.counts_steps:
-            scalars["steps"] = len(self.writes) - 1
+            scalars["steps"] = steps
         factor = [self.gradient_inputs.stop] * isinstance(self, ClippedUpdateOp)
         scalars.update(zip(["factor"], factor, strict=False))
 
         def update(operands: Sequence[Expr]) -> list[Expr]:
             *state, grad = operands[: -len(scalars)]
             given = dict(zip(scalars, operands[-len(scalars) :], strict=True))
-            return self.rule.update(state, grad, **given)
+            return self.rule.update(state, grad, given)
 
         def count(operands: Sequence[Expr]) -> list[Expr]:
             return [operands[0] + (ir.is_finite(operands[1]).wide if factor else 1)]
@@ -80,12 +89,12 @@ class UpdateOp(ForEachOp):
         pairs = zip(self.per_parameter(self.writes), self.gradient_inputs, strict=True)
         passes = [Pass(update, [Job([*s, grad], [*scalars.values()], s) for s, grad in pairs])]
         if self.rule.counts_steps:  # afterwards, since it may write over the old count
-            passes.append(Pass(count, [Job([scalars["steps"]], factor, [scalars["steps"]])]))
+            passes.append(Pass(count, [Job([steps], factor, [steps])]))
         return passes
 
 
 class ClippedUpdateOp(UpdateOp):
-    """An update with one more input before the rate: the value of a `ClipFactorOp`."""
+    """An update with one more input before the settings: the value of a `ClipFactorOp`."""
 
     norms: Op  # the `SquaredNormsOp` of this update's gradients
 
@@ -107,7 +116,7 @@ class SquaredNormsOp(ForEachOp):
 class ClipFactorOp(DescribedOp):
     """From the gradients' sum of squares, what to multiply them by; NaN to skip the update.
 
-    The second output says whether the update is skipped.
+    A second input is the loss's scale. The second output says whether to warn of a skipped update.
     """
 
     limit: float
@@ -120,7 +129,11 @@ class ClipFactorOp(DescribedOp):
         return input_shapes[0], input_shapes[0]
 
     def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
-        return [clip_factor(inputs[0], self.limit), ~ir.is_finite(inputs[0])]
+        squares, *scale = inputs
+        skipped = ~ir.is_finite(squares)
+        # An overflow is how the right scale is found, for as long as there is a lower one to try.
+        warns = skipped & (scale[0] <= 1) if scale else skipped
+        return [clip_factor(squares, self.limit, *scale), warns]
 
     def warnings(self, skipped: Array) -> Iterator[tuple[Warning, bool]]:
         """What to tell the user, and whether once is enough."""
@@ -156,6 +169,7 @@ class OptimizerOp(EffectOp):
     """
 
     optimizers: tuple[Any, ...]
+    groups: tuple[tuple[VariableOp, ...], ...]  # each optimizer's variables
     accumulate: int = 1
     counter: VariableOp | None = None
     accumulating: tuple[Op, ...] = ()

@@ -14,10 +14,12 @@ from hetu_bn.ops.assign import AverageOp, WriteOp
 from hetu_bn.ops.basic import BundleOp, CastOp, ConstantOp, SelectOp
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
 from hetu_bn.ops.foreach import EffectOp
+from hetu_bn.ops.modes import KeepUpdatesOp, LatestOp, WriteInModeOp
 from hetu_bn.ops.optimizer import ClipFactorOp, OptimizerOp
 from hetu_bn.ops.reshaping import ReshapeOp
 from hetu_bn.placement import Context, device_of
 from hetu_bn.planner.memory import require_fits
+from hetu_bn.planner.mode import is_training, only_inspects
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import prune, writes_of
 
@@ -27,9 +29,8 @@ def lower(
 ) -> Plan:
     """`shapes` covers the feeds, and the variables that exist already."""
     order = topo_sort(fetches, shapes.__contains__)
-    training = any(node.implies_training for node in order) if inference is None else not inference
-    plan = Plan(options, training)
-    lowering = _Lowering(plan, shapes)
+    plan = Plan(options, is_training(order, inference))
+    lowering = _Lowering(plan, shapes, only_inspects(order, inference))
     optimizers = (node for node in fetches if isinstance(node, OptimizerOp))
     left_out = {w for node in optimizers for w in node.left_out(node in options.accumulating)}
     for node in sorted(order, key=lambda node: node.id):
@@ -43,10 +44,13 @@ def lower(
 
 
 class _Lowering:
-    def __init__(self, plan: Plan, shapes: Mapping[Op, Shape]) -> None:
+    def __init__(self, plan: Plan, shapes: Mapping[Op, Shape], inspects: bool) -> None:
         self.plan = plan
         self.shapes = shapes
+        self.inspects = inspects  # so the layers keep their state as it is
         self.values: dict[Op, list[Value]] = {}
+        self.latest: dict[Op, Value] = {}  # what modules have written to variables so far
+        self.updating: list[Value] = []  # results whose steps update state, read or not
 
     def device(self, node: Op) -> Context:
         return device_of(node.ctx or self.plan.options.device)
@@ -58,7 +62,17 @@ class _Lowering:
             return
         input_shapes = self._input_shapes(node)
         shapes = self._output_shapes(node, input_shapes)
-        if isinstance(node, SelectOp):
+        if isinstance(node, WriteInModeOp | KeepUpdatesOp) and node.training == self.plan.training:
+            value = self.values[node.inputs[-1]][0]
+            if isinstance(node, WriteInModeOp):
+                self.latest[node.inputs[0]] = value
+            else:
+                self.updating.append(value)
+        if isinstance(node, LatestOp) and node.inputs[0] in self.latest:
+            self.values[node] = [self.latest[node.inputs[0]]]
+        elif isinstance(node, WriteInModeOp) and self.inspects:
+            self.values[node] = self.values[node.inputs[0]]
+        elif isinstance(node, SelectOp):
             self._select(node, shapes[0], owner)
         elif isinstance(node, BundleOp):
             self.values[node] = [self.values[source][0] for source in node.inputs]
@@ -80,14 +94,16 @@ class _Lowering:
         """Adds the writes that go with the live steps, and chains writes to the same variable."""
         plan = self.plan
         writers = {step: step.op.id for step in plan.steps if writes_of(step)}
-        plan.steps = prune(plan.steps, plan.kept_values())
+        plan.steps = prune(plan.steps, [*plan.kept_values(), *self.updating])
         for step in list(plan.steps):
             if isinstance(step.op, ClipFactorOp):
                 plan.reports.append(step.outputs[1])
             if isinstance(step.op, Builtin):
                 with step.op.deriving("update"):
                     update = step.op.updates()
-                if update is not None:
+                if isinstance(update, RunningStatisticsOp) and self.inspects:
+                    plan.spared += [self.values[update.inputs[i]][0] for i in update.writes]
+                elif update is not None:
                     self._add_subgraph(update, update)
                     writers[plan.steps[-1]] = step.op.id
         # What reads other variables goes first, so that it can write in place before they change.
@@ -181,7 +197,7 @@ def _refuse_after_assignment(variable: Value, earlier: Value, step: Step) -> Non
     """Updates of one variable build on each other, but an assignment would undo one of them."""
     assert earlier.producer is not None
     first = earlier.producer.op
-    if isinstance(first, WriteOp) or isinstance(step.op, WriteOp):
+    if WriteOp in (type(first), type(step.op)):  # and not a module's `ForwardWriteOp`
         problem = f"this run writes it twice, by an assignment\n  {first.origin}\nand by a write"
         raise GraphError(f"variable {variable.node.name!r}: {problem}\n  {step.op.origin}")
 

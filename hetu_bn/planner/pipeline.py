@@ -26,13 +26,14 @@ from hetu_bn.planner.widen import widen
 @contextlib.contextmanager
 def _no_collections() -> Iterator[None]:
     """A plan is many objects and no garbage: looking for some takes a third of the time."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # whoever turned it off, perhaps in another thread, turns it on again
+        yield
+        return
     try:
         gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 @_no_collections()

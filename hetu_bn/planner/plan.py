@@ -26,6 +26,8 @@ class Plan:
     results: list[Value | None] = field(default_factory=list)
     # For each variable that the run writes, its new value.
     writes: dict[Value, Value] = field(default_factory=dict)
+    # Running statistics that the run leaves alone. It may still be the first to tell their size.
+    spared: list[Value] = field(default_factory=list)
     # Outputs that say what to warn about; their step's op has `warnings(array)`.
     reports: list[Value] = field(default_factory=list)
     arena_bytes: dict[Context, int] = field(default_factory=dict)

@@ -22,6 +22,7 @@ from hetu_bn.ir import Options, Value
 from hetu_bn.ndarray import NDArray, as_result
 from hetu_bn.ops.arguments import bad_argument, integer
 from hetu_bn.placement import HOST, Context, Ctx, as_context, device_of, get_current_context
+from hetu_bn.planner.mode import is_training
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime import feeds as feeding
 from hetu_bn.runtime import numerics, resume
@@ -69,11 +70,11 @@ class SubExecutor:
         """The mode of this name's runs, where `run` is given none.
 
         Until it is set, and again once it is set to None, the nodes decide: a list that holds an
-        optimizer, or the gradient of a batch norm or of dropout, runs in training mode.
+        optimizer, or the gradient of a batch norm or of dropout, runs in training mode. One that
+        asks for no trainable variable's gradient and writes nothing else, such as a saliency map,
+        leaves the running statistics alone unless this is False.
         """
-        if self._inference is None:
-            return not any(node.implies_training for node in topo_sort(self._nodes))
-        return self._inference
+        return not is_training(topo_sort(self._nodes), self._inference)
 
     @inference.setter
     def inference(self, mode: bool | None) -> None:
@@ -176,7 +177,8 @@ class Executor:
         self._positions = dict.fromkeys(self._groups, 0)  # batches that each name has taken
         self._batches = Prefetcher()
         self._latest: dict[str, Plan] = {}
-        self._observer: Observer | None = numerics.guard if check_numerics else None
+        self._guard = numerics.Guard(self._store) if check_numerics else None
+        self._observer: Observer | None = self._guard
         with self._store.lock:
             self._declare(self.topo_order)
             if replica is not None and distributed:
@@ -200,7 +202,8 @@ class Executor:
         Args:
             name: The list to run.
             eval_node_list: Nodes to compute in place of that list's own.
-            feed_dict: An array for each placeholder that the nodes read, by node.
+            feed_dict: An array for each placeholder that the nodes read, by node. It is cast
+                to the placeholder's type, which must hold its values, up to a float's rounding.
             convert_to_numpy_ret_vals: Return NumPy arrays in place of NDArrays.
             inference: True makes batch norm use its running statistics and turns dropout off;
                 False is training mode. None leaves it to `subexecutor[name].inference`.
@@ -258,7 +261,7 @@ class Executor:
         """Sets variables from arrays by name, as `state_dict` gives them.
 
         Args:
-            state_dict: The new values. Each is converted to its variable's type.
+            state_dict: The new values. Each is cast to its variable's type, which must hold it.
             strict: False passes over missing and unknown names, and warns if no name matches.
 
         Raises:
@@ -285,13 +288,14 @@ class Executor:
         Raises:
             CheckpointError: The file is damaged, or is not a checkpoint. Nothing was loaded.
             StateError: It was saved from another graph or optimizer. Nothing was loaded.
+            MemoryError: There is no room for a copy of the state. Nothing was loaded.
         """
         with self._store.lock, self._replica.loading() if self._replica else nullcontext():
             resume.load(self._state(), file_path, file_name)
 
     def _state(self) -> resume.State:
         world = None if self._replica is None else self._replica.world
-        return resume.State(self._store, self._variables, self.topo_order, self._positions, world)
+        return resume.State(self._store, self._variables, self._groups, self._positions, world)
 
     def _run(
         self,
@@ -347,6 +351,8 @@ class Executor:
         variables = [node for node in order if isinstance(node, VariableOp)]
         self._store.declare(variables)
         self._variables.update(dict.fromkeys(variables))
+        if self._guard is not None:
+            self._guard.learn(order)
 
     def _visible_variables(self) -> list[VariableOp]:
         return [variable for variable in self._variables if variable.kind != "random"]

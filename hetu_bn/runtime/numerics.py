@@ -11,13 +11,50 @@ from hetu_bn.errors import NumericsError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ir import Opaque, Step, Value
+from hetu_bn.ops.optimizer import AccumulateOp, UpdateOp
 from hetu_bn.placement import HOST
 from hetu_bn.planner.rewrite import writes_of
 from hetu_bn.planner.table import fused_nodes, printable, subject
 from hetu_bn.runtime.replay import each_part, host_copy, keep_original, overwritten
+from hetu_bn.runtime.store import Store
 
 
-def guard(step: Step, inputs: Sequence[Any], outputs: Sequence[Any], call: Call) -> None:
+class Guard:
+    """Checks each step, but for those of a scaled loss's backward pass while its scale is above 1.
+
+    An overflow there skips the update and lowers the scale, which an error would prevent. A fault
+    that is no overflow takes the scale down to 1, and is then reported.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._scales: dict[int, VariableOp] = {}  # by the id of each node that depends on one
+
+    def learn(self, order: Sequence[Op]) -> None:
+        """Takes note of the scaled losses among nodes that are about to run."""
+        scales = self._scales
+        scales.update(
+            (n.scale.id, n.scale) for n in order if isinstance(n, UpdateOp) and n.scale is not None
+        )
+        for node in order:
+            found = (scales[source.id] for source in node.value_inputs if source.id in scales)
+            if (scale := next(found, None)) is not None:
+                scales[node.id] = scale
+                if isinstance(node, AccumulateOp):  # its sums keep an overflow until the update
+                    scales.update((node.inputs[i].id, scale) for i in node.writes)
+
+    def __call__(
+        self, step: Step, inputs: Sequence[Any], outputs: Sequence[Any], call: Call
+    ) -> None:
+        """Runs one step."""
+        ids = {value.node.id for value in (*step.inputs, *step.outputs)} & self._scales.keys()
+        if any(self._store.to_host(scale).item() > 1 for scale in {self._scales[i] for i in ids}):
+            call()
+        else:
+            _check(step, inputs, outputs, call)
+
+
+def _check(step: Step, inputs: Sequence[Any], outputs: Sequence[Any], call: Call) -> None:
     """Runs one step, and raises `NumericsError` if it reads or writes NaN or infinity."""
     keep_original(step, inputs)
     # Every other input was checked as some step's output.

@@ -76,6 +76,8 @@ class Program:
             for root, pointer_setter in moves:
                 if pointer_setter:
                     self._pointer_setters.setdefault(root, []).append(pointer_setter)
+        for statistic in plan.spared:
+            self.array(statistic)
         self._results = [self._result(value) for value in plan.results]
         self._commit_start = sum(step.phase != "commit" for step in self._steps)
         self._copies = [

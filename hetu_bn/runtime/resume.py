@@ -3,8 +3,7 @@
 import copy
 import functools
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,17 +11,21 @@ import numpy as np
 
 from hetu_bn.backends.mpi import World
 from hetu_bn.checkpoint.file import read_file, write_file
+from hetu_bn.dataloader import DataloaderOp
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import FLOATS, Array
 from hetu_bn.errors import StateError
 from hetu_bn.files import PathLike
-from hetu_bn.graph.node import Op
+from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ops.optimizer import OptimizerOp
+from hetu_bn.runtime import matching
+from hetu_bn.runtime.matching import Entry
 from hetu_bn.runtime.migration import migrated
 from hetu_bn.runtime.store import Store, is_optional
 
 _MODEL_KINDS = ("weight", "statistic")
+_AVERAGES = ("average", "average_updates")
+_COUNT = "accumulated_gradients"
 _BY_RANK = "/by_rank"
 
 
@@ -31,7 +34,7 @@ class State(NamedTuple):
 
     store: Store
     variables: Collection[VariableOp]
-    nodes: Sequence[Op]  # among them, those that hold the optimizers
+    lists: matching.Lists
     positions: dict[str, int]  # batches that each name has taken
     world: World | None  # in a data-parallel job
 
@@ -47,9 +50,13 @@ def save(state: State, file_path: PathLike, file_name: str) -> None:
         arrays.update({name: np.asarray(by_rank.mean(0)), name + _BY_RANK: by_rank})
     record = {
         "variables": [[name, variable.kind] for name, variable in variables.items()],
-        "optimizers": [_describe(optimizer) for optimizer in _optimizers(state)],
+        "optimizers": [*matching.describe_optimizers(state.lists, state.store.names).values()],
         "seed": state.store.seed,
         "positions": state.positions,
+        "epochs": {name: _epoch(state, name) for name, at in state.positions.items() if at},
+        "clues": matching.clues(
+            {n: v for n, v in variables.items() if v.name != _COUNT}, state.lists
+        ),
     }
     if optional := [name for name, variable in variables.items() if is_optional(variable)]:
         record["optional"] = optional
@@ -70,6 +77,7 @@ def _gradient_sums_of_all_ranks(state: State) -> dict[str, Array]:
 
 def load(state: State, file_path: PathLike, file_name: str) -> None:
     """Does the work of `Executor.load`."""
+    state.store.require_writable(state.variables)
     path = Path(file_path, file_name).expanduser()
     arrays, record = read_file(path)
     if (world := state.world) is not None:
@@ -86,10 +94,16 @@ def load(state: State, file_path: PathLike, file_name: str) -> None:
 
 
 def _restore(state: State, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
-    store, optimizers = state.store, _optimizers(state)
-    here = _variables(state)
+    store, here = state.store, _variables(state)
     saved = migrated(dict(record["variables"]), here.values(), store.names)
     arrays = migrated(arrays, here.values(), store.names)
+    # In the saved order of the lists, which is all that tells an older file's optimizers apart.
+    lists = {n: state.lists[n] for n in (*record["positions"], *state.lists) if n in state.lists}
+    optimizers = matching.describe_optimizers(lists, store.names)
+    resumes = bool(optimizers) == bool(record["optimizers"])
+    problems: list[str] = []
+    if resumes:
+        saved, arrays, problems = _with_counters_by_their_sums(state, saved, arrays)
     # Dropout's keys and optional variables count only where both sides have them.
     spare = {name for name, kind in saved.items() if kind == "random"}
     spare.update(record.get("optional", ()))
@@ -97,22 +111,23 @@ def _restore(state: State, arrays: Mapping[str, Array], record: Mapping[str, Any
     reset = {name: each for name, each in here.items() if is_optional(each) and name not in saved}
     here = {name: each for name, each in here.items() if name not in spare or name in saved}
     saved = {name: kind for name, kind in saved.items() if name not in spare or name in here}
-    problems: list[str] = []
     also: list[Call] = []
-    if bool(optimizers) == bool(record["optimizers"]):
-        positions = {k: v for k, v in record["positions"].items() if k in state.positions}
+    if resumes:
+        positions = {n: _position(state, n, record) for n in record["positions"] if n in lists}
         also += [
             functools.partial(setattr, store, "seed", record["seed"]),
             functools.partial(state.positions.update, positions),
         ]
         try:
-            also += _rates(optimizers, record["optimizers"])
+            also += _settings(matching.match_optimizers(optimizers, record["optimizers"]))
         except StateError as error:
             problems.append(str(error))
     else:
-        # Between training and inference only the model carries over: the run is another one.
-        here = {name: variable for name, variable in here.items() if variable.kind in _MODEL_KINDS}
-        saved = {name: kind for name, kind in saved.items() if kind in _MODEL_KINDS}
+        # Between training and inference the run is another one. The model carries over, and so do
+        # its moving averages if both sides have some.
+        both = any(map(_is_average, here)) and any(map(_is_average, saved))
+        here = {n: v for n, v in here.items() if v.kind in _MODEL_KINDS or both and _is_average(n)}
+        saved = {n: k for n, k in saved.items() if k in _MODEL_KINDS or both and _is_average(n)}
         if not optimizers:
             # What only the loss read may be left out, unless that renumbers a repeated name.
             stems = set(map(_stem, here))
@@ -120,7 +135,7 @@ def _restore(state: State, arrays: Mapping[str, Array], record: Mapping[str, Any
 
     problems += [f"{name!r} is missing" for name in here if name not in saved]
     problems += [f"{name!r} is no variable here" for name in saved if name not in here]
-    problems = problems or _swapped(here, saved)
+    problems = problems or matching.swapped(here, lists, saved, record.get("clues", {}))
     values = {}
     here.update(reset)
     for name, variable in here.items():
@@ -146,57 +161,76 @@ def _stem(name: str) -> str:
     return re.sub(r":\d+(?=/|$)", "", name)
 
 
-def _swapped(here: Iterable[str], saved: Iterable[str]) -> list[str]:
-    """Repeated names are numbered as the fetched nodes lead to them, which other fetches change."""
-
-    def by_stem(names: Iterable[str]) -> dict[str, list[str]]:
-        groups = defaultdict(list)
-        for name in names:
-            groups[_stem(name)].append(name)
-        return groups
-
-    theirs = by_stem(saved)
-    return [
-        f"the variables named {stem!r} come in another order than when they were saved; "
-        "fetch the same nodes first, or give them distinct names"
-        for stem, names in by_stem(here).items()
-        if names != theirs[stem] and "/" not in stem
-    ]
+def _is_average(name: str) -> bool:
+    return _stem(name).rpartition("/")[2] in _AVERAGES and "/" in name
 
 
-def _optimizers(state: State) -> list[Any]:
-    nodes = (node for node in state.nodes if isinstance(node, OptimizerOp))
-    return list(dict.fromkeys(each for node in nodes for each in node.optimizers))
+def _with_counters_by_their_sums(
+    state: State, saved: Mapping[str, str], arrays: Mapping[str, Array]
+) -> tuple[dict[str, str], dict[str, Array], list[str]]:
+    """Gives each count of accumulated gradients the value that was saved with its own sums.
 
-
-def _describe(optimizer: Any) -> dict[str, Any]:
-    rate: Any = optimizer.learning_rate
-    if hasattr(rate, "get"):
-        state = rate.state_dict() if hasattr(rate, "state_dict") else None
-        return {"rule": optimizer._rule.kind, "scheduler": type(rate).__name__, "state": state}
-    state = {"first": optimizer._first_rate, "latest": optimizer.get_learning_rate()}
-    return {"rule": optimizer._rule.kind, "scheduler": None, "state": state}
-
-
-def _rates(optimizers: Sequence[Any], saved: Sequence[Mapping[str, Any]]) -> list[Call]:
-    """The calls that put each learning rate back. StateError if one of them would not work."""
-    expected, found = (
-        [f"{entry['rule']} with {entry['scheduler'] or 'no scheduler'}" for entry in entries]
-        for entries in (map(_describe, optimizers), saved)
+    All counts have one name, and any optimizer may have gained or lost its count since the save.
+    """
+    counts: dict[str, float] = {}  # by sum
+    others, count = dict[str, str](), 0.0
+    for name, kind in saved.items():  # a count is defined just before its sums
+        if kind == "slot" and _stem(name) == _COUNT:
+            count = arrays[name].item()
+            continue
+        others[name] = kind
+        if kind == "slot" and _stem(name).endswith("/gradient_sum"):
+            counts[name] = count
+    found: dict[str, set[float]] = {}
+    for name, variable in _variables(state).items():
+        if variable.terms is not None:
+            found.setdefault(state.store.names[variable.terms], set()).add(counts.get(name, 0.0))
+    ours = [name for name in _variables(state) if name in found]
+    problem = "was saved part way through an accumulation over other variables"
+    return (
+        {**others, **dict.fromkeys(ours, "slot")},
+        {**arrays, **{name: np.array([max(found[name])]) for name in ours}},
+        [f"{name!r} {problem}" for name in ours if len(found[name]) > 1],
     )
-    if expected != found:
-        raise StateError(f"expected the optimizers {expected}, got {found}")
+
+
+def _epoch(state: State, name: str) -> list[int] | None:
+    """How many batches an epoch of this name has, and how many samples all ranks take in each."""
+    ranks = 1 if state.world is None else state.world.size
+    for node in topo_sort(state.lists[name]):
+        if isinstance(node, DataloaderOp) and (loader := node.dataloaders.get(name)):
+            return [loader.batch_count(ranks), loader.batch_size * ranks]
+    return None
+
+
+def _position(state: State, name: str, record: Mapping[str, Any]) -> int:
+    """The batch that holds the first sample that the saved run had yet to take."""
+    position: int = record["positions"][name]
+    if not (then := record.get("epochs", {}).get(name)) or not (now := _epoch(state, name)):
+        return position
+    epoch, index = divmod(position, then[0])
+    return int(epoch * now[0] + min(index * then[1] // now[1], now[0]))
+
+
+def _settings(saved: Mapping[Any, Entry]) -> list[Call]:
+    """The calls that put each optimizer's settings back. StateError if one would not work."""
     calls: list[Call] = []
-    for optimizer, entry in zip(optimizers, saved, strict=True):
-        rate: Any = optimizer.learning_rate
-        state = entry["state"]
+    schedules: dict[int, Any] = {}
+    for optimizer, entry in saved.items():
+        rate, state = optimizer.learning_rate, entry["state"]
+        first, latest = dict(entry.get("first", {})), dict(entry.get("latest", {}))
         if entry["scheduler"] is None:
-            # A script that now starts from another rate means to use that one.
-            if state["first"] == optimizer._first_rate:
-                calls.append(
-                    functools.partial(setattr, optimizer, "learning_rate", state["latest"])
-                )
-        elif state is not None and hasattr(rate, "load_state_dict"):
-            copy.deepcopy(rate).load_state_dict(state)
-            calls.append(functools.partial(rate.load_state_dict, state))
+            first["learning_rate"], latest["learning_rate"] = state["first"], state["latest"]
+        else:
+            latest.pop("learning_rate", None)
+            if state is not None and hasattr(rate, "load_state_dict"):
+                if schedules.setdefault(id(rate), state) != state:
+                    raise StateError("optimizers share a scheduler here, and did not when saved")
+                copy.deepcopy(rate).load_state_dict(state)
+                calls.append(functools.partial(rate.load_state_dict, state))
+        # A script that now starts from another value means to use that one.
+        kept = {
+            key: value for key, value in latest.items() if first[key] == optimizer._first.get(key)
+        }
+        calls.append(functools.partial(vars(optimizer).update, kept))
     return calls

@@ -96,6 +96,8 @@ class Runner:
             self._running = True
             while True:
                 entry = self._entry(fetches, shapes, inference, staged=observer is not None)
+                if self.store.lent and commit is not None:
+                    self.store.require_writable(value.node for value in entry.plan.writes)
                 try:
                     return entry.plan, self._execute(self._program(entry), feeds, observer, commit)
                 except NotInvertible as unsafe:
@@ -136,14 +138,14 @@ class Runner:
             return _Entry(make_plan(fetches, known, inference, options))
 
         arrays = self.store.arrays
+        updates = [node for node in fetches if isinstance(node, OptimizerOp)]
         accumulating = frozenset(
             node
-            for node in fetches
-            if isinstance(node, OptimizerOp)
-            and node.counter is not None
-            and arrays[node.counter][0] + 1 < node.accumulate
+            for node in updates
+            if node.counter is not None and arrays[node.counter][0] + 1 < node.accumulate
         )
-        key = fetches, tuple(shapes.items()), inference, staged, accumulating, len(arrays)
+        rules = tuple(optimizer._rule for node in updates for optimizer in node.optimizers)
+        key = fetches, tuple(shapes.items()), inference, staged, accumulating, rules, len(arrays)
         return self._entries.get(key, make)
 
     def _program(self, entry: _Entry) -> Program:

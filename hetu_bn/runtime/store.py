@@ -14,12 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from hetu_bn.casting import cast_on_the_host
 from hetu_bn.devices import Call, open_device
 from hetu_bn.dtypes import Array
 from hetu_bn.errors import OutOfMemoryError, StateError
+from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.variables import VariableOp, known_shape
-from hetu_bn.ndarray import accept
+from hetu_bn.ndarray import accept, unwrapped
 from hetu_bn.placement import Context, device_of
 from hetu_bn.runtime.commit import run_atomically
 from hetu_bn.runtime.migration import migrated
@@ -55,6 +57,9 @@ class Store:
         # Grows with each write, so that whatever was derived from the variables can tell.
         self.version = 0
         self.prepared = PreparedWeights()
+        # The variables that hold their moving averages for now, and those averages. What was
+        # written to the first would be lost when they get their own values back.
+        self.lent: Mapping[VariableOp, VariableOp] = {}
         self._repeats: Counter[str] = Counter()
         _stores.add(self)
 
@@ -138,10 +143,21 @@ class Store:
             if outdated and is_optional(variable) and variable not in staged:
                 first = np.broadcast_to(self.first_value(variable, array.shape), array.shape)
                 staged[variable] = self._checked(variable, first)
+        self.require_writable(staged)
         self._commit(staged, also)
 
+    def require_writable(self, variables: Iterable[Op]) -> None:
+        """Raises `StateError` if one of them is lent to a moving average, or is that average."""
+        taken: set[Op] = {*self.lent, *self.lent.values()}
+        for variable in filter(taken.__contains__, variables):
+            assert isinstance(variable, VariableOp)
+            raise StateError(
+                f"{self.names[variable]!r} cannot be written inside MovingAverage.applied, whose "
+                "end puts the variables' own values back; train or load outside the block"
+            )
+
     def overwrite(self, values: Mapping[VariableOp, Any]) -> None:
-        """Sets exactly these variables, all at once."""
+        """Sets exactly these variables, all at once, even if they are `lent`."""
         self._commit({variable: self._checked(variable, new) for variable, new in values.items()})
 
     def _commit(self, staged: Mapping[VariableOp, Any], also: Iterable[Call] = ()) -> None:
@@ -157,6 +173,7 @@ class Store:
         run_atomically([*copies, functools.partial(self.arrays.update, fresh), *also], in_python)
 
     def _checked(self, variable: VariableOp, value: object) -> Any:
+        value = cast_on_the_host(unwrapped(value), variable.dtype)
         array = accept(value, self.device_of(variable), variable.dtype)
         if variable not in self.arrays and len(array.shape) != 1:
             raise ValueError(f"expected a vector, got shape {array.shape}")

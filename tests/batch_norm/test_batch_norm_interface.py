@@ -88,7 +88,7 @@ def test_mode_follows_the_run():
     ]:
         values, executor = run(nodes, feeds, inference)
         assert values[0].ravel().tolist() == expected
-        assert executor.state_dict()["bn_running_mean"].any() == (expected == [-1, 1])
+        assert executor.state_dict()["bn_running_mean"].any() == (inference is False)
     assert values[1].ravel().tolist() == [0, 4]
 
 

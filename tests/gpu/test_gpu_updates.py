@@ -95,3 +95,35 @@ def test_assignment_and_moving_averages(gpu):
     nodes = [OPTIMIZERS["sgd"]().minimize(loss), ht.assign_op(total, total + loss)]
     steps = steps_after_agreeing([*nodes, ht.optim.MovingAverage(weights, 0.5).update])
     assert {s.backend for s in steps if s.op_type in ("WriteOp", "AverageOp")} == {"cupy"}
+
+
+def scaled_model(accumulate):
+    x, w = ht.placeholder_op("x"), ht.init.zeros((2, 2), name="w")
+    with ht.autocast("float16"):
+        loss = (x @ w).sum() * 2.0**-28
+    update = ht.optim.SGDOptimizer(1).minimize(loss, accumulate=accumulate)
+    return x, ht.Executor([update], ctx=GPU)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_loss_scaling(gpu, accumulate):
+    x, executor = scaled_model(accumulate)
+    for value in [np.inf] * accumulate + [3] * accumulate:
+        executor.run(feed_dict={x: [[value, 1]]})
+    state = executor.state_dict()
+    assert (state["w"] * 2**28).tolist() == [[-3, -3], [-1, -1]] and state["loss_scale"] == 2**15
+    assert {s.backend for s in executor.plan().steps if s.op_type == "RescaleOp"} == {"cupy"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_loss_scaling_does_not_wait_for_the_device(simulated, accumulate):
+    x, executor = scaled_model(accumulate)
+    simulated.state.prompt = True
+    for _ in range(4):
+        executor.run(feed_dict={x: [[1, 1]]})
+    waits = simulated.state.waits
+    for value in 1, np.inf, 1, 1:
+        executor.run(feed_dict={x: [[value, 1]]})
+    assert simulated.state.waits == waits

@@ -145,3 +145,54 @@ def test_running_statistics_whose_size_only_a_feed_tells():
         executor.run(feed_dict={x: [[mean - 1, 0], [mean + 1, 0]]})
     with ema.applied(executor):
         assert state(executor)["bn_running_mean"] == [3, 0]
+
+
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("write", ["train", "assign", "average", "load_dict", "load", "shared"])
+def test_a_write_inside_applied_is_refused(write, started, tmp_path):
+    w, other = ht.Variable("w", [1.0]), ht.Variable("other", [0.0])
+    ema, train = MovingAverage([w], 0.5), SGDOptimizer(0.25).minimize(w * other)
+    lists = {"train": [train], "average": [ema.update], "assign": [ht.assign_op(w, 7)]}
+    executor = ht.Executor({**lists, "count": [ht.assign_op(other, other + 1)]})
+    for name in ["average", "assign"] * started:
+        executor.run(name)
+    executor.save(tmp_path, "file")
+    writes = {name: lambda name=name: executor.run(name) for name in lists}
+    writes["load_dict"] = lambda: executor.load_dict({"w": [3], "other": [3]}, strict=False)
+    writes["load"] = lambda: executor.load(tmp_path, "file")
+    writes["shared"] = ht.Executor([train], executor.config).run
+    before = state(executor)
+    with ema.applied(executor):
+        with pytest.raises(ht.StateError, match="^'w.*cannot be written inside"):
+            writes[write]()
+        executor.run("count")  # which is not averaged, and so is kept
+    assert state(executor) == {**before, "other": [1]}
+    writes[write]()
+
+
+def test_blocks_may_overlap_and_end_in_any_order():
+    w = ht.Variable("w", [0.0])
+    last, mean = MovingAverage([w], 0), MovingAverage([w], None)
+    executor = ht.Executor([ht.assign_op(w, w + 2), last.update, mean.update])
+    executor.run(), executor.run()
+    for order, expected in [((0, 1), [2, 1, 1, 4]), ((1, 0), [2, 1, 2, 4])]:
+        blocks, seen = [last.applied(executor), mean.applied(executor)], []
+        for block in blocks:
+            block.__enter__()
+            seen += state(executor)["w"]
+        for index in order:
+            blocks[index].__exit__(None, None, None)
+            seen += state(executor)["w"]
+        assert seen == expected
+
+
+def test_statistics_that_are_recomputed_inside_applied_stay_with_the_averages():
+    y = ht.batch_normalization_op(ht.Variable("x", [[1.0], [5.0]]), None, None, name="bn")
+    ema = MovingAverage([y.running_mean], None)
+    executor = ht.Executor([y, ema.update])
+    executor.run()
+    with ema.applied(executor):
+        ht.debug.recompute_running_statistics(executor, feed_dicts=[{}])
+    assert state(executor)["bn_running_mean"] == [0]
+    with ema.applied(executor):
+        assert state(executor)["bn_running_mean"] == [3]

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from hetu_bn.dtypes import FLOAT64, Array, DType, widened
 from hetu_bn.errors import ShapeError
@@ -29,6 +29,14 @@ from hetu_bn.ops.reshaping import ReshapeLikeOp, array_reshape_op
 from hetu_bn.ops.slicing import slice_op
 
 _RUNNING_ROLES = ("mean", "var", "mean_batches", "var_batches")
+_Node = TypeVar("_Node", bound=Op)
+
+
+class _made_once(functools.cached_property[_Node]):
+    """Threads that plan at once all get the same node, which `cached_property` does not promise."""
+
+    def __get__(self, node: Any, owner: type | None = None) -> Any:
+        return self if node is None else vars(node).setdefault(self.attrname, self.func(node))
 
 
 class BatchNormPass(DescribedOp):
@@ -151,18 +159,18 @@ class BatchNormOp(BatchNormPass):
         """The variable that holds the running variance of each channel."""
         return self.given["var"]
 
-    @functools.cached_property
+    @_made_once
     def stats(self) -> Op:
         """A float64 node (3, C) of the mean, biased variance and count that the run used."""
         with self.deriving():
             return SecondOutputOp(self)
 
-    @functools.cached_property
+    @_made_once
     def save_mean(self) -> Op:
         """A node (C,) of the mean that the run used: the batch's, or the running one."""
         return self._saved(0)
 
-    @functools.cached_property
+    @_made_once
     def save_var(self) -> Op:
         """Like `save_mean`, for the variance. The batch's is the biased one."""
         return self._saved(1)
@@ -181,7 +189,7 @@ class BatchNormOp(BatchNormPass):
             raise ShapeError(f"virtual_batch_size={size} must divide the batch, got shape {x}")
         return x, (3, channels)
 
-    @functools.cached_property
+    @_made_once
     def _ghost_moments(self) -> ghost.GhostMomentsOp:
         """One node for both passes, so that the running statistics move once."""
         with self.deriving():
