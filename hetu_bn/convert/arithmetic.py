@@ -129,6 +129,7 @@ def flat_at_zero(x: Op, exponent: float) -> Op:
 
 def log_sum_exp(x: Op, axes: Sequence[int], keepdims: bool) -> Op:
     """log(sum(exp(x))), without overflow."""
+    x = as_type(x, widened(x.dtype))
     if 0 in (sizes_of(x)[axis] for axis in axes):
         return unary.LogOp(x.sum(axes, keepdims))
     top = stop_gradient_op(x.max(axes, True))

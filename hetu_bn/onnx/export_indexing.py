@@ -1,4 +1,4 @@
-"""Indexing, gathering, sorting, resizing and border padding in ONNX's ops."""
+"""Indexing, gathering, scattering, sorting, resizing and border padding in ONNX's ops."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,9 +11,10 @@ from hetu_bn.graph.shapes import is_known
 from hetu_bn.onnx.writer import Writer
 from hetu_bn.ops.indexing import EmbeddingLookUpOp, GatherOp, IndexOp
 from hetu_bn.ops.resize import CUBIC_A, InterpolateOp
+from hetu_bn.ops.scatter import SourcesOp
 from hetu_bn.ops.slicing import BorderPadOp
 from hetu_bn.ops.sorting import ArgsortOp
-from hetu_bn.ops.take import POSITION
+from hetu_bn.ops.take import POSITION, ScatterAddOp, TakeOp
 from hetu_bn.ops.window import per_axis
 
 _END = np.iinfo(np.int64).max
@@ -57,6 +58,25 @@ def _gather(w: Writer, node: GatherOp) -> str:
         stops = w.emit("Gather", w.shape_of(index), w.constant(axes))
         x = w.emit("Slice", x, w.constant([0] * len(axes)), stops, w.constant(axes))
     return w.emit("GatherElements", x, w.value(index, POSITION), axis=dim)
+
+
+def _count(w: Writer, vector: Op) -> str:
+    return w.emit("Size", w.names[vector])
+
+
+def _sources(w: Writer, node: SourcesOp) -> str:
+    (vector, positions), one = node.inputs, w.constant(1)
+    size = _count(w, vector)
+    own = w.emit("Range", w.constant(0), size, one)
+    writes = w.emit("Range", size, w.emit("Add", size, _count(w, positions)), one)
+    # The largest number is the last write's. Without a reduction, ONNX allows no repeats.
+    return w.emit("ScatterElements", own, w.names[positions], writes, reduction="max")
+
+
+def _scatter_add(w: Writer, node: ScatterAddOp) -> str:
+    values, positions, vector = node.inputs
+    zeros = w.emit("Expand", w.constant(0, node.dtype), w.shape_of(vector))
+    return w.emit("ScatterElements", zeros, w.names[positions], w.names[values], reduction="add")
 
 
 def _argsort(w: Writer, node: ArgsortOp) -> str:
@@ -150,6 +170,10 @@ RULES: dict[type[Op], Callable[[Writer, Any], str]] = {
     EmbeddingLookUpOp: _index,
     GatherOp: _gather,
     ArgsortOp: _argsort,
+    # As `scatter` uses them, on vectors. Other ops turn into these only when a run is planned.
+    TakeOp: lambda w, node: w.emit("Gather", *(w.names[source] for source in node.inputs)),
+    SourcesOp: _sources,
+    ScatterAddOp: _scatter_add,
     InterpolateOp: _interpolate,
     BorderPadOp: _border_pad,
 }

@@ -10,7 +10,7 @@ from hetu_bn.convert import arithmetic, layers, shapes
 from hetu_bn.convert.arithmetic import linear, product
 from hetu_bn.convert.model import require
 from hetu_bn.convert.shapes import rank_of
-from hetu_bn.dtypes import FLOATS
+from hetu_bn.dtypes import FLOAT32, FLOATS
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ops import activations
@@ -124,6 +124,8 @@ def _safe_softmax(x: Op, axis: int) -> Op:
 
 
 def _add_product(c: Op, a: Op, b: Op, beta: float, alpha: float) -> Any:
+    if alpha != 1 and a.dtype == np.float16:  # the product may overflow before it is scaled
+        a, b = (shapes.as_type(x, FLOAT32) for x in (a, b))
     y = scaled(product(a, b), alpha)
     return y + scaled(c, beta) if beta else y
 
