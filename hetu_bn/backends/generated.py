@@ -131,7 +131,7 @@ class Generator:
                 shape = (*x.shape[:axis], stop - start, *out.shape[axis + 1 :])
                 target = _operand(1, out, order, [*(p.start for p in inside[:axis]), start])
                 margins += [Task(shape, plain(shape), order, [target])] * (start < stop)
-        fill = Program([Store(0, ir.parameter(op.fill).astype(out.dtype.name))])
+        fill = Program([Store(0, ir.number(op.fill, out.dtype.name))])
         return self._place(step, [[part.start for part in inside]], [(fill, margins)], options)
 
     def _place(

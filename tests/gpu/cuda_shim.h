@@ -7,6 +7,9 @@ extern "C" {
 #define BOTH(name) double name(double); float name##f(float);
 BOTH(fabs) BOTH(sqrt) BOTH(floor) BOTH(exp) BOTH(expm1) BOTH(log) BOTH(log1p) BOTH(tanh)
 BOTH(erf) BOTH(erfc) BOTH(sin) BOTH(cos)
+BOTH(asin) BOTH(acos) BOTH(atan) BOTH(asinh) BOTH(acosh) BOTH(atanh)
+double atan2(double, double), fmod(double, double);
+float atan2f(float, float), fmodf(float, float);
 double pow(double, double), fma(double, double, double);
 float powf(float, float), fmaf(float, float, float);
 }
