@@ -73,8 +73,10 @@ class DescribedOp(Builtin):
         given = [x[domain.box] if domain.box else x for x in inputs]
         shaped = [x.reshape(form) for x, form in zip(given, domain.inputs, strict=True)]
         loads = [list(map(load, x)) if x.ndim > rank else load(x) for x in shaped]
-        results = self.describe(loads, outputs[0].dtype.name, domain.channel_size)
-        roots = [y.astype(out.dtype.name) for y, out in zip(results, outputs, strict=True)]
+        dtype = self.dtype if outputs[0] is None else outputs[0].dtype
+        results = self.describe(loads, dtype.name, domain.channel_size)
+        needed = [i for i, out in enumerate(outputs) if out is not None]
+        roots = [results[i].astype(outputs[i].dtype.name) for i in needed]
         values = evaluate(roots, arrays, domain.shape, domain.reduced or ())
-        for out, form, value in zip(outputs, domain.outputs, values, strict=True):
-            out[...] = np.broadcast_to(value, form).reshape(out.shape)
+        for i, value in zip(needed, values, strict=True):
+            outputs[i][...] = np.broadcast_to(value, domain.outputs[i]).reshape(outputs[i].shape)
