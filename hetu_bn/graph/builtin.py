@@ -68,6 +68,11 @@ class Builtin(Op):
             other.__dict__["inputs"] = tuple(inputs)
         return other
 
+    def respelled(self, **attributes: Any) -> Self:
+        """This node if it has these attributes, and else a `variant`: a rule sees one spelling."""
+        is_same = all(self.attributes.get(name) == value for name, value in attributes.items())
+        return self if is_same else self.variant(**attributes)
+
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         """What stands for this node once shapes and mode are known."""
         return self

@@ -26,6 +26,9 @@ class CumSumOp(Builtin):
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [CumSumOp(output_grad, axis=self.axis, reverse=not self.reverse)]
 
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self.respelled(axis=self.axis % len(shape))
+
     def evaluate(self, out: Array, x: Array) -> None:
         if self.reverse:
             out, x = np.flip(out, self.axis), np.flip(x, self.axis)

@@ -31,6 +31,9 @@ class DropoutMaskOp(Builtin):
     def output_dtypes(self) -> tuple[DType, ...]:
         return (floating(self.inputs[0].dtype),)
 
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self.respelled(shared_axes=tuple(sorted(axis_indices(self.shared_axes, len(shape)))))
+
     def updates(self) -> Builtin:
         return AdvanceKeyOp(self.inputs[1])
 

@@ -27,6 +27,19 @@ class _OverAxes(DescribedOp):
     def kept_shape(self, shape: Shape) -> Shape:
         return per_channel(shape, self.reduced_axes(len(shape)))
 
+    def kept_axes(self, rank: int) -> dict[int, bool]:
+        """For each reduced axis, in ascending order, whether it stays with size 1."""
+        axes = self.reduced_axes(rank)
+        keep = [self.keepdims] * len(axes) if isinstance(self.keepdims, bool) else self.keepdims
+        if len(keep) != len(axes):
+            raise ShapeError(f"keepdims must have one entry for each of {len(axes)} axes")
+        return dict(sorted(zip(axes, keep, strict=True)))
+
+    def with_plain_axes(self, rank: int, **attributes: object) -> Op:
+        """The node with `axes` and `keepdims` as in `kept_axes`."""
+        kept = self.kept_axes(rank)
+        return self.respelled(axes=tuple(kept), keepdims=tuple(kept.values()), **attributes)
+
     def count(self, shape: Sequence[int]) -> int:
         return math.prod(shape[axis] for axis in self.reduced_axes(len(shape)))
 
@@ -38,13 +51,11 @@ class Reduction(_OverAxes):
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         (shape,) = input_shapes
-        axes = self.reduced_axes(len(shape))
-        keep = [self.keepdims] * len(axes) if isinstance(self.keepdims, bool) else self.keepdims
-        if len(keep) != len(axes):
-            raise ShapeError(f"keepdims must have one entry for each of {len(axes)} axes")
-        dropped = {axis for axis, kept in zip(axes, keep, strict=True) if not kept}
-        sizes = enumerate(self.kept_shape(shape))
-        return tuple(size for axis, size in sizes if axis not in dropped) or self.scalar_shape
+        kept, sizes = self.kept_axes(len(shape)), enumerate(self.kept_shape(shape))
+        return tuple(size for axis, size in sizes if kept.get(axis, True)) or self.scalar_shape
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self.with_plain_axes(len(input_shapes[0]))
 
     def spread(self, value: Op, averages: bool = False) -> Op:
         """A value of the result's shape, repeated to the input's."""
@@ -124,7 +135,7 @@ class SpreadOp(_OverAxes):
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         # Other packages' back ends know the setting as `mean`, which on a user's node is a method.
-        return self if "mean" in self.attributes else self.variant(mean=self.averages)
+        return self.with_plain_axes(len(shape), mean=self.averages)
 
     def domain(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Domain:
         (shape,) = outputs
@@ -198,6 +209,9 @@ class ArgmaxOp(Builtin):
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [None]
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self.respelled(dim=self.dim % len(input_shapes[0]))
 
     def evaluate(self, out: Array, x: Array) -> None:
         out[...] = x.argmax(axis=self.dim)

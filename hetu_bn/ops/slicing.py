@@ -1,5 +1,7 @@
 """Slicing, padding and concatenation."""
 
+import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -16,7 +18,7 @@ from hetu_bn.ops.arguments import bad_argument, integer, integers, number
 from hetu_bn.ops.constants import held, is_integral
 from hetu_bn.ops.described import DescribedOp, Domain
 from hetu_bn.ops.linear_map import LinearMapOp
-from hetu_bn.ops.take import take
+from hetu_bn.ops.take import take, with_size
 from hetu_bn.placement import Ctx
 
 
@@ -78,6 +80,9 @@ class SliceOp(CropOp):
                 raise ShapeError(f"begin {self.begin} and size {self.size} must lie within {shape}")
             result.append(full - start if size == -1 else size)
         return tuple(result)
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self.respelled(size=shape)
 
 
 def _padded_shape(shape: Shape, begin: Shape, end: Shape) -> Shape:
@@ -143,62 +148,48 @@ class ConcatenateOp(Builtin):
         return (*before, sum(shape[axis] for shape in input_shapes), *after)
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [
-            PieceOp(
-                output_grad, *self.inputs[:count], axis=self.axis, shape_inputs=_after_one(count)
-            )
-            for count in range(1, len(self.inputs) + 1)
-        ]
+        # Each tells by its shape where a piece ends. None is ever computed.
+        heads = itertools.accumulate(self.inputs, functools.partial(ConcatenateOp, axis=self.axis))
+        pairs = zip(self.inputs, heads, strict=True)
+        return [PieceOp(output_grad, piece, head, axis=self.axis) for piece, head in pairs]
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self.respelled(axis=self.axis % len(shape))
 
     def evaluate(self, out: Array, *inputs: Array) -> None:
         np.concatenate(inputs, axis=self.axis, out=out)
 
 
-def _after_one(count: int) -> tuple[int, ...]:
-    return tuple(range(1, count + 1))
-
-
 class PieceOp(Builtin):
-    """Of a concatenation that starts with the other inputs, the piece that the last one filled."""
+    """The box of the first input that has the second's shape, and ends where the third does."""
 
+    shape_inputs = (1, 2)
     axis: int
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
-        return input_shapes[-1]
+        return input_shapes[1]
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        whole, *pieces = self.inputs
-        shapes = _after_one(len(self.inputs))
-        placed = PlacePieceOp(output_grad, *pieces, whole, axis=self.axis, shape_inputs=shapes)
-        return [placed, *[None] * len(pieces)]
+        whole, _, head = self.inputs
+        return [PlacePieceOp(output_grad, whole, head, axis=self.axis), None, None]
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        begin = _start(input_shapes[1:], self.axis)
-        return CropOp(self.inputs[0], self.inputs[-1], begin=begin)
+        return CropOp(*self.inputs[:2], begin=_start(shape, input_shapes[2], self.axis))
 
 
-class PlacePieceOp(Builtin):
-    """The gradient of PieceOp. Inputs: the piece, the pieces up to and with it, the whole."""
-
-    axis: int
-
-    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
-        return input_shapes[-1]
+class PlacePieceOp(PieceOp):
+    """Its gradient: the first input in the second's shape, placed to end where the third does."""
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        pieces = self.inputs[1:-1]
-        piece = PieceOp(output_grad, *pieces, axis=self.axis, shape_inputs=_after_one(len(pieces)))
-        return [piece, *[None] * (len(pieces) + 1)]
+        piece, _, head = self.inputs
+        return [PieceOp(output_grad, piece, head, axis=self.axis), None, None]
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        begin = _start(input_shapes[1:-1], self.axis)
-        return EmbedOp(self.inputs[0], self.inputs[-1], begin=begin)
+        return EmbedOp(*self.inputs[:2], begin=_start(input_shapes[0], input_shapes[2], self.axis))
 
 
-def _start(pieces: Sequence[Shape], axis: int) -> tuple[int, ...]:
-    begin = [0] * len(pieces[0])
-    begin[axis] = sum(shape[axis] for shape in pieces[:-1])
-    return tuple(begin)
+def _start(piece: Shape, head: Shape, axis: int) -> Shape:
+    return with_size((0,) * len(piece), axis % len(piece), head[axis] - piece[axis])
 
 
 def slice_op(node: Op, begin: Sequence[int], size: Sequence[int], ctx: Ctx = None) -> Op:
