@@ -11,7 +11,9 @@ from hetu_bn.layers.simple import DropOut, Sequence
 from hetu_bn.ops import losses
 from hetu_bn.ops.activations import mish_op
 from hetu_bn.ops.arguments import bad_argument, flag, integer, integers, number
-from hetu_bn.ops.arithmetic import sum_op
+from hetu_bn.ops.arithmetic import sum_op, where_op
+from hetu_bn.ops.basic import ConstantOp
+from hetu_bn.ops.constants import as_node
 from hetu_bn.ops.hetu import binarycrossentropy_op
 from hetu_bn.ops.matmul import batch_matmul_op
 from hetu_bn.ops.reduction import broadcastto_op, reduce_mean_op, reduce_sum_op
@@ -30,7 +32,7 @@ class MultiHeadAttention(BaseLayer):
 
     Args:
         dropout_rate: The share of the attention weights that training drops.
-        causal_mask: True adds -1e4 to the scores of later positions.
+        causal_mask: True gives later positions a weight of exactly 0.
     """
 
     def __init__(
@@ -58,12 +60,20 @@ class MultiHeadAttention(BaseLayer):
                 for node in as_nodes([query, key, value], "query, key and value")
             )
             scores = batch_matmul_op(q * width**-0.5, k, trans_B=True)
-            if self.causal_mask:
-                scores += np.triu(np.full((length, length), -1e4), 1)
             if ori_attention_mask is not None:
                 scores += broadcastto_op(ori_attention_mask, scores)
-            mixed = self.dropout(losses.softmax_op(scores)) @ v
+            weights = (
+                _causal_softmax(scores, length) if self.causal_mask else losses.softmax_op(scores)
+            )
+            mixed = self.dropout(weights) @ v
             return mixed.transpose(0, 2, 1, 3).reshape(-1, self.hidden_size)
+
+
+def _causal_softmax(scores: Op, length: int) -> Op:
+    seen = ConstantOp(value=np.tri(length, dtype=bool))
+    # Finite, so that `check_numerics` passes. Another mask may be lower still: hence the product.
+    lowest = -65504.0 if scores.dtype == np.float16 else -3e38
+    return losses.softmax_op(where_op(seen, scores, as_node(lowest, scores))) * seen
 
 
 class Mish(BaseLayer):

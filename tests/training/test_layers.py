@@ -223,6 +223,16 @@ def test_attention_agrees_with_pytorch(causal):
     assert_agrees(attention, theirs, arrays, inference=True, backends=["numpy"])
 
 
+@pytest.mark.parametrize("padding", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_causal_attention_never_sees_the_future(padding):
+    data = np.float32(np.random.default_rng(0).normal(size=(5, 6)))
+    (x, mask), feeds = slots(data, np.float32([[[[padding, padding, 0, 0, 0]]]]))
+    y = layers.MultiHeadAttention(6, 3, 5, causal_mask=True)(x, x, x, mask)
+    (before,), executor = run([y], feeds, backends=["numpy"], check_numerics=True)
+    data[3:] *= 1e5
+    np.testing.assert_array_equal(executor.run(feed_dict=feeds)[0].asnumpy()[:3], before[:3])
+
+
 def test_hetus_containers():
     (x,), feeds = slots(a := X[0, 0])
     dense = layers.Linear(8, 8, init.GenZeros())
