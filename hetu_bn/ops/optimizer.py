@@ -42,6 +42,9 @@ class UpdateOp(ForEachOp):
     rule: UpdateRule
     count: int
     scale: VariableOp | None = None  # of the loss, by which the gradients are too large
+    # The parameters that no gradient reaches in inference, and in training; then in the run's mode.
+    unreached: tuple[tuple[Op, ...], tuple[Op, ...]] = (), ()
+    idle: tuple[Op, ...] = ()
     implies_training = True
 
     @property
@@ -67,7 +70,9 @@ class UpdateOp(ForEachOp):
         settings = self.inputs[-1]
         assert isinstance(settings, SettingsOp)
         rule = settings.optimizer._rule  # which an assigned setting may have changed
-        return self if rule == self.rule else self.variant(rule=rule)
+        if rule == self.rule and not any(self.unreached):
+            return self
+        return self.variant(rule=rule, idle=self.unreached[training], unreached=((), ()))
 
     def passes(self) -> Sequence[Pass]:
         last, steps = len(self.inputs) - 1, len(self.writes) - 1
@@ -87,7 +92,13 @@ class UpdateOp(ForEachOp):
             return [operands[0] + (ir.is_finite(operands[1]).wide if factor else 1)]
 
         pairs = zip(self.per_parameter(self.writes), self.gradient_inputs, strict=True)
-        passes = [Pass(update, [Job([*s, grad], [*scalars.values()], s) for s, grad in pairs])]
+        moving, kept, idle = list[Job](), list[Job](), set(self.idle)
+        for state, grad in pairs:
+            if self.inputs[state[0]] in idle:
+                kept += [Job([index], [], [index]) for index in state]
+            else:
+                moving.append(Job([*state, grad], [*scalars.values()], state))
+        passes = [Pass(update, moving), Pass(list, kept)]
         if self.rule.counts_steps:  # afterwards, since it may write over the old count
             passes.append(Pass(count, [Job([steps], factor, [steps])]))
         return passes

@@ -14,7 +14,7 @@ from hetu_bn.graph.variables import ConstantSampler, VariableOp, slot
 from hetu_bn.kernels.optimizers import SETTINGS, SLOTS
 from hetu_bn.ops.arithmetic import sum_op
 from hetu_bn.ops.assign import WriteOp
-from hetu_bn.ops.basic import zeroslike_op
+from hetu_bn.ops.basic import ModeSwitchOp, StopGradientOp, zeroslike_op
 from hetu_bn.ops.loss_scale import RescaleOp
 from hetu_bn.ops.optimizer import (
     AccumulateOp,
@@ -52,7 +52,8 @@ def optimizer_node(
         owned.setdefault(optimizer, []).append(variable)
     groups, attributes, others = list(by_kind.values()), dict(attributes), list[Op]()
     attributes.update(optimizers=tuple(owned), groups=tuple(map(tuple, owned.values())))
-    idle = {v for v, grad in grads.items() if (found := derivation(grad)) and not found.reached}
+    unreached = _unreached(grads, training=False), _unreached(grads, training=True)
+    idle = unreached[0] & unreached[1]
     with with_origin(current_origin()._replace(part="update")):
         if accumulate > 1:
             counter, adding, clearing = _accumulate(groups, scaling)
@@ -70,8 +71,23 @@ def optimizer_node(
             by_kind, groups, moving, clipping, strict=True
         ):
             scale = scaling.scale if scaling else None
-            updates += _update(optimizer, group, part, scale=scale, **clip)
+            by_mode = tuple(tuple(v for v in part if v in each) for each in unreached)
+            updates += _update(optimizer, group, part, scale=scale, unreached=by_mode, **clip)
         return OptimizerOp(*first_inputs, *updates, *others, **attributes)
+
+
+def _unreached(grads: Gradients, training: bool) -> set[VariableOp]:
+    """The variables whose gradient, in runs of this mode, is only zeros that stand for none."""
+    found = {v: how for v, grad in grads.items() if (how := derivation(grad)) is not None}
+    reached: set[Op] = set()
+    pending = list({output: None for how in found.values() for output in how.outputs})
+    while pending:
+        if (node := pending.pop()) in reached or isinstance(node, StopGradientOp):
+            continue
+        reached.add(node)
+        is_switch = isinstance(node, ModeSwitchOp) and node.training is None
+        pending += [node.inputs[not training]] if is_switch else node.value_inputs
+    return {v for v, how in found.items() if not (how.reached and how.variable in reached)}
 
 
 def _clip(

@@ -156,3 +156,29 @@ def test_a_gradient_of_zero_still_decays_and_a_variable_without_one_may_be_assig
     executor = ht.Executor([update, ht.assign_op(teacher, student)])
     executor.run()
     np.testing.assert_equal(executor.state_dict(), {"student": [0.5], "teacher": [1]})
+
+
+@pytest.mark.parametrize("backend", ["numba", "numpy"])
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_variable_whose_gradient_one_mode_stops_is_left_alone_in_that_mode(inference, backend):
+    torch = pytest.importorskip("torch")
+
+    class Module(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = (torch.nn.Parameter(torch.ones(2)) for _ in "ab")
+
+        def forward(self, x):
+            a, b = self.a * x, self.b * x
+            return a.detach() * b if self.training else a
+
+    module, x = Module(), torch.full((3, 2), 2.0)
+    model = ht.from_torch(module, x)
+    update = optim.AdamWOptimizer(0.1, weight_decay=0.5).minimize(model.outputs[0])
+    executor = ht.Executor([update], backends=[backend, "numpy"])
+    executor.run(feed_dict={model.inputs[0]: x}, inference=inference)
+    module.train(not inference)(x).sum().backward()
+    torch.optim.AdamW(module.parameters(), 0.1, weight_decay=0.5).step()
+    for name, exact in module.state_dict().items():
+        assert error(executor.state_dict()[name], exact) < 1e-6
+    assert backends_of(executor, "UpdateOp") == {backend}
