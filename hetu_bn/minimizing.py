@@ -80,7 +80,8 @@ class Optimizer:
         self._built: UpdateRule | None = None  # the rule of its first graph, which fixes the slots
         for name, value in settings.items():
             setattr(self, name, value)
-        self._first = self._settings()
+        self._first = {name: getattr(self, name) for name in settings}
+        self._first["learning_rate"] = self.get_learning_rate()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):
@@ -99,11 +100,6 @@ class Optimizer:
         if name == "momentum":
             return bool(value) and self._rule.kind == "sgd"
         return name in ("amsgrad", "initial_accumulator_value") and value != getattr(self, name)
-
-    def _settings(self) -> dict[str, Any]:
-        """By name, with the learning rate as a number."""
-        settings = {name: getattr(self, name) for name in self._names}
-        return {**settings, "learning_rate": self.get_learning_rate()}
 
     def _numbers(self) -> list[float]:
         """The `SETTINGS` for the next update."""

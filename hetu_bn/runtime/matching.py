@@ -85,12 +85,13 @@ def describe_optimizers(lists: Lists, names: Mapping[VariableOp, str]) -> dict[A
 
 
 def _describe(optimizer: Any) -> dict[str, Any]:
-    rate, first, latest = optimizer.learning_rate, optimizer._first, optimizer._settings()
+    first, latest = optimizer._first, {name: getattr(optimizer, name) for name in optimizer._first}
+    rate = latest.pop("learning_rate")
     entry = {"rule": optimizer._built.kind, "first": first, "latest": latest}
     if hasattr(rate, "get"):
         state = rate.state_dict() if hasattr(rate, "state_dict") else None
         return {**entry, "scheduler": type(rate).__name__, "state": state}
-    state = {"first": first["learning_rate"], "latest": latest["learning_rate"]}
+    state = {"first": first["learning_rate"], "latest": rate}
     return {**entry, "scheduler": None, "state": state}
 
 

@@ -221,13 +221,11 @@ def _settings(saved: Mapping[Any, Entry]) -> list[Call]:
         first, latest = dict(entry.get("first", {})), dict(entry.get("latest", {}))
         if entry["scheduler"] is None:
             first["learning_rate"], latest["learning_rate"] = state["first"], state["latest"]
-        else:
-            latest.pop("learning_rate", None)
-            if state is not None and hasattr(rate, "load_state_dict"):
-                if schedules.setdefault(id(rate), state) != state:
-                    raise StateError("optimizers share a scheduler here, and did not when saved")
-                copy.deepcopy(rate).load_state_dict(state)
-                calls.append(functools.partial(rate.load_state_dict, state))
+        elif state is not None and hasattr(rate, "load_state_dict"):
+            if schedules.setdefault(id(rate), state) != state:
+                raise StateError("optimizers share a scheduler here, and did not when saved")
+            copy.deepcopy(rate).load_state_dict(state)
+            calls.append(functools.partial(rate.load_state_dict, state))
         # A script that now starts from another value means to use that one.
         kept = {
             key: value for key, value in latest.items() if first[key] == optimizer._first.get(key)

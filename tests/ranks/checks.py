@@ -118,7 +118,7 @@ def shards_of_one_three_and_no_values(backend):
         (x, dy), feeds = slots(joined[part], normal(4, 1, dtype=np.float32)[part])
         y = ht.batch_normalization_op(x, None, None, sync=True)
         nodes = [y.save_mean, y.save_var, y, *ht.gradients(y, [x], dy)]
-        results.append(run(nodes, feeds, backends=[backend], **options))
+        results.append(run(nodes, feeds, inference=False, backends=[backend], **options))
     ((mean, var, y, dx), executor), ((_, _, exact_y, exact_dx), _) = results
     assert (float(mean), float(var)) == (3, 5)
     assert error(y, exact_y[mine]) < 1e-6 and error(dx, exact_dx[mine]) < 1e-6
