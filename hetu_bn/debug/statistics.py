@@ -99,6 +99,7 @@ def recompute_running_statistics(
         for number, feed_dict in enumerate(feeds, 1):
             found = peek(executor, name, [layer.stats for layer in layers], feed_dict, True)
             for layer, stats in zip(layers, found, strict=True):
+                stats[1, stats[1] < 0] = np.inf  # how a variance that has overflowed is stored
                 seen[layer.running_mean].append(stats)
                 seen[layer.running_var].append(stats)
             if number == batches:

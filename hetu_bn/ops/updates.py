@@ -67,10 +67,9 @@ def optimizer_node(
             if scaling:
                 others.append(RescaleOp(*scaling, *scaling, factor, ctx=scaling.scale.ctx))
         updates: list[Op] = []
-        for (optimizer, *_), group, part, clip in zip(
-            by_kind, groups, moving, clipping, strict=True
-        ):
-            scale = scaling.scale if scaling else None
+        scale = scaling.scale if scaling else None
+        for group, part, clip in zip(groups, moving, clipping, strict=True):
+            optimizer = optimizers[next(iter(group))]
             by_mode = tuple(tuple(v for v in part if v in each) for each in unreached)
             updates += _update(optimizer, group, part, scale=scale, unreached=by_mode, **clip)
         return OptimizerOp(*first_inputs, *updates, *others, **attributes)

@@ -24,7 +24,7 @@ from hetu_bn.runtime.migration import migrated
 from hetu_bn.runtime.store import Store, is_optional
 
 _MODEL_KINDS = ("weight", "statistic")
-_AVERAGES = ("average", "average_updates")
+_AVERAGES = ("/average", "/average_updates")
 _COUNT = "accumulated_gradients"
 _BY_RANK = "/by_rank"
 
@@ -125,9 +125,11 @@ def _restore(state: State, arrays: Mapping[str, Array], record: Mapping[str, Any
     else:
         # Between training and inference the run is another one. The model carries over, and so do
         # its moving averages if both sides have some.
-        both = any(map(_is_average, here)) and any(map(_is_average, saved))
-        here = {n: v for n, v in here.items() if v.kind in _MODEL_KINDS or both and _is_average(n)}
-        saved = {n: k for n, k in saved.items() if k in _MODEL_KINDS or both and _is_average(n)}
+        kinds = {name: variable.kind for name, variable in here.items()}
+        averages = _averages(kinds), _averages(saved)
+        kept = {name for side in averages for name in side if all(averages)}
+        here = {n: v for n, v in here.items() if v.kind in _MODEL_KINDS or n in kept}
+        saved = {n: kind for n, kind in saved.items() if kind in _MODEL_KINDS or n in kept}
         if not optimizers:
             # What only the loss read may be left out, unless that renumbers a repeated name.
             stems = set(map(_stem, here))
@@ -161,8 +163,8 @@ def _stem(name: str) -> str:
     return re.sub(r":\d+(?=/|$)", "", name)
 
 
-def _is_average(name: str) -> bool:
-    return _stem(name).rpartition("/")[2] in _AVERAGES and "/" in name
+def _averages(kinds: Mapping[str, str]) -> list[str]:
+    return [n for n, kind in kinds.items() if kind == "slot" and _stem(n).endswith(_AVERAGES)]
 
 
 def _with_counters_by_their_sums(
