@@ -26,6 +26,12 @@ def cast_exactly(array: Array, dtype: DType, copy: bool = False) -> Array:
     return result
 
 
+def cast_constant(value: Any, dtype: DType) -> Array:
+    """A copy of a value that is written in a graph. An integer type must hold it exactly."""
+    array = as_numbers(value)
+    return cast_exactly(array, dtype, copy=True) if dtype.kind in "iu" else array.astype(dtype)
+
+
 def cast_on_the_host(value: Any, dtype: DType) -> Any:
     """`cast_exactly` for what is given to a node. Any number may stand for a bool, as in NumPy.
 

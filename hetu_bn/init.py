@@ -157,7 +157,9 @@ lecun_uniform = _function(
 
 def GenConstant(fill_value: float = 0.0) -> Factory:
     """`constant` with this value, as a layer's `initializer`."""
-    return partial(_variable, "constant", ConstantSampler(number("fill_value", fill_value)))
+    real = number("fill_value", fill_value)
+    is_integer = isinstance(fill_value, int | np.integer) and -(2**63) <= int(fill_value) < 2**64
+    return partial(_variable, "constant", ConstantSampler(fill_value if is_integer else real))
 
 
 def GenNormal(mean: float = 0.0, stddev: float = 1.0) -> Factory:

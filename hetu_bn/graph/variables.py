@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import Array, DType, as_dtype, as_numbers
+from hetu_bn.casting import cast_constant
+from hetu_bn.dtypes import Array, DType, as_dtype
 from hetu_bn.errors import GraphError, GraphTypeError, ShapeError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
@@ -195,7 +196,7 @@ placeholder_op = Variable
 
 def _copy_of(name: str, value: Any, dtype: DType) -> Initializer:
     try:
-        array = as_numbers(value).astype(dtype)
+        array = cast_constant(value, dtype)
     except ValueError as error:
         raise GraphTypeError(f"Variable {name!r}: value: {error}") from None
     return Initializer(array.shape, ConstantSampler(array))

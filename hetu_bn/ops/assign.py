@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hetu_bn.dtypes import as_numbers
+from hetu_bn.casting import cast_constant
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.kernels.ir import Expr
@@ -70,7 +70,8 @@ def assign_op(variable: Op, value: Any, ctx: Ctx = None) -> Op:
     with context(ctx or variable.ctx):
         if not isinstance(value, Op):
             try:
-                value = ConstantOp(value=as_numbers(value).astype(variable.dtype))
+                value = ConstantOp(value=cast_constant(value, variable.dtype))
             except ValueError:
-                raise bad_argument("value", "a node, number or array", value, True) from None
+                expected = f"a node, number or array that {variable.dtype} can hold"
+                raise bad_argument("value", expected, value, True) from None
         return AssignOp(WriteOp(variable, broadcastto_op(value, variable)))

@@ -116,3 +116,14 @@ def test_a_feed_or_a_load_refuses_to_change_a_value(dtype, value):
         with pytest.raises(ht.StateError, match="'w': .* cannot hold"):
             executor.load_dict({"w": given})
     assert list(map(float, executor.run(feed_dict={x: [2.0]}))) == [2, 1]
+
+
+def test_an_integer_variable_gets_the_value_that_was_written_or_none():
+    w = ht.init.constant((1,), 2**53 + 1, dtype=np.int64, name="w")
+    assert ht.Executor([w]).state_dict()["w"].tolist() == [2**53 + 1]
+    small = ht.Variable("small", [1.0], dtype=np.int32)
+    for value in 2**40, 0.5:
+        with pytest.raises(ht.GraphError, match="int32 cannot hold"):
+            ht.Variable("v", [value], dtype=np.int32)
+        with pytest.raises(ht.GraphError, match="that int32 can hold"):
+            ht.assign_op(small, value)
