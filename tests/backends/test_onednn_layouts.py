@@ -113,3 +113,14 @@ def test_a_batch_of_long_sums_with_a_transposed_left_factor(flag, threads):
     (got,), executor = run([node], feeds, num_threads=threads)
     assert backends_of(executor, "BatchMatMulOp") == {"onednn"}
     assert error(got, a.mT @ b) < 1e-5
+
+
+@pytest.mark.parametrize("activation", [ht.relu_op, ht.gelu_op])
+def test_the_gradient_of_an_activation_from_one_that_broadcasts(activation):
+    rng = np.random.default_rng(0)
+    (x, row), feeds = slots(*(rng.standard_normal(s, np.float32) for s in [(64, 8), (1, 8)]))
+    grads = ht.gradients(activation(x), [x], ht.broadcastto_op(row, x))
+    (want,), _ = run(grads, feeds, backends=["numpy"])
+    (got,), executor = run(grads, feeds, backends=["onednn"])
+    assert executor.plan().steps[-1].fallback_reason == "onednn: its operands broadcast"
+    np.testing.assert_array_equal(got, want)

@@ -64,6 +64,7 @@ def _flat(
 
     `bind` is for a kernel that does more than hand the primitive its inputs and output.
     """
+    require(len({x.shape for x in step.inputs + step.outputs}) == 1, "its operands broadcast")
     order = step.inputs[0].order
     offer = kernel(
         primitive,
