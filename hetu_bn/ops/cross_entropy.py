@@ -1,6 +1,5 @@
 """PyTorch's cross-entropy, written in the loss kernels."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.ops.arguments import bad_argument, integer, number
 from hetu_bn.ops.arithmetic import where_op
-from hetu_bn.ops.basic import FillOp, oneslike_op
+from hetu_bn.ops.basic import oneslike_op, stop_gradient_op
 from hetu_bn.ops.composed import ComposedOp
 from hetu_bn.ops.constants import as_node
 from hetu_bn.ops.losses import SoftmaxCrossEntropyOp, SparseLabelsOp
@@ -77,7 +76,7 @@ class CrossEntropyOp(ComposedOp):
         # With every sample ignored the mean is NaN, but it must not spoil the gradient.
         count = weighted(labels).sum()
         mean = losses.sum() / where_op(count, count, oneslike_op(count))
-        return where_op(count, mean, FillOp(count, value=math.nan))
+        return mean + stop_gradient_op(count / count - 1)
 
 
 def cross_entropy_op(
