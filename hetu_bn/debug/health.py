@@ -120,6 +120,7 @@ def _probes(layer: BatchNormOp, readers: Mapping[Op, Sequence[Op]]) -> dict[str,
 
 def _judge(layer: BatchNormOp, values: Mapping[str, Array]) -> LayerHealth:
     mean, var, counts = values["stats"]
+    var = np.where(var < 0, np.inf, var)  # it has overflowed
     running_mean, running_var = (
         values[role].astype(np.float64).ravel() for role in ("mean", "var")
     )

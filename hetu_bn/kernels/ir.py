@@ -34,6 +34,11 @@ def arithmetic_type(dtype: str) -> str:
     return "float32" if dtype in HALVES else "uint8" if dtype == "bool" else dtype
 
 
+def real_type(dtype: str) -> str:
+    """float64 for itself and for integers that float32 would round, and else float32."""
+    return "float64" if dtype.endswith(("64", "int32")) else "float32"
+
+
 def _binary(op: str, reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
     return lambda a, b: apply(op, b, a) if reflected else apply(op, a, b)
 

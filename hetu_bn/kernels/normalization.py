@@ -15,14 +15,18 @@ from hetu_bn.kernels.ir import (
     fma,
     is_finite,
     parameter,
-    reduce,
     select,
     sqrt,
     total,
 )
 
+# Any float64 times this can be squared. A power of two rounds nothing.
+SMALL_UNIT = 2.0**-544
+
 
 class Statistics(NamedTuple):
+    """A variance that overflows float64 is kept as minus that of the data times SMALL_UNIT."""
+
     mean: Expr
     var: Expr  # biased
     size: Expr
@@ -47,8 +51,19 @@ def _product_sum(weight: Expr, centered: Expr, mask: Expr | None) -> Expr:
 
 
 def measure(x: Expr, size: int, mask: Expr | None = None) -> Statistics:
-    """Sums are taken about a value near the mean, which so cancels before it is squared."""
+    """Of float64 data, whose sums may overflow, it takes them in two units at once."""
     count = parameter(size) if mask is None else total(mask.astype("bool"))
+    mean, var = _moments(x, count, mask)
+    if x.dtype == "float64":
+        small_mean, small_var = _moments(x * SMALL_UNIT, count, mask)
+        restored, fits = small_var / SMALL_UNIT / SMALL_UNIT, is_finite(var)
+        mean = select(fits, mean, small_mean / SMALL_UNIT)
+        var = select(fits, var, select(is_finite(restored), restored, -small_var))
+    return Statistics(mean, var, count)
+
+
+def _moments(x: Expr, count: Expr, mask: Expr | None) -> tuple[Expr, Expr]:
+    """Sums are taken about a value near the mean, which so cancels before it is squared."""
     divisor = select(count > 1, count, 1)
     center = first(x.wide) if mask is None else constant(0, "float64")
     # Any of its own values is near enough, but for float64 data; and padding may hold anything.
@@ -57,18 +72,30 @@ def measure(x: Expr, size: int, mask: Expr | None = None) -> Statistics:
     deviation = _masked(x.wide - center, mask)
     drift = total(deviation) / divisor
     var = total(deviation * deviation) / divisor - drift * drift
-    if x.dtype == "float64":  # an infinite variance would quietly make y the bias
+    if x.dtype == "float64":  # the square of the drift may overflow before the other sum
         var = select(is_finite(var), var, math.nan)
-    return Statistics(center + drift, select(var < 0, 0, var), count)
+    return center + drift, select(var < 0, 0, var)
+
+
+def _standardizing(x: Expr, stats: Statistics, eps: Expr) -> tuple[Expr, Expr, Expr]:
+    """x - mean in some unit, the factor from that to xhat, and r."""
+    if x.dtype != "float64":
+        r = 1 / sqrt(stats.var + eps)
+        return x.wide - stats.mean, r, r
+    overflowed = (stats.var < 0) & (stats.size > 0)  # a running variance has no size
+    unit = select(overflowed, SMALL_UNIT, constant(1, "float64"))
+    to_xhat = 1 / sqrt(select(overflowed, -stats.var, stats.var + eps))
+    return fma(x, unit, -(stats.mean * unit)), to_xhat, to_xhat * unit
 
 
 def normalize(
     x: Expr, stats: Statistics, eps: Expr, scale: Operand = 1.0, bias: Operand = 0.0
 ) -> Expr:
     """y, in the data's own precision."""
-    x, std = x.real, sqrt(stats.var + eps)
     if x.dtype == "float64":
-        return fma(x - stats.mean, scale / std, bias)
+        centered, to_xhat, _ = _standardizing(x, stats, eps)
+        return fma(centered, scale * to_xhat, bias)
+    x, std = x.real, sqrt(stats.var + eps)
     # In units that keep x - mean and the gain within float32. A power of two rounds nothing.
     huge = (std > 2.0**100) | (abs(stats.mean) > 2.0**100)
     tiny = (std < 2.0**-100) & (abs(stats.mean) < 1)
@@ -97,8 +124,7 @@ def gradient(
 
     With `inverted_bias`, x is the forward pass's output, which had that bias.
     """
-    r, grad = 1 / sqrt(stats.var + eps), dy.wide
-    centered, to_xhat = x.wide - stats.mean, r
+    (centered, to_xhat, r), grad = _standardizing(x, stats, eps), dy.wide
     if inverted_bias is not None:
         centered, to_xhat = x.wide - inverted_bias, constant(1, "float64") / scale
     own = [total(grad), _scaled(_product_sum(grad, centered, mask), to_xhat)]
@@ -126,13 +152,14 @@ def double_gradient(
     ddbias: Operand = 0.0,
 ) -> tuple[Expr, Expr, Expr, list[Expr]]:
     """The gradients of x, scale and dy, and the sums S1, S2, U1, U2 and P."""
-    r, zero = 1 / sqrt(stats.var + eps), constant(0, "float64")
-    centered, grad, gain, v, w = x.wide - stats.mean, dy.wide, scale * r, ddscale, ddbias
+    (centered, to_xhat, r), zero = _standardizing(x, stats, eps), constant(0, "float64")
+    grad, gain, v, w = dy.wide, scale * r, ddscale, ddbias
     u = None if ddx is None else ddx.wide
-    own = [total(grad), _scaled(_product_sum(grad, centered, mask), r), zero, zero, zero]
+    own = [total(grad), _scaled(_product_sum(grad, centered, mask), to_xhat), zero, zero, zero]
     if u is not None:
         kept = _masked(u, mask)
-        own[2:] = total(kept), _scaled(total(kept * _masked(centered, mask)), r), total(u * grad)
+        along_x = _scaled(total(kept * _masked(centered, mask)), to_xhat)
+        own[2:] = total(kept), along_x, total(u * grad)
 
     def plus_u(factor: Expr, rest: Expr) -> Expr:
         return rest if u is None else fma(u, factor, rest)
@@ -144,15 +171,13 @@ def double_gradient(
     q = p - (u1 * s1 + u2 * s2) * share
     alpha, beta = v - gain * u2 * share, -gain * s2 * share
     h1, h2 = alpha * s1 + beta * u1, alpha * s2 + beta * u2
+    if to_xhat is not r:  # r may be so small that its square vanishes, so it comes last
+        pull = plus_u(beta, fma(centered, -to_xhat * (h2 + gain * q) * share, -h1 * share)) * r
+    else:
+        pull = plus_u(r * beta, fma(centered, -r * r * (h2 + gain * q) * share, -r * h1 * share))
     factor = r * alpha
-    pull = plus_u(r * beta, fma(centered, -r * r * (h2 + gain * q) * share, -r * h1 * share))
-    grad_dy = plus_u(gain, fma(centered, factor, w - gain * u1 * share))
+    slope = factor if to_xhat is r else to_xhat * alpha
+    grad_dy = plus_u(gain, fma(centered, slope, w - gain * u1 * share))
     # The scale's gradient is this shard's own part of q, as the first-order sums are.
     own_q = own[4] - (own[2] * s1 + own[3] * s2) * share
     return fma(grad, factor, _masked(pull, mask)), _scaled(own_q, r), grad_dy, own
-
-
-def within_range(x: Expr) -> Expr:
-    """A power of two for each channel, small enough that x times it can be squared."""
-    one = constant(1, "float64")
-    return select(reduce("max", abs(x)) > 2.0**480, 2.0**-544, one)

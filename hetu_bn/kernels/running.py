@@ -22,6 +22,7 @@ def blend(
         var *= n / select(n > 2, n - 1, 1)
     # Judged in the variables' own types, which a finite float64 can overflow.
     finite = is_finite(mean.astype(old[0].dtype)) & is_finite(var.astype(old[1].dtype))
+    finite &= var >= 0  # or it has overflowed float64 itself
     new, counters = [], []
     for i, (value, counts) in enumerate([(mean, finite & (n > 0)), (var, finite & (n > 1))]):
         if momentum is None:

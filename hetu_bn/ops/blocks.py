@@ -7,7 +7,8 @@ The planes of a block are combined in small float64 arrays between the passes.
 """
 
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +20,9 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.kernels import normalization
 from hetu_bn.kernels.ir import Expr, parameter, select
-from hetu_bn.kernels.normalization import Statistics
-from hetu_bn.ops.basic import ConstantOp, SecondOutputOp, cast_op
+from hetu_bn.kernels.normalization import SMALL_UNIT, Statistics
+from hetu_bn.ops.arithmetic import where_op
+from hetu_bn.ops.basic import ConstantOp, FillOp, SecondOutputOp, cast_op, oneslike_op
 from hetu_bn.ops.described import DescribedOp, Domain, per_channel
 from hetu_bn.ops.reduction import SumToOp, broadcastto_op
 from hetu_bn.ops.reshaping import AlongAxisOp, ReshapeLikeOp, ReshapeOp
@@ -153,15 +155,52 @@ def average(values: Op, blocks: Blocks) -> Op:
     return ReshapeLikeOp(_block_mean(SplitPlanesOp(values, blocks=blocks)), values)
 
 
-def statistics(moments: PlaneMomentsOp) -> tuple[Op, Op]:
-    """For each plane, the mean and the biased variance of its block."""
+def _joined(own_mean: Op, own_var: Op, refines: bool) -> tuple[Op, Op]:
+    """From each plane's mean and variance to its block's."""
+    mean = _block_mean(own_mean)
+    if refines:  # exact for a constant block
+        mean += _block_mean(own_mean - mean)
+    return mean, _block_mean(own_var + (own_mean - mean) ** 2)
+
+
+def _kept_statistics(moments: PlaneMomentsOp) -> tuple[Op, Op]:
+    """For each plane, the mean and the variance of its block, as `Statistics` keeps them."""
     own_mean, own_var = (
         SplitPlanesOp(node, blocks=moments.blocks) for node in (moments, SecondOutputOp(moments))
     )
-    mean = _block_mean(own_mean)
-    var = _block_mean(own_var + (own_mean - mean) ** 2)
-    var += var * 0  # NaN if it has overflowed, as in `normalization.measure`
+    is_wide = moments.inputs[0].dtype == FLOAT64
+    mean, var = _joined(own_mean, plain_variance(own_var) if is_wide else own_var, is_wide)
+    if is_wide:  # as in `normalization.measure`
+        own_var = where_op(own_var < 0, -own_var, own_var * SMALL_UNIT * SMALL_UNIT)
+        small_mean, small_var = _joined(own_mean * SMALL_UNIT, own_var, True)
+        restored, fits = small_var / SMALL_UNIT / SMALL_UNIT, var <= sys.float_info.max
+        mean = where_op(fits, mean, small_mean / SMALL_UNIT)
+        var = where_op(fits, var, where_op(restored <= sys.float_info.max, restored, -small_var))
     return ReshapeLikeOp(mean, moments), ReshapeLikeOp(var, moments)
+
+
+def _unit_where(is_huge: Op, like: Op) -> Op:
+    return where_op(is_huge, FillOp(like, value=SMALL_UNIT), oneslike_op(like))
+
+
+def plain_variance(kept: Op) -> Op:
+    """From a variance as `Statistics` keeps it: infinite where it has overflowed."""
+    unit = _unit_where(kept < 0, kept)
+    return abs(kept) / unit / unit
+
+
+def statistics(moments: PlaneMomentsOp) -> tuple[Op, Op]:
+    """For each plane, the mean and the biased variance of its block."""
+    mean, var = _kept_statistics(moments)
+    return mean, plain_variance(var) if moments.inputs[0].dtype == FLOAT64 else var
+
+
+def unit_for(x: Op, moments: Callable[[Op], tuple[Op, Op]]) -> Op | float:
+    """What to multiply x by, so that `moments` of it, a mean and a variance, fit in float64."""
+    if x.dtype != FLOAT64:
+        return 1.0
+    _, var = moments(x * SMALL_UNIT)
+    return _unit_where(var > 2.0**-200, var)
 
 
 def differentiable_statistics(x: Op, blocks: Blocks) -> tuple[Op, Op]:
@@ -182,7 +221,7 @@ def per_channel_values(node: Op | None, x: Op, blocks: Blocks) -> Op | None:
 
 def forward(moments: PlaneMomentsOp, x: Op, scale: Op | None, bias: Op | None, eps: float) -> Op:
     """y, given the moments of x."""
-    blocks, (mean, var) = moments.blocks, statistics(moments)
+    blocks, (mean, var) = moments.blocks, _kept_statistics(moments)
     scale, bias = (per_channel_values(node, x, blocks) for node in (scale, bias))
     given = present(x=x, mean=mean, var=var, scale=scale, bias=bias)
     return PlaneNormalizeOp(*given.values(), roles=tuple(given), blocks=blocks, eps=eps)
@@ -190,7 +229,7 @@ def forward(moments: PlaneMomentsOp, x: Op, scale: Op | None, bias: Op | None, e
 
 def backward(moments: PlaneMomentsOp, x: Op, dy: Op, scale: Op | None, eps: float) -> list[Op]:
     """dx, and the gradients of the scale and the bias as float64 vectors."""
-    blocks, stats = moments.blocks, statistics(moments)
+    blocks, stats = moments.blocks, _kept_statistics(moments)
     s1 = PlaneSumsOp(x, dy, *stats, blocks=blocks, eps=eps)
     s2, scale = SecondOutputOp(s1), per_channel_values(scale, x, blocks)
     means = [average(each if scale is None else each * scale, blocks) for each in (s1, s2)]

@@ -9,7 +9,7 @@ import numpy as np
 from hetu_bn.dtypes import DType, floating, promote
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, broadcast
-from hetu_bn.kernels.ir import Expr, arithmetic_type
+from hetu_bn.kernels.ir import Expr, arithmetic_type, real_type
 from hetu_bn.ops.described import DescribedOp
 from hetu_bn.ops.reduction import SumToOp
 
@@ -52,7 +52,8 @@ class ElementwiseOp(DescribedOp):
     def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
         if self.converts:
             # float32 would round large integers before they are used: 2**24 + 1 - 2.0**24 is 1.
-            rounds = "float" in dtype and any(x.dtype.endswith(("int32", "int64")) for x in inputs)
+            reals = [real_type(x.dtype) for x in inputs if "int" in x.dtype]
+            rounds = "float" in dtype and "float64" in reals
             inputs = [x.astype("float64" if rounds else arithmetic_type(dtype)) for x in inputs]
         return [type(self).expression(*inputs, **self.attributes)]
 

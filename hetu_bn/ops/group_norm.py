@@ -1,17 +1,20 @@
 """Group normalization."""
 
+import functools
 from collections.abc import Sequence
 
-from hetu_bn.dtypes import FLOAT64, DType, floating
+from hetu_bn.dtypes import FLOAT32, FLOAT64, DType
 from hetu_bn.errors import ShapeError
 from hetu_bn.graph.autodiff import pull_back_through
 from hetu_bn.graph.builtin import Builtin, present
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.traversal import as_nodes
+from hetu_bn.kernels.ir import real_type
 from hetu_bn.ops import blocks
 from hetu_bn.ops.arguments import integer, number
 from hetu_bn.ops.basic import BundleOp, SecondOutputOp, ThirdOutputOp, cast_op, oneslike_op
+from hetu_bn.ops.constants import is_integral
 from hetu_bn.ops.reduction import SumToOp
 from hetu_bn.ops.reshaping import AlongAxisOp, ReshapeLikeOp
 from hetu_bn.ops.unary import rsqrt_op
@@ -73,10 +76,12 @@ class GroupNormGradientOp(_GroupNormPass):
 
     def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
         grouping = blocks.Blocks(1, groups=self.groups)
+        moments = functools.partial(blocks.differentiable_statistics, blocks=grouping)
+        unit = blocks.unit_for(self.inputs[0], moments)
 
         def normalized(inputs: list[Op]) -> list[Op]:
-            mean, var = blocks.differentiable_statistics(inputs[0], grouping)
-            return [(inputs[0] - mean) * rsqrt_op(var + self.eps)]
+            mean, var = moments(x := inputs[0] * unit)
+            return [(x - mean) * rsqrt_op(var + self.eps * unit * unit)]
 
         def plain(inputs: list[Op]) -> list[Op | None]:
             x, dy, *scale = (cast_op(node, FLOAT64) for node in inputs)
@@ -113,7 +118,8 @@ def group_normalization_op(
     """
     groups, eps = integer("num_groups", num_groups, 1), number("eps", eps, low=0)
     (x,) = as_nodes([x], "x")
-    if x.dtypes and x.dtype != floating(x.dtype):
-        x = cast_op(x, floating(x.dtype), ctx)
+    if is_integral(x):
+        real = cast_op(x, real_type(x.dtype.name), ctx)
+        return cast_op(group_normalization_op(real, groups, scale, bias, eps, ctx), FLOAT32, ctx)
     given = present(x=x, scale=scale, bias=bias)
     return GroupNormOp(*given.values(), roles=tuple(given), groups=groups, eps=eps, ctx=ctx)

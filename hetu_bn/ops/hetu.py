@@ -18,7 +18,14 @@ from hetu_bn.graph.shapes import axis_indices
 from hetu_bn.ops import unary
 from hetu_bn.ops.arguments import bad_argument, flag, integer, integers, number
 from hetu_bn.ops.arithmetic import MaximumOp, MinimumOp, where_op
-from hetu_bn.ops.basic import ConstantOp, FullOp, cast_op, oneslike_op, zeroslike_op
+from hetu_bn.ops.basic import (
+    ConstantOp,
+    FullOp,
+    cast_op,
+    oneslike_op,
+    stop_gradient_op,
+    zeroslike_op,
+)
 from hetu_bn.ops.constants import filled_like, held, is_integral
 from hetu_bn.ops.losses import SparseLabelsOp, one_hot_op
 from hetu_bn.ops.matmul import batch_matmul_op, matmul_op
@@ -176,9 +183,18 @@ def norm_op(node: Op, axis: Axes, p: float = 2, keepdims: KeepDims = True, ctx: 
         """With a slope of 0 at 0, where the formula may have none."""
         return mask_op(where_op(x, x, oneslike_op(x)) ** exponent, x)
 
-    x = cast_op(node, FLOAT64)  # in which the squares of any float32 fit
-    total = reduce_sum_op(x * x if p == 2 else power(unary.abs_op(x), p), axis, keepdims)
-    return cast_op(power(total, 1 / p), floating(node.dtype))
+    def length(x: Op) -> Op:
+        return power(reduce_sum_op(x * x if p == 2 else power(abs(x), p), axis, keepdims), 1 / p)
+
+    x = cast_op(node, FLOAT64)
+    if p <= 2 and node.dtype != FLOAT64:  # the squares of any float32 fit
+        return cast_op(length(x), node.dtype)
+    # In units of the largest element, no power overflows and not all of them vanish.
+    axes = None if axis is None else integers("axes", axis)
+    top = ReduceMaxOp(abs(stop_gradient_op(x)), axes=axes, keepdims=True, may_be_empty=True)
+    unit = where_op((top > 0) & (top <= np.finfo(FLOAT64).max), top, oneslike_op(top))
+    result = length(x / unit)
+    return cast_op(result * reshape_to_op(unit, result), node.dtype)
 
 
 def reduce_norm1_op(node: Op, axes: Axes, keepdims: KeepDims = False, ctx: Ctx = None) -> Op:

@@ -14,7 +14,7 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.kernels import losses
-from hetu_bn.kernels.ir import Expr, arithmetic_type
+from hetu_bn.kernels.ir import Expr, arithmetic_type, real_type
 from hetu_bn.ops.arguments import bad_argument, integer
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import zeroslike_op
@@ -46,7 +46,7 @@ class _OverClasses(DescribedOp):
         return Domain(inputs[0], (len(inputs[0]) - 1,), inputs, outputs)
 
     def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
-        return [type(self).formula(*(x.real for x in inputs))]
+        return [type(self).formula(*(x.astype(real_type(x.dtype)) for x in inputs))]
 
 
 class SoftmaxOp(_OverClasses):

@@ -8,9 +8,10 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, axis_indices
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.kernels import normalization
-from hetu_bn.kernels.ir import Expr, parameter
+from hetu_bn.kernels.ir import Expr, parameter, real_type
 from hetu_bn.ops.arguments import number
 from hetu_bn.ops.basic import cast_op
+from hetu_bn.ops.blocks import unit_for
 from hetu_bn.ops.described import DescribedOp, Domain
 from hetu_bn.ops.reduction import reduce_mean_op
 from hetu_bn.ops.unary import rsqrt_op
@@ -30,14 +31,11 @@ class _NormalizationPass(DescribedOp):
         return Domain(inputs[0], axis_indices(self.axes, len(inputs[0])), inputs, outputs)
 
     def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
-        (x, *dy), eps, unit = inputs, parameter(self.eps), None
-        if x.dtype == "float64":  # the squares of any narrower type fit
-            unit = normalization.within_range(x)
-            x, eps = x * unit, eps * unit * unit
+        (x, *dy), eps = inputs, parameter(self.eps)
         stats = normalization.measure(x, size)
         if not dy:
             return [normalization.normalize(x, stats, eps)]
-        return normalization.gradient(x, dy[0], stats, eps, scale=unit or 1.0)[:1]
+        return normalization.gradient(x, dy[0], stats, eps)[:1]
 
 
 class NormalizeOp(_NormalizationPass):
@@ -54,18 +52,24 @@ class NormalizeGradientOp(_NormalizationPass):
         def mean(node: Op) -> Op:
             return reduce_mean_op(node, self.axes, keepdims=True)
 
+        def moments(x: Op) -> tuple[Op, Op]:
+            return (center := mean(x)), mean((x - center) ** 2)
+
         def plain(inputs: list[Op]) -> list[Op]:
             x, dy = (cast_op(node, FLOAT64) for node in inputs)
-            centered = x - mean(x)
-            r = rsqrt_op(mean(centered * centered) + self.eps)
-            xhat = centered * r
-            return [r * (dy - mean(dy) - xhat * mean(dy * xhat))]
+            unit = unit_for(inputs[0], moments)
+            center, var = moments(x := x * unit)
+            r = rsqrt_op(var + self.eps * unit * unit)
+            xhat = (x - center) * r
+            return [r * unit * (dy - mean(dy) - xhat * mean(dy * xhat))]
 
         return pull_back_through(plain, self.inputs, grads, wanted)
 
 
 def _standardized(x: Op, axes: tuple[int, ...], eps: float) -> Op:
-    return NormalizeOp(cast_op(x, widened(x.dtype)), axes=axes, eps=number("eps", eps, low=0))
+    return NormalizeOp(
+        cast_op(x, real_type(x.dtype.name)), axes=axes, eps=number("eps", eps, low=0)
+    )
 
 
 def layer_normalization_op(

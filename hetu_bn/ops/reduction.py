@@ -93,9 +93,10 @@ class ReduceMeanOp(ReduceSumOp):
 
 class _Extreme(Reduction):
     kind: ClassVar[str]
+    may_be_empty: bool = False  # an empty axis then gives infinity, and is no error
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
-        if self.count(input_shapes[0]) < 1:
+        if self.count(input_shapes[0]) < 1 and not self.may_be_empty:
             raise ShapeError(f"an empty axis has no {self.kind}imum, got shape {input_shapes[0]}")
         return super().infer_shape(input_shapes)
 

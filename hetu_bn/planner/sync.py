@@ -78,26 +78,25 @@ def _backward(op: BatchNormPass, step: Step) -> list[Step]:
 
 def _double_backward(op: BatchNormDoubleGradientOp, step: Step) -> list[Step]:
     given, (grad_x, grad_scale, grad_dy, own) = op.by_role(step.inputs), step.outputs
-    joint, unit_stats, correction = _fresh([own, given["stats"], own])
-    correction.shape = (2, own.shape[1])
+    joint, unit_stats, unit_scale, correction = _fresh([own, given["stats"], own, own])
+    unit_scale.shape, correction.shape = (1, own.shape[1]), (2, own.shape[1])
     shared = present(sums=own, stats=given["stats"], ddscale=given.get("ddscale"))
     reduce = AllReduceSecondOrderOp(name=op.name, eps=op.settings.eps)
     unused_scale, unused_sums, uncorrected = _fresh([grad_scale, own, grad_x])
     applied = [uncorrected if "ddscale" in given else grad_x, unused_scale, grad_dy, unused_sums]
     parts = [
         _part(step, op, given, [*_fresh(step.outputs[:-1]), own]),
-        _part(step, reduce, shared, [joint, grad_scale, unit_stats, correction]),
+        _part(step, reduce, shared, [joint, grad_scale, unit_stats, unit_scale, correction]),
         _part(step, op, {**given, "sums": joint}, applied),
     ]
     if "ddscale" in given:
-        # With a variance of 1 and no scale, this kernel is dy - (s1 + (x - mean) * s2) / n.
+        # With a variance and a scale of 1, this kernel is dy - (s1 + (x - mean) * s2) / n.
         settings = dataclasses.replace(op.settings, eps=0.0)
         correct = BatchNormGradientOp(
             {"x": op.given["x"]}, name=op.name, settings=settings, bias_dtype=grad_scale.dtype
         )
-        inputs = present(
-            x=given["x"], dy=uncorrected, stats=unit_stats, sums=correction, mask=given.get("mask")
-        )
+        inputs = present(x=given["x"], dy=uncorrected, scale=unit_scale, mask=given.get("mask"))
+        inputs.update(stats=unit_stats, sums=correction)
         unused = _fresh([grad_scale, grad_scale, grad_x, correction])
         parts.append(_part(step, correct, inputs, [grad_x, *unused]))
     return parts

@@ -88,6 +88,16 @@ def test_a_float_from_integers_is_rounded_only_once(backend):
     assert (ids.astype("u1") - np.array([0.5])).dtype == np.float32
 
 
+@pytest.mark.parametrize(
+    "function",
+    [ht.softmax_op, ht.instance_normalization2d_op, lambda x: ht.group_normalization_op(x, 1)],
+)
+def test_ops_that_ignore_an_offset_ignore_a_large_one(function):
+    (x,), feeds = slots(np.arange(6).reshape(1, 1, 2, 3))
+    (far, near), _ = run([function(x + 2**40), function(x * 1.0)], feeds, backends=["numpy"])
+    np.testing.assert_allclose(far, near, 1e-6, strict=True)
+
+
 def test_hetus_float32_constants_give_way_to_large_integers():
     nodes = [ht.full_op([1], 2**53 + 1), ht.arange_op(2**60, 2**60 + 5, 2), ht.arange_op(0, 2)]
     (full, steps, small), _ = run(nodes, backends=["numpy"])

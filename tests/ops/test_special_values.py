@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import support
+from mpi_support import ROOT, launch, needs_mpi
 from numpy.testing import assert_allclose, assert_array_equal
 from support import error
 
@@ -121,16 +122,13 @@ NORMS = {
 
 
 @pytest.mark.parametrize("name", NORMS)
-@pytest.mark.parametrize("size", [1e19, 1e30, 3e38, 1e160, 1.7e308])
+@pytest.mark.parametrize("size", [1e19, 1e30, 3e38, 1e154, 1e160, 1.7e308])
 def test_norms_of_huge_values(run, name, size):
     (norm, axes), dtype = NORMS[name], np.float32 if size < 1e39 else np.float64
     unit, dy = normal(2, 3, 5, 8).clip(-1, 1).astype(dtype), normal(2, 3, 5, 8, seed=1)
     unit[0, 0, 0] = [1] * 7 + [-1]  # further from its mean than the type can hold
     x = unit * dtype(size)
     y, dx = run(lambda x, dy: [y := norm(x), *ht.gradients(y, [x], dy)], x, dtype(dy * size**0.5))
-    if size > 1e154 and name not in ("layer", "instance"):  # these hand on a float64 variance
-        assert np.isnan(y).all() and np.isnan(dx).all()
-        return
     exact = np.float64(x) / size
     std = exact.std(axes, keepdims=True)
     xhat = (exact - exact.mean(axes, keepdims=True)) / std
@@ -139,7 +137,73 @@ def test_norms_of_huge_values(run, name, size):
     assert error(dx, slope / std / size**0.5) < 1e-5
 
 
+@pytest.mark.parametrize("name", NORMS)
+def test_norms_of_a_huge_constant(run, name):
+    x, dy = np.full((2, 3, 5, 8), 1.1e308), np.float64(normal(2, 3, 5, 8))
+
+    def build(x, dy):
+        return [y := NORMS[name][0](x), *ht.gradients(y, [x], dy)]
+
+    y, dx = run(build, x, dy)
+    assert not y.any() and error(dx, run(build, x * 0, dy)[1]) < 1e-12
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_higher_derivatives_of_norms_of_huge_values(run, name):
+    def build(x, size, dy, u):
+        (dx,) = ht.gradients(NORMS[name][0](x * size), [x], dy)
+        second = ht.gradients(dx, [x, dy], u)
+        return [*second, *ht.gradients(second[0], [x], u)]
+
+    x, dy, u = np.float64(normal(3, 2, 3, 5, 8))
+    # Their sizes keep what flows between the norm's own nodes within float64.
+    got = run(build, x, np.float64(2.0**520), dy * 2.0**300, u * 2.0**50)
+    expected = run(build, x, np.float64(2.0**50), dy * 2.0**300, u * 2.0**50)
+    assert max(map(error, got, expected)) < 1e-12
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *(norm for norm, _ in NORMS.values()),
+        lambda x: ht.batch_normalization_op(x, None, None).save_var,
+        lambda x: ht.norm_op(x, 1),
+        lambda x: ht.cross_entropy_op(x, x.argmax(1)),
+        lambda x: ht.atan2_op(x, x * x) + ht.asinh_op(x),
+    ],
+)
+def test_ordinary_values_pass_the_numerics_check(build):
+    (x,), feeds = support.slots(normal(2, 3, 5, 8))
+    nodes = [y := build(x), *(slope := ht.gradients(y * y, [x])), *ht.gradients(slope[0] ** 2, [x])]
+    values, _ = support.run(nodes, feeds, inference=False, backends=["numpy"], check_numerics=True)
+    assert all(np.isfinite(value).all() for value in values)
+
+
+def test_a_variance_beyond_float64_is_infinite_and_is_not_blended_in():
+    (x,), feeds = support.slots(np.array([[1e200, 1], [-1e200, 3]]))
+    y = ht.batch_normalization_op(x, None, None, training=True, name="bn")
+    executor = ht.Executor([y.save_var])
+    with pytest.warns(ht.BatchNormWarning):
+        assert executor.run(feed_dict=feeds)[0].asnumpy().tolist() == [inf, 1]
+    np.testing.assert_allclose(executor.state_dict()["bn_running_var"], [1, 1.1])
+
+
 def test_batch_norm_with_an_infinite_scale(run):
     build = with_gradients(lambda x, scale: ht.batch_normalization_op(x, scale, None))
     y, _ = run(build, [[0.1] * 2, [0.2] * 2, [0.7] * 2], [inf, -inf])
     assert_array_equal(y, [[-inf, inf], [-inf, inf], [inf, -inf]])
+
+
+@pytest.mark.slow
+@needs_mpi
+def test_ranks_pool_a_variance_beyond_float64():
+    assert launch(2, "-W", "ignore", ROOT / "tests" / "ranks" / "huge_values.py") == (0, "")
+
+
+@pytest.mark.parametrize(("size", "p"), [(1e200, 2), (1e-200, 2), (np.float32(1e30), 20), (0, 3)])
+def test_the_length_of_a_huge_or_tiny_vector(run, size, p):
+    x = np.array([3, -4], "f" if isinstance(size, np.float32) else "d")
+    length, slope = run(with_gradients(lambda x: ht.norm_op(x, 0, p)), x * size)
+    assert_allclose(length, np.linalg.norm(x, p) * size, 1e-6)
+    assert_allclose(slope, np.sign(x * size) * (abs(x) / np.linalg.norm(x, p)) ** (p - 1), 1e-5)
+    assert run(lambda x: [ht.norm_op(x, 0, p)], x * inf)[0] == inf

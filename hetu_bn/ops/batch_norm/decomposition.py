@@ -37,17 +37,25 @@ def forward(settings: Settings, given: Mapping[str, Op]) -> list[Op | None]:
 
     count = total(masked(oneslike_op(x)))
     share = 1 / clamp_op(count, min=1)
-    batch_mean = total(masked(x)) * share
-    deviation = masked(x - batch_mean)
-    batch_var = total(deviation * deviation) * share
+
+    def moments(x: Op) -> tuple[Op, Op]:
+        if settings.virtual_batch_size:
+            return blocks.differentiable_statistics(x, settings.blocks)
+        mean = total(masked(x)) * share
+        deviation = masked(x - mean)
+        return mean, total(deviation * deviation) * share
+
+    if isinstance(unit := blocks.unit_for(given["x"], moments), Op):
+        unit = ModeSwitchOp(unit, oneslike_op(unit), training=settings.training)
+    batch_mean, batch_var = moments(scaled := x * unit)
     if settings.virtual_batch_size:
-        batch_mean, batch_var = blocks.differentiable_statistics(x, settings.blocks)
         running_mean, running_var = (
             broadcastto_op(v, batch_mean) for v in (running_mean, running_var)
         )
     mean: Op = ModeSwitchOp(batch_mean, running_mean, training=settings.training)
     var: Op = ModeSwitchOp(batch_var, running_var, training=settings.training)
-    y = (x - mean) * rsqrt_op(var + settings.eps)
+    y = (scaled - mean) * rsqrt_op(var + settings.eps * unit * unit)
+    mean, var = mean * (1 / unit), var * (1 / unit) * (1 / unit)
     if "scale" in given:
         y = y * per_channel("scale")
     if "bias" in given:

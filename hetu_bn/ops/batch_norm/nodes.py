@@ -161,7 +161,7 @@ class BatchNormOp(BatchNormPass):
 
     @_made_once
     def stats(self) -> Op:
-        """A float64 node (3, C) of the mean, biased variance and count that the run used."""
+        """A float64 node (3, C) of the mean, biased variance and count, as in `Statistics`."""
         with self.deriving():
             return SecondOutputOp(self)
 
@@ -178,6 +178,8 @@ class BatchNormOp(BatchNormPass):
     def _saved(self, row: int) -> Op:
         with self.deriving():
             values = array_reshape_op(slice_op(self.stats, (row, 0), (1, -1)), (-1,))
+            if row and self.dtype == FLOAT64:
+                values = blocks.plain_variance(values)
             return cast_op(values, widened(self.dtype))
 
     def output_dtypes(self) -> tuple[DType, ...]:

@@ -3,12 +3,13 @@
 Inputs come by role. Each function returns its op's outputs, in order.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from hetu_bn.dtypes import Array
+from hetu_bn.kernels.normalization import SMALL_UNIT
 from hetu_bn.ops.batch_norm.settings import FULL_SIZE_ROLES, Settings
 
 
@@ -45,15 +46,33 @@ class _Operands:
     def moments(self, x: Array) -> list[Array]:
         count = self.total(self.masked(np.ones_like(x)))
         share = 1 / np.maximum(count, 1)
-        mean = self.total(self.masked(x)) * share
-        mean += self.total(self.masked(x - mean)) * share  # exact for a constant channel
-        var = self.total(self.masked(x - mean) ** 2) * share
-        return [mean, np.where(np.isinf(var), np.nan, var), count]  # or y would be the bias
 
-    def saved(self) -> tuple[Array, Array, Array]:
-        """Mean, 1/sqrt(var + eps), and 1/n."""
-        mean, var, count = self.rows("stats")
-        return mean, 1 / np.sqrt(var + self.settings.eps), 1 / np.maximum(count, 1)
+        def in_unit(unit: float) -> tuple[Array, Array]:
+            scaled = x * unit
+            mean = self.total(self.masked(scaled)) * share
+            mean += self.total(self.masked(scaled - mean)) * share  # exact for a constant channel
+            return mean, self.total(self.masked(scaled - mean) ** 2) * share
+
+        return [*kept_moments(in_unit), count]
+
+    def normalized(self, stats: list[Array]) -> tuple[Array, Array, Array]:
+        """xhat, 1/sqrt(var + eps), and 1/n."""
+        mean, var, count = stats
+        overflowed = (var < 0) & (count > 0)
+        unit = np.where(overflowed, SMALL_UNIT, 1)
+        r = 1 / np.sqrt(np.where(overflowed, -var, var + self.settings.eps))
+        return (self.get("x") * unit - mean * unit) * r, r * unit, 1 / np.maximum(count, 1)
+
+
+def kept_moments(in_unit: Callable[[float], tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Mean and variance as `Statistics` keeps them, from those of the data times a unit."""
+    mean, var = in_unit(1)
+    if (fits := np.isfinite(var)).all():
+        return mean, var
+    small_mean, small_var = in_unit(SMALL_UNIT)
+    restored = small_var / SMALL_UNIT / SMALL_UNIT
+    kept = np.where(np.isfinite(restored), restored, -small_var)
+    return np.where(fits, mean, small_mean / SMALL_UNIT), np.where(fits, var, kept)
 
 
 def _stack(rows: list[Array]) -> Array:
@@ -70,17 +89,17 @@ def forward(settings: Settings, given: Mapping[str, Array]) -> list[Array]:
         stats = data.moments(x)
     else:
         stats = [data.get("mean"), data.get("var"), np.zeros_like(data.get("mean"))]
-    gain = data.get("scale", 1) / np.sqrt(stats[1] + settings.eps)
-    return [(x - stats[0]) * gain + data.get("bias", 0), _stack(stats)]
+    xhat, _, _ = data.normalized(stats)
+    return [xhat * data.get("scale", 1) + data.get("bias", 0), _stack(stats)]
 
 
 def backward(settings: Settings, given: Mapping[str, Array], inverted: bool = False) -> list[Array]:
     """The outputs of `BatchNormGradientOp`, from its inputs by role."""
     data = _Operands(settings, given)
     x, scale, bias = data.get("x"), data.get("scale", 1), data.get("bias", 0)
-    mean, r, share = data.saved()
-    # If `inverted`, x holds the forward output.
-    xhat, dy = (x - bias) / scale if inverted else (x - mean) * r, data.get("dy")
+    (xhat, r, share), dy = data.normalized(data.rows("stats")), data.get("dy")
+    if inverted:  # x holds the forward output
+        xhat = (x - bias) / scale
     sums = [data.total(dy), data.total(data.weighted(dy, xhat))]
     dx = dy
     if settings.training:
@@ -92,8 +111,8 @@ def backward(settings: Settings, given: Mapping[str, Array], inverted: bool = Fa
 def double_backward(settings: Settings, given: Mapping[str, Array]) -> list[Array]:
     """The outputs of `BatchNormDoubleGradientOp`, from its inputs by role."""
     data = _Operands(settings, given)
-    mean, r, share = data.saved()
-    xhat, dy, gain = (data.get("x") - mean) * r, data.get("dy"), data.get("scale", 1) * r
+    xhat, r, share = data.normalized(data.rows("stats"))
+    dy, gain = data.get("dy"), data.get("scale", 1) * r
     u, v, w = data.get("ddx", np.zeros_like(dy)), data.get("ddscale", 0), data.get("ddbias", 0)
     terms = dy, data.weighted(dy, xhat), data.masked(u), data.masked(u * xhat), u * dy
     sums = [data.total(term) for term in terms]
