@@ -171,8 +171,8 @@ def _kept_statistics(moments: PlaneMomentsOp) -> tuple[Op, Op]:
     is_wide = moments.inputs[0].dtype == FLOAT64
     mean, var = _joined(own_mean, plain_variance(own_var) if is_wide else own_var, is_wide)
     if is_wide:  # as in `normalization.measure`
-        own_var = where_op(own_var < 0, -own_var, own_var * SMALL_UNIT * SMALL_UNIT)
-        small_mean, small_var = _joined(own_mean * SMALL_UNIT, own_var, True)
+        shrunk = where_op(own_var < 0, -own_var, own_var * SMALL_UNIT * SMALL_UNIT)
+        small_mean, small_var = _joined(own_mean * SMALL_UNIT, shrunk, True)
         restored, fits = small_var / SMALL_UNIT / SMALL_UNIT, var <= sys.float_info.max
         mean = where_op(fits, mean, small_mean / SMALL_UNIT)
         var = where_op(fits, var, where_op(restored <= sys.float_info.max, restored, -small_var))

@@ -10,6 +10,7 @@ from hetu_bn.ops.collective import CollectiveOp
 from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.reduction import BroadcastToOp, SpreadOp
 from hetu_bn.ops.reshaping import ReshapeOp
+from hetu_bn.planner.pieces import join_pieces
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import prune
 
@@ -35,6 +36,7 @@ def simplify(plan: Plan) -> None:
             equals[0].producer.nodes += step.nodes
     plan.results = [value and same.get(value, value) for value in plan.results]
     plan.steps = prune(plan.steps, plan.kept_values())
+    join_pieces(plan)
 
 
 def _key(step: Step) -> tuple[object, ...] | None:
