@@ -17,6 +17,11 @@ def _quotient(a: Any, b: Any) -> Any:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
+def _power(a: Any, b: Any) -> Any:
+    is_exact = isinstance(a, int) and isinstance(b, int) and b >= 0
+    return pow(a, b, 2**64) if is_exact else truncated(formula("Pow", a, b))
+
+
 def _where(condition: Any, a: Any, b: Any) -> Any:
     return (
         formula("Where", condition, a, b) if isinstance(condition, Size) else a if condition else b
@@ -24,6 +29,7 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {**ARITHMETIC, **LOGIC, "Where": _where}
+_ON_INTEGERS = {**_FUNCTIONS, "Div": _quotient, "Pow": _power}
 
 
 def folded(kind: str, call: Call) -> Array | None:
@@ -36,8 +42,6 @@ def folded(kind: str, call: Call) -> Array | None:
         return None
     if dtype.kind not in "iub" and dtype not in (FLOAT32, FLOAT64):
         return None
-    if kind == "Pow" and all(array.dtype.kind in "iu" for array in arrays):
-        return None  # which is exact only as an op
     if kind == "ReduceProd":
         if arrays[0].ndim != 1 or call.get("noop_with_empty_axes", 0):
             return None
@@ -48,7 +52,7 @@ def folded(kind: str, call: Call) -> Array | None:
         "fmod"
     ):
         return None
-    function = _quotient if kind == "Div" and dtype.kind in "iu" else _FUNCTIONS[kind]
+    function = (_ON_INTEGERS if dtype.kind in "iu" else _FUNCTIONS)[kind]
     try:
         result = np.frompyfunc(function, len(arrays), 1)(*(a.astype(object) for a in arrays))
     except (ArithmeticError, ValueError):  # where a kernel gives infinity or NaN

@@ -186,6 +186,25 @@ def test_a_batch_that_cannot_be_free_is_shown_as_fixed(body):
     assert ht.onnx.load(model).inputs[0].shape == (2, 3, 4)
 
 
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("y = Div(x, n)", [(2**60 + 1) // 39, 0]),
+        ("y = Mod(x, n)", [(2**60 + 1) % 39, 36]),
+        ("y = Mod<fmod=1>(x, n)", [(2**60 + 1) % 39, -3]),
+        ("y = Pow(x, n)", [7 * 2**60 + 1, -(3**39)]),
+        ("y = ReduceMean(x)", [2**59 - 1]),
+        ("y = ReduceL1(x)", [2**60 + 4]),
+    ],
+)
+def test_integers_are_exact(body, expected, is_constant):
+    x = np.int64([2**60 + 1, -3])
+    weights = {"n": np.int64([39]), **({"x": x} if is_constant else {})}
+    model = model_of("(int64[2] x) => (int64[] y)", body, **weights)
+    assert computed(model, *[x] * (not is_constant)).tolist() == expected
+
+
 def test_group_norm_of_opset_18_has_a_scale_for_each_group():
     body, x = "y = GroupNormalization<num_groups=2>(x, s, b)", normal(3, 4, 5)
     model = model_of("(float[N,4,5] x) => (float[] y)", body, 18, s=normal(2), b=normal(2) + 1)

@@ -26,7 +26,7 @@ from hetu_bn.ops.resize import interpolate_op
 from hetu_bn.ops.window import make_window
 from hetu_bn.pytorch.aten.rules import Rule, WithResults, along_axis, batched, scaled
 
-_ONLY_FLOATS = "integers would be rounded as floats are; cast them if that will do"
+_ONLY_FLOATS = "integers would be rounded in another way; cast them to a float type"
 
 
 def _conv(x: Op, weight: Op, bias: Any, stride: Any, padding: Any, gaps: Any, groups: int) -> Op:
@@ -102,6 +102,7 @@ def _embedding(table: Op, index: Op, padding_index: int, by_frequency: bool, _: 
 def _upsample(mode: str) -> Rule:
     def rule(x: Op, size: Any, *settings: Any) -> Op:
         *align_corners, factors = settings
+        require(mode == "nearest" or x.dtype in FLOATS, _ONLY_FLOATS)
         return interpolate_op(x, size, factors, mode, any(align_corners))
 
     return rule
@@ -110,6 +111,7 @@ def _upsample(mode: str) -> Rule:
 def _resample(**method: Any) -> Rule:
     def rule(x: Op, size: Any, *settings: Any) -> Op:
         *align_corners, factors = settings
+        require("mode" not in method or x.dtype in FLOATS, _ONLY_FLOATS)
         require(not any(align_corners), "align_corners does not go with antialias")
         axes, how = tuple(range(2, rank_of(x))), Method(exclude_outside=1, **method)
         return ResampleOp.of(size or factors, x, along=axes, by_factors=not size, method=how)
