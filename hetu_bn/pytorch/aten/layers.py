@@ -103,6 +103,8 @@ def _upsample(mode: str) -> Rule:
     def rule(x: Op, size: Any, *settings: Any) -> Op:
         *align_corners, factors = settings
         require(mode == "nearest" or x.dtype in FLOATS, _ONLY_FLOATS)
+        if size and shapes.is_free(size):
+            size = shapes.filled([1, 1, *size], 0, x.dtype)  # a node whose shape tells it
         return interpolate_op(x, size, factors, mode, any(align_corners))
 
     return rule
