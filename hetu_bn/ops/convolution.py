@@ -44,6 +44,11 @@ class ConvolutionPass(Builtin):
         """A node of another kind, with the same window and groups."""
         return kind(*inputs, window=self.window, groups=self.groups)
 
+    def _spelled_out(self, image: Shape, weight: Shape) -> Op:
+        """So that a back end's rule sees one spelling of each setting."""
+        window = self.window.spelled_out(image, weight[2:])
+        return self if window == self.window else self.variant(window=window)
+
     def _matrices(self, image: Array) -> Array:
         """(batch, group, channel in the group, position)."""
         n, c, *spatial = image.shape
@@ -144,6 +149,9 @@ class Conv2dOp(Convolution):
         grad_x = self.sibling(Conv2dGradientOfDataOp, output_grad, weight, x)
         return [grad_x, grad_weight, *grad_bias]
 
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self._spelled_out(*input_shapes[:2])
+
     def evaluate(self, out: Array, *inputs: Array) -> None:
         given = self.by_role(inputs)
         x, weight = given["x"], given["weight"]
@@ -186,6 +194,14 @@ class ConvTransposeOp(Convolution):
         grad_bias = self._bias_gradient(output_grad)
         return [self.sibling(Conv2dOp, output_grad, weight), grad_weight, *grad_bias]
 
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        kernel = input_shapes[1][2:]
+        window, axes = self.window.spelled_out(shape, kernel), self.window.resolve(shape, kernel)
+        if window == self.window:
+            return self
+        extra = tuple((a.low + a.size + a.high - a.reach) % a.stride for a in axes)
+        return self.variant(window=window, output_padding=extra)
+
     def evaluate(self, out: Array, x: Array, weight: Array, bias: Array | None = None) -> None:
         self._scatter(out, x, weight)
         if bias is not None:
@@ -207,6 +223,9 @@ class Conv2dGradientOfDataOp(_ConvolutionGradient):
         grad_weight = self.sibling(Conv2dGradientOfFilterOp, output_grad, grad, weight)
         return [self.sibling(Conv2dOp, output_grad, weight), grad_weight, None]
 
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self._spelled_out(shape, input_shapes[1])
+
     def evaluate(self, out: Array, grad: Array, weight: Array) -> None:
         self._scatter(out, grad, weight)
 
@@ -218,6 +237,9 @@ class Conv2dGradientOfFilterOp(_ConvolutionGradient):
         x, grad, _ = self.inputs
         grad_x = self.sibling(Conv2dGradientOfDataOp, grad, output_grad, x)
         return [grad_x, self.sibling(Conv2dOp, x, output_grad), None]
+
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self._spelled_out(input_shapes[0], shape)
 
     def evaluate(self, out: Array, x: Array, grad: Array) -> None:
         out[...] = 0  # a tap may meet nothing but padding

@@ -59,6 +59,15 @@ class PoolingPass(_Pooling):
         _require_pixels(x)
         return (*x[:2], *(axis.output for axis in self.axes(x)))
 
+    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
+        return self._spelled_out(input_shapes[0])
+
+    def _spelled_out(self, x: Shape) -> Op:
+        """So that a back end's rule sees one spelling of each setting."""
+        kernel, window = per_axis(self.kernel, len(x) - 2), self.window.spelled_out(x, self.kernel)
+        is_so = (kernel, window) == (self.kernel, self.window)
+        return self if is_so else self.variant(kernel=kernel, window=window)
+
 
 class MaxPoolingPass(PoolingPass):
     """The base of max pooling and its derivatives."""
@@ -169,7 +178,7 @@ class AvgPool2dOp(AvgPoolingPass):
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         if (whole := self._whole_windows(input_shapes[0])) is None:
-            return self
+            return self._spelled_out(input_shapes[0])
         return self.variant(window=whole[0]) * whole[1]
 
     def evaluate(self, out: Array, x: Array) -> None:
@@ -193,7 +202,7 @@ class AvgPool2dGradientOp(AvgPoolingPass):
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         if (whole := self._whole_windows(shape)) is None:
-            return self
+            return self._spelled_out(shape)
         grad, x = self.inputs
         return self.variant([grad * whole[1], x], window=whole[0])
 
@@ -219,6 +228,10 @@ class AdaptivePoolingPass(_Pooling):
         """The output's spatial sizes, for an input of this shape."""
         wanted = per_axis(self.output_size, spatial_axes(x, len(self.output_size)))
         return tuple(size if n is None else n for size, n in zip(x[2:], wanted, strict=True))
+
+    def _spelled_out(self, x: Shape) -> Op:
+        sizes = self.pooled(x)
+        return self if sizes == self.output_size else self.variant(output_size=sizes)
 
     def sliding(self, x: Shape) -> dict[str, Any] | None:
         """The attributes of the average pooling that does the same, if there is one."""
@@ -255,7 +268,11 @@ class AdaptiveAvgPoolOp(AdaptivePoolingPass):
         if math.prod(shape[2:]) == 1 and self.inputs[0].dtype == self.dtype:
             return reduce_mean_op(self.inputs[0], range(2, len(shape)), keepdims=True)
         sliding = self.sliding(input_shapes[0])
-        return self if sliding is None else AvgPool2dOp(*self.inputs, **sliding)
+        return (
+            self._spelled_out(input_shapes[0])
+            if sliding is None
+            else AvgPool2dOp(*self.inputs, **sliding)
+        )
 
     def evaluate(self, out: Array, x: Array) -> None:
         x = x.astype(out.dtype, copy=False)
@@ -279,7 +296,11 @@ class AdaptiveAvgPoolGradientOp(AdaptivePoolingPass):
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         sliding = self.sliding(shape)
-        return self if sliding is None else AvgPool2dGradientOp(*self.inputs, **sliding)
+        return (
+            self._spelled_out(shape)
+            if sliding is None
+            else AvgPool2dGradientOp(*self.inputs, **sliding)
+        )
 
     def evaluate(self, out: Array, grad: Array) -> None:
         for axis in range(2, out.ndim):

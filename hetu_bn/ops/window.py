@@ -108,7 +108,7 @@ class Window:
     ceil_mode: bool = False
 
     def resolve(self, x: Shape, kernel: Shape) -> list[Axis]:
-        """The window over an input (N, C, ...) of this shape."""
+        """The window over an input of shape (N, C, ...). `kernel` has only the spatial sizes."""
         count = spatial_axes(x, len(self.stride))
         spans = (per_axis(values, count) for values in (kernel, self.stride, self.dilation))
         axes = [self._axis(i, *span) for i, span in enumerate(zip(x[2:], *spans, strict=True))]
@@ -120,6 +120,14 @@ class Window:
                 f"got {x} with padding {self.padding}"
             )
         return axes
+
+    def spelled_out(self, x: Shape, kernel: Shape) -> "Window":
+        """The one spelling that back ends get: numbers for each axis, and no idle ceil mode."""
+        axes = self.resolve(x, kernel)
+        padding = tuple(_Sides(axis.low, axis.high) for axis in axes)
+        stride, dilation = zip(*((axis.stride, axis.dilation) for axis in axes), strict=True)
+        overhangs = any(axis.end > axis.high for axis in axes)
+        return Window(padding, stride, dilation, self.ceil_mode and overhangs)
 
     def _axis(self, index: int, size: int, kernel: int, stride: int, dilation: int) -> Axis:
         reach = (kernel - 1) * dilation + 1
