@@ -53,7 +53,10 @@ class TorchDevice(ht.extend.Device):
             raise ValueError("there is only torch:0")
 
     def allocate(self, nbytes):
-        return torch.empty(nbytes, dtype=torch.uint8)
+        try:
+            return torch.empty(nbytes, dtype=torch.uint8)
+        except RuntimeError as error:
+            raise MemoryError(str(error)) from error
 
     def view(self, buffer, offset, shape, dtype, strides):
         piece = buffer[offset : offset + math.prod(shape) * dtype.itemsize]

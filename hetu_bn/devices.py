@@ -16,6 +16,7 @@ import numpy as np
 
 from hetu_bn.dtypes import Array, DType, as_numbers, conversion_of
 from hetu_bn.errors import DeviceError, OutOfMemoryError
+from hetu_bn.first_use import MadeOnce
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.placement import KINDS, Context, gpu
 
@@ -296,7 +297,7 @@ def register_device(kind: str, opener: Callable[[int], Device]) -> None:
     KINDS.add(kind)
 
 
-@functools.cache
+@MadeOnce
 def open_device(ctx: Context) -> Driver:
     """The driver of this device, opened on first use. Raises `DeviceError` if it cannot be."""
     if ctx.kind not in _openers:

@@ -1,129 +1,110 @@
-"""Runs the op case table on a back end or a device."""
+"""Runs the conformance table on a back end or a device."""
 
-import functools
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hetu_bn.backends.registry import named_backends
-from hetu_bn.debug.statistics import peek
 from hetu_bn.devices import open_device
-from hetu_bn.dtypes import FLOAT64, FLOATS, Array, DType, as_dtype
-from hetu_bn.errors import BackendWarning, BatchNormWarning, LabelError
-from hetu_bn.graph.autodiff import gradients
-from hetu_bn.graph.node import Op
-from hetu_bn.graph.variables import Variable
-from hetu_bn.ops.arguments import bad_argument
-from hetu_bn.placement import Ctx, as_context, device_of
-from hetu_bn.runtime.executor import Executor
-from hetu_bn.testing import variants
-from hetu_bn.testing.backends import check_steps, compare_backends, default_tolerance, difference
-from hetu_bn.testing.cases import CASES, Case
+from hetu_bn.dtypes import FLOAT32, FLOATS, as_dtype
+from hetu_bn.errors import BackendWarning, BatchNormWarning
+from hetu_bn.ops.arguments import bad_argument, integer, number
+from hetu_bn.placement import HOST, Ctx, as_context, device_of
+from hetu_bn.testing.backends import Mismatch
+from hetu_bn.testing.protocol import PROMISES
+from hetu_bn.testing.ranges import CASES, EFFORTS
+from hetu_bn.testing.report import Report, Target
 from hetu_bn.testing.scenarios import SCENARIOS
-from hetu_bn.testing.settings import SETTINGS
-from hetu_bn.testing.target import Target
+from hetu_bn.testing.search import Search
 
-Check = tuple[str, Callable[[], object]]  # what sets it apart within its case, and how to run it
+# The files that call rules, kernels and a device's methods.
+_EXITS = {
+    Path(__file__).parents[1] / name for name in ("extend.py", "testing/guards.py", "devices.py")
+}
 
 
 def case_names() -> list[str]:
     """The names that `check_backend(cases=...)` accepts, in the order that it runs them."""
-    return [*(case.name for case in (*CASES, *SETTINGS)), *SCENARIOS]
+    return [*PROMISES, *CASES, *SCENARIOS]
 
 
-def _check_row(case: Case, target: Target, dtype: DType) -> None:
-    """The value against the row's own answer, and two derivatives against NumPy."""
-    arrays = case.arrays(dtype)
-    feeds: dict[Op, Any] = {Variable(f"input{i}", dtype=dtype): x for i, x in enumerate(arrays)}
-    node = case.build(*feeds)
-    expected = case.expected(*(x.astype(FLOAT64) for x in arrays))
-    weights = np.random.default_rng(1).standard_normal(expected.shape)
-    first = gradients(node * node * weights, list(feeds))
-    second = gradients([grad * grad for grad in first], list(feeds))
-    where: dict[str, Any] = {"backends": target.backends, "ctx": target.device}
-    target.note(compare_backends([node, *first, *second], feeds, inference=False, **where))
-    alone = target.executor([node])  # without gradients, more is fused and folded
-    target.note(check_steps(alone, feeds, False))
-    (value,) = peek(alone, "default", None, feeds, inference=False)
-    if problem := difference(value, expected, default_tolerance([dtype])):
-        raise node.error(AssertionError, f"it gives {problem}")
+def _explained(error: Exception) -> str:
+    """What a check found, or else the traceback from where the error left this package."""
+    if isinstance(error, Mismatch):
+        return str(error).splitlines()[0]
+    report = traceback.TracebackException.from_exception(error)
+    exits = [i for i, frame in enumerate(report.stack[:-1]) if Path(frame.filename) in _EXITS]
+    del report.stack[: max(exits, default=0) + 1]
+    return "".join(report.format()).rstrip().replace("\n", "\n  ")
 
 
-class _Variants:
-    """A row's value and first derivative, checked kernel by kernel on inputs of any size."""
+class _Check:
+    """The table on one back end, in one type."""
 
-    def __init__(self, case: Case, target: Target, dtype: DType) -> None:
-        self.case, self.target, self.dtype = case, target, dtype
-        self.inputs = [Variable(f"input{i}", dtype=dtype) for i in range(len(case.inputs))]
-        self.node = case.build(*self.inputs)
-        self.dy = Variable("output_gradient", dtype=self.node.dtype)
-        self.nodes = [self.node, *gradients(self.node, self.inputs, self.dy)]
+    def __init__(self, backend: str | None, ctx: Ctx, dtype: Any, seed: int, effort: float) -> None:
+        self.dtype = as_dtype(dtype)
+        if self.dtype not in FLOATS:
+            raise bad_argument("dtype", "a floating-point type", dtype)
+        self.seed, self.effort = integer("seed", seed), number("effort", effort, 0, 1000)
+        # A missing back end or device is the caller's error, not a failure of every case.
+        named_backends(backend or ())
+        open_device(device := device_of(as_context(ctx or "cpu")))
+        self.target = Target(backend, device)
+        self.ran: dict[str, bool] = {}
 
-    def with_gradient(self, arrays: list[Array]) -> list[Array]:
-        """The inputs, and a gradient for the output that they give."""
-        shaped = (Variable("input", dtype=self.dtype, shape=x.shape) for x in arrays)
-        shape: Any = self.case.build(*shaped).static_shape
-        return [*arrays, np.random.default_rng(1).normal(size=shape).astype(self.dy.dtype)]
+    def failure(self, name: str, draw: Mapping[str, Any] | None = None) -> str:
+        """Runs one case. Returns its report if it fails, and else an empty text."""
+        before = self.target.kernels
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            for category in (BackendWarning, BatchNormWarning, RuntimeWarning):  # the table's own
+                warnings.simplefilter("ignore", category)
+            report = self._drawn(name, draw) if name in CASES else self._fixed(name)
+        self.ran[name] = self.target.kernels > before
+        return report and f"case {name}: {report}"
 
-    def check(self, executor: Executor, arrays: Sequence[Array]) -> None:
-        feeds: dict[Op, Array] = dict(zip([*self.inputs, self.dy], arrays, strict=True))
-        plan = executor.plan(feed_shapes={node: x.shape for node, x in feeds.items()})
-        if self.target.note(plan):
-            check_steps(executor, feeds, False)
-
-    def check_size(self, shapes: Sequence[tuple[int, ...]]) -> None:
-        arrays = self.with_gradient(variants.filled(self.case, shapes, self.dtype))
+    def _fixed(self, name: str) -> str:
         try:
-            self.check(self.target.executor(self.nodes), arrays)
-        except LabelError:
-            # An axis that has shrunk may be too short for the row's indices.
-            own = self.case.arrays(self.dtype)
-            if all(new.size >= old.size for new, old in zip(arrays, own, strict=False)):
-                raise
-
-    def __iter__(self) -> Iterator[Check]:
-        for label, shapes in variants.other_sizes(self.case):
-            yield (
-                f"{label}: {', '.join(map(str, shapes))}",
-                functools.partial(self.check_size, shapes),
-            )
-        free = variants.free_inputs(self.case)
-        if self.node.dtype in FLOATS:
-            free.append(len(self.inputs))
-        elif self.node.op_type == "CastOp":  # no standard says which integer a NaN becomes
-            return
-        own = self.with_gradient(self.case.arrays(self.dtype))
-        executor = self.target.executor(self.nodes)
-        for label, arrays in variants.other_values(own, free):
-            yield label, functools.partial(self.check, executor, arrays)
-
-
-def _checks(name: str, target: Target, dtype: DType) -> Iterator[Check]:
-    if name in SCENARIOS:
-        yield "", functools.partial(SCENARIOS[name], target, dtype)
-    for case in (*CASES, *SETTINGS):
-        if case.name == name:
-            yield "", functools.partial(_check_row, case, target, dtype)
-            yield from _Variants(case, target, dtype)
-
-
-def _report(name: str, checks: Iterator[Check]) -> str:
-    """Empty if all checks pass. Otherwise the first failure in full, and the others by name."""
-    failures = []
-    for label, check in checks:
-        try:
-            check()
+            if name in SCENARIOS:
+                SCENARIOS[name](self.target, self.dtype)
+            elif self.target.device != HOST:
+                PROMISES[name](open_device(self.target.device), self.dtype)
         except Exception as error:
-            raised = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
-            notes = "".join(f"\n  {note}" for note in getattr(error, "__notes__", ()))
-            failures.append((label, f"{raised}{error}{notes}"))
-    if not failures:
+            return f"{_explained(error)}\n  repeat with {self._call(name)})"
         return ""
-    (label, problem), *others = failures
-    also = f"\n  it also fails with: {'; '.join(other for other, _ in others)}" if others else ""
-    return f"case {name}{f' [{label}]' if label else ''}: {problem}{also}"
+
+    def _drawn(self, name: str, draw: Mapping[str, Any] | None) -> str:
+        search = Search(CASES[name], self.target, self.dtype)
+        if draw is None:
+            found = search.run(f"{name} {self.seed}", self.effort * EFFORTS.get(name, 1))
+        else:
+            problem = search.build(dict(draw))
+            picked = problem.draw.picked
+            if unknown := {k: v for k, v in draw.items() if k not in picked or picked[k] != v}:
+                raise bad_argument("draw", f"choices within the ranges of {name}", unknown)
+            found = search.attempt(problem)
+        if found is None:
+            return ""
+        problem, error = found
+        repeat = f"{self._call(name)}, draw={problem.draw.choices})"
+        return f"{_explained(error)}\n  in {problem.text}\n  repeat with {repeat}"
+
+    def _call(self, name: str) -> str:
+        arguments = [repr(self.target.backend)] * (self.target.backend is not None)
+        arguments += [f"ctx='{self.target.device}'"] * (self.target.device != HOST)
+        arguments += [f"dtype='{self.dtype}'"] * (self.dtype != FLOAT32)
+        return f"ht.testing.check_backend({', '.join([*arguments, f'cases={[name]}'])}"
+
+    def idle(self) -> list[str]:
+        """What is wrong if the whole table has run, and left the back end or a rule unused."""
+        problems, target = self.target.idle_rules(), self.target
+        if not any(self.ran.values()):
+            name = target.backend or "a fast back end"
+            problems.insert(0, f"no case ran on {name} on {target.device} in {self.dtype}")
+        return problems
 
 
 def check_backend(
@@ -132,47 +113,95 @@ def check_backend(
     ctx: Ctx = None,
     dtype: Any = np.float32,
     cases: Sequence[str] | None = None,
-) -> list[str]:
+    draw: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    effort: float = 1,
+) -> Report:
     """Runs the conformance table, and returns the cases in which the back end ran a step.
 
-    The table offers every built-in op with its first two derivatives, at small, large and odd
-    sizes, and with NaN, infinity and extreme values. It also runs the optimizers, clipping, moving
-    averages, the running statistics, dropout, and inputs on which a careless batch norm loses its
-    accuracy.
+    The table draws the arguments of every built-in op from their ranges, and holds each kernel of
+    the op and of its first two derivatives against NumPy. Print the result to see how many steps
+    of each op ran, and why the others were declined.
 
     Args:
         backend: A back end's name. None checks the default back ends of the device.
         ctx: The device; the CPU by default.
-        dtype: The floating-point type of the inputs.
+        dtype: The floating-point type of most inputs.
         cases: Some of `case_names()`; all by default.
+        draw: The choices of the only draw to run, as a failure prints them. It needs one case.
+        seed: Another seed draws other combinations.
+        effort: Scales the number of draws, and so the time.
 
     Raises:
-        AssertionError: One error lists every case that fails, also if a kernel raises. It is also
-            raised if the whole table never reached the back end.
+        AssertionError: One error lists every case that fails, also if a kernel raises. Without
+            `cases`, it is also raised if one of the back end's rules never ran.
 
     >>> import hetu_bn as ht
     >>> ht.testing.check_backend("numpy", cases=["relu"])
     ['relu']
     """
-    dtype, known = as_dtype(dtype), case_names()
-    if dtype not in FLOATS:
-        raise bad_argument("dtype", "a floating-point type", dtype)
+    known = case_names()
     chosen = known if cases is None else [cases] if isinstance(cases, str) else list(cases)
     if unknown := [name for name in chosen if name not in known]:
         raise bad_argument("cases", "names from case_names()", unknown)
-    # A missing back end or device is the caller's error, not a failure of every case.
-    named_backends(backend or ())
-    open_device(device := device_of(as_context(ctx or "cpu")))
-    targets = {name: Target(backend, device) for name in known if name in chosen}
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        for category in (BackendWarning, BatchNormWarning, RuntimeWarning):  # the table causes them
-            warnings.simplefilter("ignore", category)
-        reports = [_report(name, _checks(name, target, dtype)) for name, target in targets.items()]
-    if failures := list(filter(None, reports)):
+    if draw is not None and not (
+        isinstance(draw, Mapping) and len(chosen) == 1 and chosen[0] in CASES
+    ):
+        raise bad_argument("draw", "a dict of choices for one case that has ranges", draw)
+    check, failures = _Check(backend, ctx, dtype, seed, effort), list[str]()
+    # Every other case relies on the device's promises.
+    for group in (PROMISES, {**CASES, **SCENARIOS}):
+        if not failures:
+            failures = [r for name in group if name in chosen and (r := check.failure(name, draw))]
+    if failures:
         raise AssertionError("\n".join([f"{len(failures)} of {len(chosen)} cases fail", *failures]))
-    ran = [name for name, target in targets.items() if target.ran]
-    if cases is None and not ran:
-        raise AssertionError(
-            f"no case ran on {backend or 'a fast back end'} on {device} in {dtype}"
-        )
-    return ran
+    if cases is None and (idle := check.idle()):
+        raise AssertionError("\n".join(idle))
+    return Report((name for name, ran in check.ran.items() if ran), check.target.ops)
+
+
+def conformance_tests(
+    backend: str | None = None,
+    *,
+    ctx: Ctx = None,
+    dtypes: Sequence[Any] = (np.float32,),
+    seed: int = 0,
+    effort: float = 1,
+) -> Callable[..., None]:
+    """The table as a parametrised pytest function. Give it a name that starts with `test_`.
+
+    Each case is a test in each type, and is skipped if the back end takes no step of it. A last
+    test, `every_rule_ran`, fails if a rule has run in none of the types. The arguments are those
+    of `check_backend`.
+
+    Example:
+        test_npu = ht.testing.conformance_tests(ctx="npu:0", dtypes=["float32", "float16"])
+    """
+    import pytest
+
+    names, checks = [as_dtype(dtype).name for dtype in dtypes], dict[str, _Check]()
+
+    def check_in(dtype: str) -> _Check:
+        if dtype not in checks:  # not before a test runs, so that a fixture may add the device
+            checks[dtype] = _Check(backend, ctx, dtype, seed, effort)
+            checks[dtype].target = next(iter(checks.values())).target
+        return checks[dtype]
+
+    def test(case: str, dtype: str) -> None:
+        if case == "every_rule_ran":
+            # The other tests may have been deselected, or run in another process.
+            for check in map(check_in, names):
+                for name in (*CASES, *SCENARIOS):
+                    if name not in check.ran and check.idle():
+                        check.failure(name)
+            if all(idle := [check.idle() for check in checks.values()]):
+                pytest.fail("\n".join(idle[0]), pytrace=False)
+        elif report := check_in(dtype).failure(case):
+            pytest.fail(report, pytrace=False)
+        elif not checks[dtype].ran[case] and case not in PROMISES:
+            pytest.skip("the back end takes no step of this case")
+
+    rows = [pytest.param(case, dtype) for dtype in names for case in case_names()]
+    rows.append(pytest.param("every_rule_ran", "", id="every_rule_ran"))
+    marked: Callable[..., None] = pytest.mark.parametrize(("case", "dtype"), rows)(test)
+    return marked

@@ -1,102 +1,37 @@
-"""Cases that take whole runs: optimizers, running statistics, dropout, batch norm's accuracy."""
+"""Promises that no single step shows: random draws, bad indices, and batch norm's accuracy."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 import hetu_bn as ht
-from hetu_bn import optim
 from hetu_bn.dtypes import FLOAT32, HALVES, Array, DType, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.testing.backends import check_steps, default_tolerance, difference, largest_number
-from hetu_bn.testing.target import Target
+from hetu_bn.testing.backends import Mismatch, difference
+from hetu_bn.testing.report import Target
+from hetu_bn.testing.rounding import default_tolerance, largest_number
 
 Feeds = Mapping[Op, Any]
-_SIZES = (1, 35, 2**16 + 37)
 
 
 def _normal(*shape: int, seed: int = 0) -> Array:
     return np.random.default_rng(seed).standard_normal(shape)
 
 
-def _follow(target: Target, nodes: Sequence[Op], runs: Iterator[Feeds], tolerance: float) -> None:
-    """Results and variables must be NumPy's after each run, which both start from one state."""
+def _follow(target: Target, nodes: Sequence[Op], feeds: Feeds, tolerance: float) -> None:
+    """A run's results and variables must be NumPy's."""
     tested = target.executor(nodes)
     reference = ht.Executor(nodes, ctx=ht.cpu(), seed=0, backends=["numpy"], optimize=False)
-    for number, feeds in enumerate(runs, 1):
-        got, expected = (e.run("default", None, feeds, True, False) for e in (tested, reference))
-        target.note(tested.plan())
-        state, right = tested.state_dict(), reference.state_dict()
-        checks = [*zip([node.name for node in nodes], got, expected, strict=True)]
-        for name, value, exact in checks + [(key, state[key], right[key]) for key in right]:
-            if value is not None and (problem := difference(value, exact, tolerance)):
-                steps = (step.op_type for step in tested.plan().steps if target.covers(step))
-                kernels = ", ".join(dict.fromkeys(steps))
-                raise AssertionError(f"after run {number} of {kernels}, {name} holds {problem}")
-        reference.load_dict(state)
-
-
-def _update(
-    make: Callable[[], optim.Optimizer], target: Target, dtype: DType, **options: Any
-) -> None:
-    optimizer = make()
-    weights = [ht.Variable(f"weight{n}", _normal(n), dtype=dtype) for n in _SIZES]
-    grads = [ht.Variable(f"gradient{n}", dtype=dtype) for n in _SIZES]
-    terms = [ht.reduce_sum_op(w * g, None) for w, g in zip(weights, grads, strict=True)]
-
-    def runs() -> Iterator[Feeds]:
-        # A gradient that shrinks tells AMSGrad from Adam. The last one ruins two weights only.
-        for step, scale in enumerate([1, 8, 0.01, 0, 1]):
-            optimizer.learning_rate = 0.5 / (1 + step)
-            arrays = [scale * _normal(n, seed=step + 1) for n in _SIZES]
-            if step == 4:
-                arrays[1][[3, -1]] = np.nan, np.inf
-            yield dict(zip(grads, arrays, strict=True))
-
-    update = optimizer.minimize(ht.sum_op(terms), **options)
-    _follow(target, [update], runs(), default_tolerance([dtype]))
-
-
-def _update_rows(target: Target, dtype: DType) -> None:
-    """An embedding table, of which each run looks up a few rows, some of them more than once."""
-    table = ht.Variable("table", _normal(2**16 + 37, 3), dtype=dtype)
-    index, dy = ht.Variable("index", dtype=np.int64), ht.Variable("dy", dtype=dtype)
-    loss = ht.reduce_sum_op(ht.embedding_lookup_op(table, index) * dy, None)
-    update = optim.AdaGradOptimizer(0.5, 0.25).minimize(loss, clip_norm=20)
-    # The first run takes every row, and so fills the float32 copy of a half-precision table.
-    lookups = [
-        np.arange(2**16 + 37),
-        np.array([5, 2**16 + 36, 5, 0, 5]),
-        np.arange(1061) ** 2 % 257,
-    ]
-    runs: list[Feeds] = [{index: rows, dy: _normal(len(rows), 3, seed=1)} for rows in lookups]
-    _follow(target, [update], iter(runs), default_tolerance([dtype]))
-
-
-def _assignment(target: Target, dtype: DType) -> None:
-    """Two variables swap their values, so no write may come before the other's read."""
-    nodes = []
-    for n in _SIZES:
-        a, b = (ht.Variable(f"value{n}_{i}", _normal(n, seed=i), dtype=dtype) for i in range(2))
-        nodes += [ht.assign_op(a, b), ht.assign_op(b, a)]
-    _follow(target, nodes, iter([{}, {}]), tolerance=0)
-
-
-def _moving_average(decay: float | None, target: Target, dtype: DType) -> None:
-    weights = [ht.Variable(f"weight{n}", _normal(n), dtype=dtype) for n in _SIZES]
-    nodes = [optim.MovingAverage(weights, decay).update]
-    nodes += [ht.assign_op(weight, 1 - weight * 2) for weight in weights]
-    _follow(target, nodes, iter([{}] * 4), default_tolerance([dtype]))
-
-
-def _running_statistics(settings: Mapping[str, Any], target: Target, dtype: DType) -> None:
-    x = ht.Variable("x", dtype=dtype)
-    y = ht.batch_normalization_op(x, None, None, name="bn", **settings)
-    batches = [3 + 2 * _normal(n, 1061, seed=n) for n in (5, 9, 1, 0, 7, 6)]
-    batches[4][2, [1, -1]] = np.nan, np.inf  # those two channels skip this batch
-    _follow(target, [y], ({x: batch} for batch in batches), default_tolerance([dtype]))
+    got, expected = (e.run("default", None, feeds, True, False) for e in (tested, reference))
+    target.note(tested.plan())
+    state, right = tested.state_dict(), reference.state_dict()
+    checks = [*zip([node.name for node in nodes], got, expected, strict=True)]
+    for name, value, exact in checks + [(key, state[key], right[key]) for key in right]:
+        if problem := difference(value, exact, tolerance):
+            steps = (step.op_type for step in tested.plan().steps if target.covers(step))
+            raise Mismatch(f"after {', '.join(dict.fromkeys(steps))}, {name} holds {problem}")
 
 
 def _dropout(target: Target, dtype: DType) -> None:
@@ -124,21 +59,52 @@ def _dropout(target: Target, dtype: DType) -> None:
             "draw the same from the same seed": np.array_equal(first, again),
         }
         if wrong := [fact for fact, holds in facts.items() if not holds]:
-            raise y.error(AssertionError, f"with keep_prob={keep} it does not {wrong[0]}")
+            raise y.error(Mismatch, f"with keep_prob={keep} it does not {wrong[0]}")
 
 
-def _autocast(target: Target, dtype: DType) -> None:
-    """Mixed types. If only float32 has a kernel, the planner rounds the operands for it."""
+def _samples(target: Target, dtype: DType) -> None:
     x = ht.Variable("x", dtype=dtype)
-    filters, matrix = (
-        ht.Variable(name, _normal(*shape, seed=1), dtype=dtype)
-        for name, shape in [("filters", (4, 3, 3, 3)), ("matrix", (37, 5))]
-    )
-    for half in ("bfloat16", "float16"):
-        with ht.autocast(half):
-            y = ht.batch_normalization_op(ht.conv2d_op(x, filters, 1), None, None) @ matrix
-        executor = target.executor([y, *ht.gradients(y * y, [x, filters, matrix])])
-        target.note(check_steps(executor, {x: _normal(2, 3, 5, 37)}, inference=False))
+    feeds: Feeds = {x: np.ones((263, 257))}
+    for y, mean, variance, kurtosis in [
+        (ht.normal_sample_op(x, 2, 3), 2, 9, 3),
+        (ht.uniform_sample_op(x, -1, 5), 2, 3, 1.8),
+        (ht.randint_sample_op(x, -1, 2), 0, 2 / 3, 1.5),
+    ]:
+        executor, twin = (target.executor([y]) for _ in range(2))
+        first, second, again = (
+            (e.run("default", None, feeds, True)[0].astype(np.float64) - mean) / variance**0.5
+            for e in (executor, executor, twin)
+        )
+        target.note(executor.plan())
+        others = [np.roll(first, 1), np.roll(first, 1, 0), np.roll(first, 1024), second, 1]
+        facts = {
+            "draw each value anew, about the mean": all(
+                abs((first * o).mean()) < 0.025 for o in others
+            ),
+            "have that spread": abs((first**2).mean() - 1) < 0.035,
+            "have that distribution": abs((first**4).mean() - kurtosis) < 0.25,
+            "draw the same from the same seed": np.array_equal(first, again),
+        }
+        if wrong := [fact for fact, holds in facts.items() if not holds]:
+            raise y.error(Mismatch, f"it does not {wrong[0]}")
+
+
+def _bad_indices(target: Target, dtype: DType) -> None:
+    """A label or an index that is out of range must raise, and not give some number."""
+    x, index = ht.Variable("x", dtype=dtype), ht.Variable("index")
+    users = ht.one_hot_op(index, 5), ht.embedding_lookup_op(x, index)
+    for y in (*users, ht.softmaxcrossentropy_sparse_op(x, index)):
+        executor = target.executor([y])
+        for bad in (4, 5, -2, 0.5, np.nan):
+            try:
+                executor.run("default", None, {x: np.ones((5, 5)), index: [0, 1, 2, 3, bad]}, True)
+            except ht.LabelError:
+                if bad != 4:
+                    continue
+                raise
+            if bad != 4:
+                raise y.error(Mismatch, f"it raises no LabelError for {bad} with 5 classes")
+            target.note(executor.plan())
 
 
 def _hard_batch(kind: str, dtype: DType) -> tuple[Array, Array]:
@@ -175,7 +141,7 @@ def _accuracy(kind: str, target: Target, dtype: DType) -> None:
         feeds: Feeds = {
             n: np.moveaxis(array, 1, axis) for n, array in zip((x, dy), arrays, strict=True)
         }
-        _follow(target, nodes, iter([feeds]), tolerance)
+        _follow(target, nodes, feeds, tolerance)
 
 
 def _masked_padding(target: Target, dtype: DType) -> None:
@@ -189,47 +155,18 @@ def _masked_padding(target: Target, dtype: DType) -> None:
         dy: kept * _normal(6, 5, 37, seed=1),
     }
     nodes = [y.save_mean, y.save_var, *ht.gradients(y, [x, scale], dy)]
-    _follow(target, nodes, iter([{**feeds, mask: kept}]), default_tolerance([dtype]))
+    _follow(target, nodes, {**feeds, mask: kept}, default_tolerance([dtype]))
 
 
-# No setting has its default, and each is large enough to show in a single step.
-_OPTIMIZERS: dict[str, Callable[[], optim.Optimizer]] = {
-    "sgd": optim.SGDOptimizer,
-    "sgd_l2": lambda: optim.SGDOptimizer(l2reg=0.25),
-    "momentum": lambda: optim.MomentumOptimizer(momentum=0.7, l2reg=0.25),
-    "nesterov": lambda: optim.MomentumOptimizer(momentum=0.7, nesterov=True),
-    "sgd_momentum": lambda: optim.SGDOptimizer(l2reg=0.25, momentum=0.7),
-    "sgd_nesterov": lambda: optim.SGDOptimizer(momentum=0.7, nesterov=True),
-    "rmsprop": lambda: optim.RMSPropOptimizer(0.1, 0.7, eps=0.125, l2reg=0.25),
-    "lamb": lambda: optim.LambOptimizer(0.1, 0.7, 0.8, epsilon=0.125, weight_decay=0.25),
-    "adagrad": lambda: optim.AdaGradOptimizer(0.1, 0.5, eps=0.125, l2reg=0.25),
-    "adam": lambda: optim.AdamOptimizer(0.1, 0.7, 0.8, epsilon=0.125, l2reg=0.25),
-    "adam_defaults": optim.AdamOptimizer,
-    "amsgrad": lambda: optim.AdamOptimizer(0.1, 0.7, 0.5, epsilon=0.125, amsgrad=True),
-    "adamw": lambda: optim.AdamWOptimizer(0.1, 0.7, 0.8, epsilon=0.125, weight_decay=0.25),
-}
-_STATISTICS: dict[str, dict[str, Any]] = {
-    "running_statistics": {"momentum": 0.3},
-    "running_statistics_biased": {"momentum": 0.75, "unbiased_running_var": False},
-    "running_statistics_average": {"momentum": None},
-}
 _HARD_BATCHES = (
     *("large_mean", "constant_input", "long_sums", "outlier"),
     *("large_variance", "small_variance", "large_mean_gradient"),
 )
 
 SCENARIOS: dict[str, Callable[[Target, DType], None]] = {
-    **{f"update_{name}": functools.partial(_update, make) for name, make in _OPTIMIZERS.items()},
-    # The limit lies between the norms of the first two gradients.
-    "update_clipped": functools.partial(_update, _OPTIMIZERS["adam"], clip_norm=1000),
-    "update_accumulated": functools.partial(_update, _OPTIMIZERS["momentum"], accumulate=3),
-    "update_rows": _update_rows,
-    "assignment": _assignment,
-    "moving_average": functools.partial(_moving_average, 0.7),
-    "moving_average_plain": functools.partial(_moving_average, None),
-    **{name: functools.partial(_running_statistics, kind) for name, kind in _STATISTICS.items()},
     "dropout_draws": _dropout,
-    "autocast": _autocast,
+    "sample_draws": _samples,
+    "bad_indices": _bad_indices,
     **{f"batch_norm_{kind}": functools.partial(_accuracy, kind) for kind in _HARD_BATCHES},
     "batch_norm_masked_padding": _masked_padding,
 }

@@ -4,11 +4,11 @@ import os
 
 import numpy as np
 import pytest
+from known_answers import CASES
 from resnet18 import random_weights, resnet18
 from support import error, run, slots
 
 import hetu_bn as ht
-from hetu_bn.testing.cases import CASES
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
 ort = pytest.importorskip("onnxruntime", reason="needs onnxruntime")

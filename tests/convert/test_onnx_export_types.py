@@ -3,12 +3,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from known_answers import CASES
 from support import run, slots
 
 import hetu_bn as ht
 from hetu_bn.dtypes import FLOATS
 from hetu_bn.ops.arithmetic import AddOp
-from hetu_bn.testing.cases import CASES
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
 # ONNX Runtime lacks kernels for many types that the standard allows.

@@ -157,11 +157,11 @@ def main():
     import cupy
     from batch_norm_cases import exact, normal
     from gpu_models import Square, Training
+    from known_answers import CASES
     from support import built, error, run, slots
 
     import gpu_links
     import hetu_bn as ht
-    from hetu_bn.testing.cases import CASES
 
     gpu = ht.gpu(0)
 

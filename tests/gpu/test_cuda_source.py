@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from batch_norm_cases import Layer, Target, normal
+from known_answers import CASES
 from support import built, slots
 
 import hetu_bn as ht
@@ -22,7 +23,6 @@ from gpu_links.kernels.render import Variant, render
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.program import Program, Store
 from hetu_bn.kernels.take import Move
-from hetu_bn.testing.cases import CASES
 
 TYPES = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
 

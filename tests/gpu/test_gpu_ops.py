@@ -3,10 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from known_answers import CASES
 from support import backends_of, built, error, run, slots
 
 import hetu_bn as ht
-from hetu_bn.testing.cases import CASES
 
 GPU = ht.gpu(0)
 OTHER_TYPES = [np.float64, np.float16, ml_dtypes.bfloat16]

@@ -7,12 +7,12 @@ import sys
 
 import numpy as np
 import pytest
+from known_answers import CASES
 from numpy.testing import assert_array_equal
 from support import quick_first, run, slots
 
 import hetu_bn as ht
 from hetu_bn.graph.traversal import topo_sort
-from hetu_bn.testing.cases import CASES
 
 DATA = np.random.default_rng(0).standard_normal((8, 3), np.float32)
 copiers = pytest.mark.parametrize(

@@ -3,13 +3,14 @@
 import inspect
 import re
 
+import known_answers
 import ml_dtypes
 import numpy as np
 import pytest
+from known_answers import CASES
 from support import CPU_BACKENDS, backends_of, built, error, run, slots
 
 import hetu_bn as ht
-from hetu_bn.testing.cases import CASES
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -72,7 +73,7 @@ def test_float32_first_and_second_derivatives_match_float64(case, backend):
 
 
 def test_every_op_function_has_a_row():
-    table = inspect.getsource(ht.testing.cases)
+    table = inspect.getsource(known_answers)
     # Hetu's spellings have a table of their own, in tests/ops/test_hetu_ops.py.
     elsewhere = {"assign_op", "placeholder_op", "dataloader_op", "concat_op", *vars(ht.ops.hetu)}
     names = {name for name in ht.__all__ if name.endswith("_op") and "_gradient_o" not in name}

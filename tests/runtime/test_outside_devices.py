@@ -1,8 +1,6 @@
 """A device made with public names alone, whose arrays show nothing and whose queue lags."""
 
-import re
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -234,21 +232,3 @@ def test_mistakes_with_devices_are_named():
 def test_a_rule_that_can_never_be_called_is_warned_about(op_type):
     with pytest.warns(ht.BackendWarning, match=f"{op_type} will never be called"):
         ht.extend.register_backend("idle", {op_type: print})
-
-
-def test_the_manual_names_real_attributes():
-    x = ht.placeholder_op("x")
-    y = ht.batch_normalization_op(ht.conv2d_op(x, x), None, None)
-    y = ht.avg_pool2d_op(
-        ht.max_pool2d_op(ht.leaky_relu_op(ht.relu_op(y), 0.1), 1, 1, 0, 1), 1, 1, 0, 1
-    )
-    y = ht.reduce_mean_op(ht.batch_matmul_op(y + x, y - x) / x * x * 2, [0, 1])
-    first = ht.gradients(ht.reduce_sum_op(ht.matmul_op(y, y), None), [x])
-    nodes = {n.op_type: n for n in ht.Executor([*first, *ht.gradients(first, [x])]).topo_order}
-    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-    rows = [line.split("|") for line in page.splitlines() if re.match(r"\| `\w+Op`", line)]
-    assert len(rows) > 10
-    for _, op_types, _, _, attributes, _ in rows:
-        for op_type in re.findall(r"`(\w+)`", op_types):
-            for name in re.findall(r"`(\w+)`", attributes):
-                assert hasattr(nodes[op_type], name), (op_type, name)

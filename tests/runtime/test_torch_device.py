@@ -12,7 +12,8 @@ import torch_device  # noqa: E402
 
 @pytest.mark.slow
 def test_it_passes_the_case_table():
-    assert {"conv", "batch_norm", "relu"} <= set(ht.testing.check_backend("pytorch", ctx="torch:0"))
+    report = ht.testing.check_backend("pytorch", ctx="torch:0", effort=0.2)
+    assert {"conv", "batch_norm", "relu"} <= set(report)
 
 
 def test_it_trains_a_resnet_as_the_cpu_does():

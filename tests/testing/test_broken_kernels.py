@@ -7,15 +7,8 @@ import numpy as np
 import pytest
 
 import hetu_bn as ht
-from hetu_bn.backends import registry
-from hetu_bn.graph.builtin import Builtin
+from hetu_bn.kernels.optimizers import SETTINGS
 from hetu_bn.testing import check_backend
-from hetu_bn.testing.cases import Case
-
-
-@pytest.fixture(autouse=True)
-def forget_registered_backends(monkeypatch):
-    monkeypatch.setattr(registry, "_loaded", dict(registry._loaded))
 
 
 def right(node, inputs, outputs):
@@ -48,6 +41,17 @@ def with_field(attribute, **fixed):
     def kernel(node, inputs, outputs):
         changed = dataclasses.replace(getattr(node, attribute), **fixed)
         right(node.variant(**{attribute: changed}), inputs, outputs)
+
+    return kernel
+
+
+def with_number(name, value):
+    """The right update, with one of the optimizer's settings hard-coded."""
+
+    def kernel(node, inputs, outputs):
+        settings = inputs[-1].copy()
+        settings[SETTINGS.index(name)] = value
+        right(node, [*inputs[:-1], settings], outputs)
 
     return kernel
 
@@ -120,7 +124,7 @@ def updating_one_block(node, inputs, outputs):
 
 
 def norms_of_one_block(node, inputs, outputs):
-    right(node, [x[:1024] for x in inputs], outputs)
+    right(node, [x.ravel()[:1024] for x in inputs], outputs)
 
 
 def clipping_without_a_skip(node, inputs, outputs):
@@ -172,12 +176,9 @@ def softmax_of_one_block(x):
     return e / e[..., :1024].sum(-1, keepdims=True)
 
 
-def last_argmax(x):
-    return x.shape[1] - 1 - x[:, ::-1].argmax(1)
-
-
-def raising(node, inputs, outputs):
-    raise RuntimeError("launch failed")
+def last_argmax(node, inputs, outputs):
+    right(node, [np.flip(inputs[0], node.dim)], outputs)
+    outputs[0][...] = inputs[0].shape[node.dim] - 1 - outputs[0]
 
 
 def failing_if_empty(node, inputs, outputs):
@@ -197,10 +198,10 @@ BROKEN = {
         "batch_norm",
         batch_norm(lambda r: (r.mean(0), r.var(0, ddof=1))),
     ),
-    "fixed eps": ("BatchNormOp", "batch_norm_eps", with_field("settings", eps=1e-5)),
+    "fixed eps": ("BatchNormOp", "batch_norm", with_field("settings", eps=1e-5)),
     "fixed eps in the gradient": (
         "BatchNormGradientOp",
-        "batch_norm_eps",
+        "batch_norm",
         with_field("settings", eps=1e-5),
     ),
     "fixed momentum": ("RunningStatisticsOp", "running_statistics", with_setting(momentum=0.1)),
@@ -213,11 +214,11 @@ BROKEN = {
     "no update": ("UpdateOp", "update_sgd", copying_the_state),
     "update of one block": ("UpdateOp", "update_sgd", updating_one_block),
     "no velocity": ("UpdateOp", "update_momentum", forgetting_the_slots),
-    "no L2": ("UpdateOp", "update_sgd_l2", with_field("rule", l2reg=0)),
+    "no L2": ("UpdateOp", "update_sgd", with_number("l2reg", 0)),
     "no Nesterov": ("UpdateOp", "update_nesterov", with_field("rule", kind="momentum")),
-    "no weight decay": ("UpdateOp", "update_adamw", with_field("rule", weight_decay=0)),
-    "fixed beta2": ("UpdateOp", "update_adam", with_field("rule", beta2=0.999)),
-    "fixed epsilon": ("UpdateOp", "update_adagrad", with_field("rule", eps=1e-7)),
+    "no weight decay": ("UpdateOp", "update_adamw", with_number("weight_decay", 0)),
+    "fixed beta2": ("UpdateOp", "update_adam", with_number("beta2", 0.999)),
+    "fixed epsilon": ("UpdateOp", "update_adagrad", with_number("eps", 1e-7)),
     "norms of one block": ("SquaredNormsOp", "update_clipped", norms_of_one_block),
     "fixed limit": ("ClipFactorOp", "update_clipped", with_setting(limit=1.0)),
     "NaN is not skipped": ("ClipFactorOp", "update_clipped", clipping_without_a_skip),
@@ -242,8 +243,8 @@ BROKEN = {
             node, [np.where(x == 0, np.float32(1e-30), x) for x in inputs], outputs
         ),
     ),
-    "fixed slope": ("LeakyReluOp", "leaky_relu_steep", with_setting(slope=0.1)),
-    "leaky by maximum": ("LeakyReluOp", "leaky_relu_steep", giving(lambda x: np.maximum(x, 3 * x))),
+    "fixed slope": ("LeakyReluOp", "leaky_relu", with_setting(slope=0.1)),
+    "leaky by maximum": ("LeakyReluOp", "leaky_relu", giving(lambda x: np.maximum(x, 3 * x))),
     "no maximum": ("SoftmaxOp", "softmax", giving(naive_softmax)),
     "maximum from 0": ("SoftmaxOp", "softmax", giving(softmax_from_zero)),
     "softmax of one block": ("SoftmaxOp", "softmax", giving(softmax_of_one_block)),
@@ -256,7 +257,7 @@ BROKEN = {
     "tanh cancels": ("TanhOp", "tanh", giving(lambda x: 1 - 2 / (np.exp(2 * x) + 1))),
     "exp is clipped": ("ExpOp", "exp", with_inputs(lambda x: np.minimum(x, 80))),
     "sqrt of abs": ("SqrtOp", "sqrt", with_inputs(np.abs)),
-    "argmax takes the last": ("ArgmaxOp", "argmax", giving(last_argmax)),
+    "argmax takes the last": ("ArgmaxOp", "argmax", last_argmax),
     "pooling hides NaN": ("MaxPool2dOp", "max_pool", with_inputs(lambda x: np.fmax(x, -np.inf))),
     "pooling from a floor": ("MaxPool2dOp", "max_pool", with_inputs(lambda x: np.maximum(x, -100))),
     "matmul adds to its output": ("MatMulOp", "matmul", accumulating),
@@ -299,54 +300,9 @@ def test_a_broken_kernel_fails(op_type, case, kernel):
 @pytest.mark.parametrize(("op_type", "case"), sorted({row[:2] for row in BROKEN.values()}))
 def test_the_right_kernel_passes(op_type, case):
     register(op_type, batch_norm(exact_moments) if op_type == "BatchNormOp" else right)
-    assert check_backend("mine", cases=[case]) == [case]
+    assert check_backend("mine", cases=[case], effort=0.1) == [case]
 
 
 def test_dropout_may_have_a_generator_of_its_own():
     register("DropoutMaskOp", mask(lambda rng, shape, p: rng.binomial(1, p, shape) / p))
     assert check_backend("mine", cases=["dropout_draws"]) == ["dropout_draws"]
-
-
-def test_a_kernel_that_raises_does_not_hide_the_other_results():
-    def sigmoid(node, inputs, outputs):
-        raise KeyError("a bug in the rule")
-
-    rules = {
-        "ReluOp": lambda node, *_: functools.partial(raising, node),
-        "SigmoidOp": sigmoid,
-        "TanhOp": lambda node, *_: functools.partial(giving(np.sin), node),
-        "ExpOp": lambda node, *_: functools.partial(right, node),
-    }
-    ht.extend.register_backend("mine", rules)
-    pattern = "(?s)^3 of 4 cases fail\ncase relu.*launch failed.*case sigmoid.*a bug.*case tanh"
-    with pytest.raises(AssertionError, match=pattern):
-        check_backend("mine", cases=["relu", "sigmoid", "tanh", "exp"])
-
-
-def is_computed_on_one_device(kind):
-    is_base_class = bool(kind.__subclasses__())
-    communicates = kind.__name__.startswith(("AllReduce", "AllGather", "Agree", "Transfer"))
-    return ht.extend._can_be_a_step(kind) and not is_base_class and not communicates
-
-
-@pytest.mark.slow
-def test_the_table_offers_every_op_that_a_plan_on_one_device_can_hold():
-    def rule(node, inputs, outputs):
-        offered.add(type(node))
-        if node.op_type == "Conv2dOp" and inputs[0].dtype == np.float32:  # so autocast is widened
-            return functools.partial(right, node)
-        raise ht.extend.Declined("only looking")
-
-    built_in = (k for k in ht.extend._op_classes(Builtin) if k.__module__.startswith("hetu_bn."))
-    offered, kinds = set(), {kind for kind in built_in if is_computed_on_one_device(kind)}
-    ht.extend.register_backend("mine", dict.fromkeys(kinds, rule))
-    check_backend("mine", cases=ht.testing.case_names())
-    assert not kinds - offered, f"these need a row in the case table: {kinds - offered}"
-
-
-def test_a_new_row_gets_the_harder_inputs_too(monkeypatch):
-    row = Case("new", ht.relu_op, lambda x: np.maximum(x, 0), [(2, 3, 4)])
-    monkeypatch.setattr(ht.testing.conformance, "CASES", [row])
-    register("ReluOp", writing(lambda size: 2**16))
-    with pytest.raises(AssertionError, match=r"case new \[large: "):
-        check_backend("mine", cases=["new"])

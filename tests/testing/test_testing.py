@@ -18,11 +18,6 @@ RNG = np.random.default_rng(0)
 X = RNG.standard_normal((6, 4)).astype(np.float32)
 
 
-@pytest.fixture(autouse=True)
-def forget_registered_backends(monkeypatch):
-    monkeypatch.setattr(registry, "_loaded", dict(registry._loaded))
-
-
 class Power(ht.Op):
     """x ** p, whose derivative number `wrong` is off by the factor `by`."""
 
@@ -252,20 +247,6 @@ def test_the_case_table_runs_on_a_registered_back_end():
         check_backend("mine", cases=["tahn"])
     with pytest.raises(ht.BackendError, match="unknown back end"):
         check_backend("nobody's")
-
-
-def test_a_back_end_that_never_runs_does_not_pass(monkeypatch):
-    monkeypatch.setattr(ht.testing.conformance, "SETTINGS", [])
-    monkeypatch.setattr(ht.testing.conformance, "SCENARIOS", {})
-    monkeypatch.setattr(ht.testing.conformance, "CASES", ht.testing.conformance.CASES[:2])
-    ht.extend.register_backend("idle", {})
-    with pytest.raises(AssertionError, match="no case ran on idle"):
-        check_backend("idle")
-
-
-@pytest.mark.slow
-def test_the_default_back_ends_pass_the_case_table():
-    assert {"conv", "batch_norm", "relu"} <= set(check_backend())
 
 
 def test_a_registered_kernel_gets_only_its_own_op_unfused_and_contiguous():

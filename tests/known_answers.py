@@ -1,4 +1,4 @@
-"""The op case table: every built-in op, with an independent float64 answer."""
+"""Every built-in op on small inputs, with an independent float64 answer."""
 
 import math
 from collections.abc import Callable, Sequence
