@@ -3,7 +3,6 @@
 docs/batch-norm.md derives the formulas, with the same letters. Per-channel values are float64.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from hetu_bn.kernels.ir import (
     fma,
     is_finite,
     parameter,
+    reduce,
     select,
     sqrt,
     total,
@@ -51,15 +51,15 @@ def _product_sum(weight: Expr, centered: Expr, mask: Expr | None) -> Expr:
 
 
 def measure(x: Expr, size: int, mask: Expr | None = None) -> Statistics:
-    """Of float64 data, whose sums may overflow, it takes them in two units at once."""
+    """float64 data is measured in a unit in which its squares fit, as any narrower type's do."""
     count = parameter(size) if mask is None else total(mask.astype("bool"))
-    mean, var = _moments(x, count, mask)
-    if x.dtype == "float64":
-        small_mean, small_var = _moments(x * SMALL_UNIT, count, mask)
-        restored, fits = small_var / SMALL_UNIT / SMALL_UNIT, is_finite(var)
-        mean = select(fits, mean, small_mean / SMALL_UNIT)
-        var = select(fits, var, select(is_finite(restored), restored, -small_var))
-    return Statistics(mean, var, count)
+    if x.dtype != "float64":
+        return Statistics(*_moments(x, count, mask), count)
+    is_huge = reduce("max", _masked(abs(x), mask)) > 2.0**480
+    unit = select(is_huge, SMALL_UNIT, constant(1, "float64"))
+    mean, var = _moments(x * unit, count, mask)
+    restored = var / unit / unit
+    return Statistics(mean / unit, select(is_finite(restored), restored, -var), count)
 
 
 def _moments(x: Expr, count: Expr, mask: Expr | None) -> tuple[Expr, Expr]:
@@ -72,8 +72,6 @@ def _moments(x: Expr, count: Expr, mask: Expr | None) -> tuple[Expr, Expr]:
     deviation = _masked(x.wide - center, mask)
     drift = total(deviation) / divisor
     var = total(deviation * deviation) / divisor - drift * drift
-    if x.dtype == "float64":  # the square of the drift may overflow before the other sum
-        var = select(is_finite(var), var, math.nan)
     return center + drift, select(var < 0, 0, var)
 
 

@@ -199,8 +199,9 @@ def unit_for(x: Op, moments: Callable[[Op], tuple[Op, Op]]) -> Op | float:
     """What to multiply x by, so that `moments` of it, a mean and a variance, fit in float64."""
     if x.dtype != FLOAT64:
         return 1.0
-    _, var = moments(x * SMALL_UNIT)
-    return _unit_where(var > 2.0**-200, var)
+    small = x * SMALL_UNIT
+    spread, _ = moments(abs(small - moments(small)[0]))  # squares would be slow subnormals
+    return _unit_where(spread > 2.0**-100, spread)
 
 
 def differentiable_statistics(x: Op, blocks: Blocks) -> tuple[Op, Op]:

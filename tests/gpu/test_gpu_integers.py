@@ -1,4 +1,4 @@
-"""Integer ops, whole quotients and the inverse functions in CUDA C."""
+"""Integer ops, whole quotients, the inverse functions and float64's range in CUDA C."""
 
 import numpy as np
 import pytest
@@ -33,3 +33,14 @@ def test_functions_of_floats(gpu, dtype):
     np.testing.assert_allclose(
         got, run(results, feeds, backends=["numpy"])[0], 4 * np.finfo(dtype).eps
     )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::hetu_bn.errors.BatchNormWarning")
+def test_norms_of_huge_float64(gpu):
+    (x, dy), feeds = slots(*np.random.default_rng(0).standard_normal((2, 3, 4, 5)))
+    for norm in ht.batch_normalization_op, lambda x, *rest: ht.group_normalization_op(x, 2, *rest):
+        huge, usual = (norm(x * size, None, None) for size in (2.0**600, 2.0**50))
+        nodes = [huge, *ht.gradients(huge, [x], dy), usual, *ht.gradients(usual, [x], dy)]
+        got, _ = run(nodes, feeds, inference=False, ctx=GPU)
+        np.testing.assert_allclose(got[:2], got[2:], 0, 1e-12)
