@@ -9,6 +9,50 @@ from torch.utils import _pytree as pytree
 
 import hetu_bn as ht
 
+NUMPY = {"backends": ["numpy"]}  # which compiles nothing
+
+
+class Net(torch.nn.Module):
+    """`function(self, *inputs)`, with some layers to use."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def layers(function, **parts):
+    """A `Net` with three linear layers of width 4, whose weights are always the same."""
+    torch.manual_seed(0)
+    return Net(function, **{name: torch.nn.Linear(4, 4) for name in "abc"}, **parts)
+
+
+def check_training(make, steps=2, **settings):
+    """Steps of SGD with weight decay leave the state that PyTorch's leave.
+
+    `make` builds the module, since a copy would lose its hooks. Its parts keep their modes.
+    """
+    module, reference = make(), make()
+    batches = torch.randn(steps, 6, 4, generator=torch.Generator().manual_seed(0))
+    model = ht.from_torch(module, (batches[0, :3],), **settings)
+    ours = ht.optim.SGDOptimizer(0.1, l2reg=0.1).minimize((model.outputs[0] ** 2).mean())
+    executor = ht.Executor([ours], **NUMPY)
+    if all(part.training for part in reference.modules()):
+        reference.train()
+    theirs = torch.optim.SGD(reference.parameters(), 0.1, weight_decay=0.1)
+    for x in batches:
+        executor.run(feed_dict=feeds_for(model, x))
+        theirs.zero_grad()
+        (tensors_of(reference(x))[0] ** 2).mean().backward()
+        theirs.step()
+    model.copy_to(module, executor)
+    torch.testing.assert_close(module.state_dict(), reference.state_dict())
+    return model, executor
+
 
 def tensors_of(result):
     return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]

@@ -10,6 +10,9 @@ import numpy as np
 from hetu_bn.dtypes import Array, DType
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import ConstantSampler, VariableOp
+from hetu_bn.ops.arguments import bad_argument
+from hetu_bn.ops.basic import cast_op
+from hetu_bn.ops.imported import ArgumentOp, copied
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,39 @@ class Model:
     Attributes:
         inputs: The placeholders to feed, in the model's order.
         outputs: The model's results, in its order.
-        nodes: Inputs and variables by the names that they had, and for ONNX inner values too.
+        nodes: Inputs, outputs and variables by their names, and for ONNX inner values too.
     """
 
     inputs: list[Op]
     outputs: list[Op]
     nodes: dict[str, Op]
+
+    def __call__(self, *nodes: Op) -> list[Op]:
+        """The model on other nodes, one for each input, with the same variables.
+
+        Returns:
+            A new node for each of `outputs`. Each call draws its own random numbers, and moves
+            running statistics as a further batch does.
+
+        Example:
+            (fake,) = generator(noise)
+            (score,) = discriminator(fake)
+        """
+        if len(nodes) != len(self.inputs):
+            raise bad_argument("nodes", f"one for each of {self.inputs}", nodes, wrong_type=True)
+        return copied(
+            self.outputs, dict(zip(self.inputs, map(_argument, self.inputs, nodes), strict=True))
+        )
+
+
+def _argument(slot: Op, node: Op) -> Op:
+    """The node in the slot's place, converted and checked as a feed would be."""
+    if not isinstance(node, Op):
+        raise bad_argument(slot.name, "a node", node, wrong_type=True)
+    node = node if node.dtype == slot.dtype else cast_op(node, slot.dtype)
+    if slot.static_shapes is None:
+        return node
+    return ArgumentOp(node, expected=slot.static_shapes[0], name=slot.name)
 
 
 def variable(

@@ -26,7 +26,9 @@ from hetu_bn.ops.basic import IdentityOp, ModeSwitchOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.composed import ComposedOp
 from hetu_bn.ops.dropout import DropoutOp
+from hetu_bn.ops.imported import FunctionOp
 from hetu_bn.ops.sampling import SampleOp
+from hetu_bn.ops.sized import InputOp
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.store import Store
 
@@ -39,7 +41,7 @@ def export(
     outputs: Op | Sequence[Op],
     path: PathLike,
 ) -> None:
-    """The model takes `inputs`, with any size on their first axis, and gives `outputs`."""
+    """The model takes `inputs`, whose batch is free unless imported as fixed, to `outputs`."""
     if not isinstance(executor, Executor):
         raise bad_argument("executor", "an Executor", executor, wrong_type=True)
     if not isinstance(path, str | os.PathLike):
@@ -71,6 +73,8 @@ def _inference_graph(inputs: Sequence[Op], outputs: Sequence[Op]) -> dict[Op, Op
             needed.update([node.running_mean, node.running_var])
         elif isinstance(node, DropoutOp | IdentityOp | ModeSwitchOp):
             graph[node] = IdentityOp(node.resolve((), (), training=False))
+        elif node.inputs and isinstance(function := node.inputs[0], FunctionOp):
+            graph[node] = IdentityOp(function.inputs[node.output_index])
         if isinstance(node, SampleOp):  # the runtime has no use for the key
             needed.update(node.inputs[1:])
         elif not isinstance(node, Leaf):
@@ -110,7 +114,8 @@ def _shapes(executor: Executor, inputs: Sequence[Op], graph: Mapping[Op, Op]) ->
     given: dict[Op, Shape] = dict(known.items())
     for node in inputs:
         if (shape := _seen_shape(executor, node)) is not None:
-            given[node] = (FREE, *shape[1:]) if shape else ()
+            is_exact = isinstance(node, InputOp) or not shape
+            given[node] = shape if is_exact else (FREE, *shape[1:])
     unknown = [node for node in inputs if node not in given]
     if not unknown:
         return _propagate(given, graph)

@@ -40,6 +40,11 @@ class BranchOp(ModeSwitchOp):
         return chosen if chosen.dtype == self.dtype else cast_op(chosen, self.dtype)
 
 
+def branch(training: Op, inference: Op) -> Op:
+    """A node that is the first in training and the second in inference."""
+    return training if training is inference else BranchOp(training, inference)
+
+
 class EnterBranchOp(IdentityOp):
     """A value as it is read by nodes that count in only one mode.
 
@@ -75,22 +80,6 @@ class KeepUpdatesOp(IdentityOp):
     training: bool
 
 
-class WithWritesOp(IdentityOp):
-    """The first input. A run that has this node also has the writes that are its other inputs."""
-
-    @classmethod
-    def of(cls, node: Op, writes: Sequence[Op], name: str) -> Op:
-        """The node, with these writes."""
-        return cls(node, *writes, shape_inputs=tuple(range(1, 1 + len(writes))), name=name)
-
-    def static_input_shapes(self) -> list[Shape] | None:
-        shapes = self.inputs[0].static_shapes
-        return None if shapes is None else [shapes[0]]
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [output_grad, *[None] * len(self.shape_inputs)]
-
-
 class OverwriteOp(IdentityOp):
     """The first input's values, whose gradient goes to the second: a write that autograd missed."""
 
@@ -102,15 +91,12 @@ class OverwriteOp(IdentityOp):
 
 
 class RefuseGradientOp(IdentityOp):
-    """The result of a `torch.autograd.Function`, whose own backward pass we do not have."""
+    """Its input. Asking for a gradient through it fails with `problem`."""
 
-    function: str
+    problem: str
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        problem = (
-            f"{self.function} has its own backward, which a trace loses; write it in plain ops"
-        )
-        raise self.error(UnsupportedError, problem)
+        raise self.error(UnsupportedError, self.problem)
 
 
 class RefuseTrainingOp(IdentityOp):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,11 +12,16 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape, broadcast
 from hetu_bn.graph.sizes import Size, evaluate, terms
+from hetu_bn.graph.variables import PlaceholderOp
 from hetu_bn.ops.basic import ConstantOp
 from hetu_bn.ops.indexing import index
 from hetu_bn.ops.linear_map import LinearMapOp
 from hetu_bn.ops.reduction import BroadcastToOp, SumToOp
 from hetu_bn.ops.reshaping import ReshapeLikeOp, ReshapeOp
+
+
+class InputOp(PlaceholderOp):
+    """An imported model's input. Its nodes rely on each size that it declares, the batch too."""
 
 
 class SizedOp(Builtin):
@@ -26,7 +31,7 @@ class SizedOp(Builtin):
     axes: tuple[Size, ...]
 
     @classmethod
-    def of(cls, sizes: Sequence[Any], /, *inputs: Op, **attributes: Any) -> Op:
+    def of(cls, sizes: Sequence[Any], /, *inputs: Op, **attributes: Any) -> Self:
         """A node with these sizes, and these inputs before those that tell the sizes."""
         models = {term: term.node for term in terms(sizes) if term.node is not None}
         places = tuple(range(len(inputs), len(inputs) + len(models)))
@@ -146,10 +151,16 @@ class AssumeOp(SizedOp):
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         return input_shapes[0]
 
+    def around(self, node: Op) -> Op:
+        """The same check, on the way of another node."""
+        return type(self)(node, *self.inputs[1:], **self.attributes)
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [self.of(self.sizes, output_grad, **self.attributes), *[None] * len(self.axes)]
+        return [self.around(output_grad), *[None] * len(self.axes)]
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         if training == self.training and not all(self.numbers(input_shapes)):
-            raise self.error(ShapeError, f"{self.problem}; got shape {input_shapes[1]}")
+            shapes = dict(zip(self.inputs[1:], input_shapes[1:], strict=True))
+            got = " and ".join(f"{shape} for {node}" for node, shape in shapes.items())
+            raise self.error(ShapeError, f"{self.problem}; got shape {got}")
         return self.inputs[0]

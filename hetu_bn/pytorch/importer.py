@@ -5,63 +5,42 @@ A call that both traces have becomes one node. Where its inputs differ, the run'
 
 import difflib
 import functools
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import sympy
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
 from hetu_bn.convert.model import Problems, require
-from hetu_bn.convert.shapes import sizes_of
+from hetu_bn.convert.shapes import as_type, sizes_of
 from hetu_bn.dtypes import FLOAT32, FLOATS
-from hetu_bn.errors import UnsupportedError
+from hetu_bn.graph.builtin import input_filter
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.origin import name_scope
-from hetu_bn.graph.variables import VariableOp, placeholder_op
-from hetu_bn.ops.arguments import bad_argument
-from hetu_bn.ops.basic import ConstantOp
+from hetu_bn.graph.shapes import FREE
+from hetu_bn.graph.traversal import topo_sort
+from hetu_bn.graph.variables import PlaceholderOp, VariableOp
+from hetu_bn.ops import modes
+from hetu_bn.ops.basic import ConstantOp, IdentityOp, stop_gradient_op
 from hetu_bn.ops.batch_norm.running import batch_counter
-from hetu_bn.ops.modes import BranchOp, EnterBranchOp, RefuseTrainingOp, WithWritesOp, WriteInModeOp
-from hetu_bn.ops.sized import AssumeOp
+from hetu_bn.ops.imported import CheckOp, FunctionOp, GradientSlotOp, OwnGradient, Template
+from hetu_bn.ops.sized import InputOp
 from hetu_bn.pytorch.aten import RULES
 from hetu_bn.pytorch.aten.rules import Result
-from hetu_bn.pytorch.calls import Call, Spec, Trace, Value
+from hetu_bn.pytorch.calls import MODE_ARGUMENT, Backward, Call, Spec, Trace, Value, ancestors
 from hetu_bn.pytorch.lowering import lower
-from hetu_bn.pytorch.model import TorchModel, as_array, numpy_type, require_module, variables_of
+from hetu_bn.pytorch.model import State, TorchModel, as_array, numpy_type
+from hetu_bn.pytorch.outputs import Outputs
 from hetu_bn.pytorch.symbols import as_size
-from hetu_bn.pytorch.tracing import trace_modes
-
-# For these ops, the argument that is `self.training` as a rule.
-_MODE = {"batch_norm": "training", "dropout": "train", "feature_dropout": "train"}
-
-
-def convert(module: Any, example_inputs: Any, freeze_batch_norm: bool) -> TorchModel:
-    """What `from_torch` does."""
-    require_module(module)
-    if isinstance(example_inputs, torch.Tensor):
-        example_inputs = (example_inputs,)
-    is_sequence = isinstance(example_inputs, tuple | list)
-    if not is_sequence or not any(map(torch.is_tensor, pytree.tree_leaves(example_inputs))):
-        raise bad_argument("example_inputs", "a tuple of tensors", type(example_inputs), True)
-    variables = variables_of(module)
-    traces = trace_modes(module, tuple(example_inputs), freeze_batch_norm)
-    model = _Import(module, variables, traces, freeze_batch_norm).build()
-    if (shape := model.inputs[0].shape) and shape[0] is not None:
-        problem = f"PyTorch's trace of this module takes only batches of {shape[0]}"
-        warnings.warn(problem, stacklevel=3)
-    if traces[0].refusal:
-        warnings.warn(f"only inference will run, since {traces[0].refusal}", stacklevel=3)
-    return model
+from hetu_bn.pytorch.tracing import Program
 
 
 def _pairs(training: Trace, inference: Trace) -> Iterator[tuple[Call | None, Call | None]]:
     """The calls of both, in an order that suits both, and side by side where they are alike."""
     ours, theirs = training.calls, inference.calls
-    a, b = ([_signature(call) for call in calls] for calls in (ours, theirs))
+    a, b = ([call.signature() for call in calls] for calls in (ours, theirs))
     for tag, *ends in difflib.SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
         left, right = ours[ends[0] : ends[1]], theirs[ends[2] : ends[3]]
         if tag == "equal":
@@ -71,82 +50,74 @@ def _pairs(training: Trace, inference: Trace) -> Iterator[tuple[Call | None, Cal
             yield from ((None, call) for call in right)
 
 
-def _signature(call: Call) -> tuple[Any, ...]:
-    def key(leaf: Any) -> Any:
-        if isinstance(leaf, Value):
-            return leaf.call.arguments["name"] if leaf.call.op == "state" else leaf.spec
-        if isinstance(leaf, torch.Tensor):
-            return leaf.detach().cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
-        return repr(leaf)
+class Import:
+    """Makes the nodes for both traces. Unless there are `problems`, `model` then gives the result.
 
-    settings = {name: x for name, x in call.arguments.items() if name != _MODE.get(call.op)}
-    leaves, structure = pytree.tree_flatten(settings)
-    return call.op, call.module, tuple(call.results), structure, tuple(map(key, leaves))
+    Attributes:
+        troubled: The free sizes of the calls that could not be converted.
+    """
 
-
-class _Import:
     def __init__(
-        self,
-        module: Any,
-        variables: Mapping[str, VariableOp],
-        traces: Sequence[Trace],
-        frozen: bool,
+        self, module: Any, program: Program, traces: Sequence[Trace], frozen: bool
     ) -> None:
-        self.variables, self.traces, self.frozen = variables, traces, frozen
+        self.traces, self.frozen, self.trained = traces, frozen, program.trained
+        self.state = State(module, program.trained, _optional(traces))
         self.problems = Problems(most_places=4)
+        self.troubled: set[Any] = set()
         self.results: dict[Call, Sequence[Op]] = {}
         self.in_one_mode: set[Call] = set()
-        self.read = {value for trace in traces for call in trace.calls for value in call.inputs}
-        self.read.update(value for trace in traces for value in trace.outputs)
-        self.symbols: dict[Any, Any] = {}
-        self.inputs: dict[str, Op] = {}
-        self.branch = functools.cache(_branch)
-        self.enter = functools.cache(_enter)
+        backwards = [each for trace in traces for each in trace.backwards]
+        calls = [call for trace in traces for call in trace.calls]
+        calls += [call for each in backwards for call in each.calls]
+        # A gradient by one of these is asked for, so each needs a node that is its own.
+        self.marked = {value for trace in traces for _, value in trace.outputs}
+        self.marked.update(each.owner for each in backwards if each.is_hook)
+        self.read = self.marked | {value for call in calls for value in call.inputs}
+        self.read.update(value for trace in traces for _, value in trace.writes)
+        self.read.update(value for each in backwards for value in each.results if value)
+        self.forward_pass: dict[Op, Op] = {}
+        self.functions: dict[Call, OwnGradient] = {}
+        self.branch, self.enter = functools.cache(modes.branch), functools.cache(_enter)
         self.norms = {
-            variables[name]: layer
+            self.state.nodes[name]: layer
             for path, layer in module.named_modules()
             if isinstance(layer, _BatchNorm)
-            and (name := f"{path}.running_mean".removeprefix(".")) in variables
+            and (name := f"{path}.running_mean".removeprefix(".")) in self.state.nodes
         }
-
-    def build(self) -> TorchModel:
-        training, inference = self.traces
-        for twins in zip(training.inputs, inference.inputs, strict=True):
-            self._input(*twins)
-        for pair in _pairs(training, inference):
+        self.inputs = {
+            call.arguments["name"]: _slot(InputOp, call.arguments["name"], call.results[0])
+            for call in traces[0].inputs
+        }
+        slots = list(self.inputs.values())
+        self.symbols = {
+            s: sizes_of(slots[i])[axis] for s, (i, axis) in program.sizes.places.items()
+        }
+        self.outputs = Outputs(slots, self.symbols)
+        # These come first, so that a run reports them, and not some op that they lead astray.
+        for training, trace in zip((True, False), traces, strict=True):
+            for guard in trace.guards:
+                with self.problems.noting("a condition on sizes", "in the module"):
+                    self.outputs.add_guard(guard, training)
+                if self.problems and not self.troubled:
+                    self.troubled |= guard.condition.free_symbols
+        written = (target.arguments.get("name") for t in traces for target, _ in t.writes)
+        self.latest = {name: modes.LatestOp(self.state.nodes[name]) for name in written if name}
+        for pair in _pairs(*traces):
             self._convert(*pair)
-        writes = [write for trace in self.traces for write in self._writes(trace)]
-        for trace in self.traces:
+        for training, trace in zip((True, False), traces, strict=True):
+            self._add_effects(trace, training)
             self._require_fresh_statistics(trace)
-        if self.problems:
-            raise UnsupportedError(f"the module cannot be converted:{self.problems}")
 
-        outputs = []
-        for index in range(max(len(training.outputs), len(inference.outputs))):
-            # An output that one mode lacks, such as an auxiliary head, is computed as in the other.
-            own = [self._node(t.outputs[index]) for t in self.traces if index < len(t.outputs)]
-            result = self.branch(own[0], own[-1])
-            outputs.append(WithWritesOp.of(self._guarded(result), writes, name=f"output_{index}"))
-        return TorchModel(list(self.inputs.values()), outputs, {**self.inputs, **self.variables})
-
-    def _input(self, *calls: Call) -> None:
-        name, specs = calls[0].arguments["name"], [call.results[0] for call in calls]
-        self.inputs[name] = node = _slot(name, min(specs, key=lambda spec: _is_free(spec.shape)))
-        for spec in specs:
-            if _is_free(spec.shape) and spec.shape[0].is_Symbol:
-                self.symbols.setdefault(spec.shape[0], sizes_of(node)[0])
-
-    def _guarded(self, result: Op) -> Op:
-        """A trace holds only for the batch sizes for which the module takes the same path."""
+    def model(self, refusal: str) -> TorchModel:
+        """`refusal` says why a training run is to fail, if it is."""
+        named = [[(name, self._node(x)) for name, x in trace.outputs] for trace in self.traces]
+        outputs = self.outputs.build(named[0], named[1], self.branch, refusal)
+        self.forward_pass.update((node, node) for node in topo_sort(outputs))
         for training, trace in zip((True, False), self.traces, strict=True):
-            for guard in dict.fromkeys(trace.guards):
-                condition = guard.xreplace(dict.fromkeys(self.symbols, sympy.Symbol("batch")))
-                problem = f"the module was traced for {condition}, and may act otherwise if not"
-                size = as_size(guard, self.symbols)
-                result = AssumeOp.of([size], result, problem=problem, training=training)
-        if refusal := self.traces[0].refusal:
-            result = RefuseTrainingOp(result, problem=refusal)
-        return result
+            self._add_backwards(trace.backwards, training)
+        nodes = {**self.inputs, **self.state.nodes}
+        nodes |= {node.name: node for node in outputs if node.name not in nodes}
+        return TorchModel(list(self.inputs.values()), outputs, nodes, self.state.views)
 
     def _node(self, value: Value) -> Op:
         return self.results[value.call][value.index]
@@ -155,39 +126,61 @@ class _Import:
         """One call, as either mode or both have it."""
         calls = [call for call in (training, inference) if call]
         call, mode = calls[0], None if calls[1:] else bool(training)
-        path, kind = call.module
-        place = f"in {path!r}, a {kind.rpartition('.')[2]}" if path else "in the top module"
-        results: Sequence[Op] = []
-        with self.problems.noting(f"aten.{call.label}", place), ExitStack() as scopes:
-            for name in filter(None, path.split(".")):
+        results: Sequence[Op] | None = None
+        with self.problems.noting(f"aten.{call.label}", call.place), ExitStack() as scopes:
+            for name in filter(None, call.module[0].split(".")):
                 scopes.enter_context(name_scope(name))
-            results = self._results(call, calls[-1], mode)
-            lacking = [Value(c, i) for c in calls for i in range(len(results), len(c.results))]
+            if call.sets_precision:  # which `ht.autocast` must then leave alone
+                scopes.callback(input_filter.reset, input_filter.set(None))
+            found = self._results(call, calls[-1], mode)
+            lacking = [Value(c, i) for c in calls for i in range(len(found), len(c.results))]
             require(self.read.isdisjoint(lacking), "only its first result is supported")
+            results = [
+                node
+                if call.op in ("input", "state") or not self.marked & {Value(c, i) for c in calls}
+                else IdentityOp(node)
+                for i, node in enumerate(found)
+            ]
+        if results is None:
+            results = []
+            self.troubled |= call.symbols()
         # Stand-ins for what is missing, so that later ops can be judged too.
-        results = [*results, *(_slot("stand_in", spec) for spec in call.results[len(results) :])]
-        self.results.update(dict.fromkeys(calls, results))
+        missing = [_slot(PlaceholderOp, "", spec) for spec in call.results[len(results) :]]
+        self.results.update(dict.fromkeys(calls, [*results, *missing]))
         if mode is not None and call.op not in ("input", "state"):
             self.in_one_mode.add(call)
 
     def _results(self, call: Call, twin: Call, mode: bool | None) -> Sequence[Op]:
         """`twin` is the same call in inference, unless only one `mode` has it."""
-        if call.op in ("input", "state"):
-            return [(self.inputs if call.op == "input" else self.variables)[call.arguments["name"]]]
+        if call.op == "input":
+            return [self.inputs[call.arguments["name"]]]
+        if call.op == "state":
+            return [self._state(call.arguments["name"])]
         if call.op == "constant":
             return [ConstantOp(value=as_array(x)) for x in pytree.tree_leaves(call.arguments)]
-        require(call.op in RULES or call.op == "put", "unsupported op")
+        if call.op == "gradient":
+            return [_slot(GradientSlotOp, "gradient", call.results[0])]
+        require(call.op in RULES or call.op in ("put", "function", "check"), "unsupported op")
 
         def plain(leaf: Any, other: Any) -> Any:
             if not isinstance(leaf, Value):
                 return as_size(leaf, self.symbols)
             node = self._node(leaf)
             if mode is None:
-                return self.branch(node, self._node(other))
-            return node if leaf.call in self.in_one_mode else self.enter(node, mode)
+                node = self.branch(node, self._node(other))
+            elif leaf.call not in self.in_one_mode:
+                node = self.enter(node, mode)
+            return as_type(node, numpy_type(leaf.spec.dtype)) if call.sets_precision else node
 
         arguments = pytree.tree_map(plain, call.arguments, twin.arguments)
-        if (flag := _MODE.get(call.op)) and twin.arguments[flag] != call.arguments[flag]:
+        if call.op == "function":
+            own = self.functions[call] = self.functions[twin] = OwnGradient(self.forward_pass)
+            return FunctionOp.results(arguments["values"], len(call.results), own)
+        if call.op == "check":
+            problem = f"a test found NaN or infinity ({arguments['place']}), and the trace lacks"
+            problem += " the branch that the module takes then"
+            return [CheckOp(arguments["self"], truth=arguments["truth"], problem=problem)]
+        if (flag := MODE_ARGUMENT.get(call.op)) and twin.arguments[flag] != call.arguments[flag]:
             require(call.arguments[flag], "it trains in inference, and only then")
             arguments[flag] = None
         if call.op == "batch_norm":
@@ -197,6 +190,11 @@ class _Import:
             for spec in call.results
         ]
         return lower(call, arguments, wanted)
+
+    def _state(self, name: str) -> Op:
+        node = self.latest.get(name, self.state.nodes[name])
+        is_frozen_alias = self.state.owners[name].trainable and name not in self.trained
+        return stop_gradient_op(node) if is_frozen_alias else node
 
     def _set_batch_norm(self, arguments: dict[str, Any]) -> None:
         mean, options = arguments["running_mean"], {}
@@ -210,18 +208,64 @@ class _Import:
             if layer.momentum is None:
                 arguments["momentum"] = None
                 for statistic in mean, arguments["running_var"]:
-                    batch_counter(statistic, arguments["input"], 1, int(layer.num_batches_tracked))
+                    batch_counter(statistic, statistic, 0, int(layer.num_batches_tracked))
         arguments["options"] = options
 
-    def _writes(self, trace: Trace) -> Iterator[Op]:
+    def _add_effects(self, trace: Trace, training: bool) -> None:
+        layers: dict[str, list[Op]] = {}  # each batch norm's nodes, by the name of its counter
+        for call in trace.effects:
+            node = self._node(Value(call))
+            if call.op == "check":
+                self.outputs.add_effect(node)
+            elif not self.frozen:
+                self.outputs.add_effect(modes.KeepUpdatesOp(node, training=training))
+                mean = call.arguments["running_mean"].call.arguments.get("name", "")
+                counter = mean.removesuffix("running_mean") + "num_batches_tracked"
+                layers.setdefault(counter, []).append(node)
         for target, value in trace.writes:
-            with self.problems.noting(repr(target.label), "in the module"):
+            name = target.arguments.get("name", target.label)
+            with self.problems.noting(repr(name), "in the module"):
                 require(target.op == "state", "it is updated, so it must be in the state_dict")
-                variable = self.variables[target.label]
-                is_counter = target.label.endswith("num_batches_tracked")
-                if not (self.frozen and is_counter):
-                    training = trace is self.traces[0]
-                    yield WriteInModeOp(variable, self._node(value), training=training)
+                require(
+                    name not in self.state.shared, "it is updated, and another shares its memory"
+                )
+                if not (self.frozen and name.endswith("num_batches_tracked")):
+                    variable = self.state.nodes[name]
+                    new = as_type(self._node(value), variable.dtype)
+                    write = modes.WriteInModeOp(variable, new, training=training)
+                    self.outputs.add_effect(write, *layers.get(name, ()))
+
+    def _add_backwards(self, backwards: Sequence[Backward], training: bool) -> None:
+        # In the order in which they were traced: one may read what an earlier one has kept.
+        traced = sorted(backwards, key=lambda each: each.position)
+        templates = {each: self._template(each, training) for each in traced}
+        for each in backwards:
+            owner = each.owner.call
+            node = self._node(each.owner)
+            if owner.op == "state":
+                node = self.state.nodes[owner.arguments["name"]]
+            if each.is_hook:
+                own = vars(node).setdefault("gradient_hook", OwnGradient(self.forward_pass))
+            else:
+                own = self.functions[owner]
+            (own.training if training else own.inference).append(templates[each])
+
+    def _template(self, backward: Backward, training: bool) -> Template:
+        failure = f"there is no gradient through {backward.place}"
+        if backward.problem:
+            return Template((), (), f"{failure}: {backward.problem}")
+        self.problems = Problems(most_places=1)  # these stop only a backward pass
+        for call in backward.calls:
+            self._convert(*((call, None) if training else (None, call)))
+        if self.problems:
+            return Template((), (), f"{failure}:{self.problems}")
+        results = [None if value is None else self._node(value) for value in backward.results]
+        if backward.is_final:
+            problem = f"{backward.place} is `once_differentiable`"
+            results = [
+                x if x is None else modes.RefuseGradientOp(x, problem=problem) for x in results
+            ]
+        return Template([self._node(Value(call)) for call in backward.grads], results)
 
     def _require_fresh_statistics(self, trace: Trace) -> None:
         """Our running statistics move at the end of a run, and PyTorch's at once."""
@@ -231,26 +275,33 @@ class _Import:
                 statistics = filter(None, map(call.arguments.get, ("running_mean", "running_var")))
                 moved.update(value for value in statistics if value.call.op == "state")
             elif stale := moved.intersection(call.inputs):
-                with self.problems.noting(
-                    repr(stale.pop().call.arguments["name"]), "in the module"
-                ):
+                with self.problems.noting(repr(stale.pop().call.arguments["name"]), call.place):
                     raise ValueError("it is read after batch norm has updated it")
 
 
-def _branch(training: Op, inference: Op) -> Op:
-    return training if training is inference else BranchOp(training, inference)
+def _optional(traces: Sequence[Trace]) -> set[str]:
+    """The state that some output takes along only to move running statistics.
+
+    A checkpoint may lack it, as one does that was saved without those layers.
+    """
+    moving = ancestors(Value(call) for trace in traces for call in trace.effects)
+    by_output = [ancestors([value]) for _, value in traces[0].outputs]
+    return {
+        call.arguments["name"]
+        for call in traces[0].calls
+        if call.op == "state" and call in moving and not all(call in each for each in by_output)
+    }
 
 
 def _enter(node: Op, training: bool) -> Op:
     is_fixed = isinstance(node, ConstantOp) or (isinstance(node, VariableOp) and not node.trainable)
-    return node if is_fixed or node.dtype not in FLOATS else EnterBranchOp(node, training=training)
+    if is_fixed or node.dtype not in FLOATS:
+        return node
+    return modes.EnterBranchOp(node, training=training)
 
 
-def _is_free(shape: Sequence[Any]) -> bool:
-    return bool(shape) and not isinstance(shape[0], int)
-
-
-def _slot(name: str, spec: Spec) -> Op:
-    shape = [size if isinstance(size, int) else None for size in spec.shape]
-    dtype = FLOAT32 if spec.dtype.is_complex and name == "stand_in" else numpy_type(spec.dtype)
-    return placeholder_op(name, dtype=dtype, shape=shape)
+def _slot(kind: type[PlaceholderOp], name: str, spec: Spec) -> Op:
+    """A slot without a name only stands in for what could not be converted."""
+    shape = tuple(size if isinstance(size, int) else FREE for size in spec.shape)
+    dtype = FLOAT32 if spec.dtype.is_complex and not name else numpy_type(spec.dtype)
+    return kind(name=name, element_type=dtype, declared_shape=shape)

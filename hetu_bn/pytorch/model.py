@@ -1,6 +1,7 @@
 """A module's tensors as variables, and the way back."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from hetu_bn.convert.model import Model, variable
 from hetu_bn.dtypes import Array, DType, as_dtype, bfloat16, is_bfloat16, widened
-from hetu_bn.errors import GraphTypeError, StateError
+from hetu_bn.errors import GraphTypeError, StateError, UnsupportedError
+from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.runtime.executor import Executor
@@ -18,6 +20,9 @@ from hetu_bn.runtime.executor import Executor
 @dataclass(frozen=True)
 class TorchModel(Model):
     """What `from_torch` returns: `.inputs`, `.outputs`, `.nodes`, and `copy_to`."""
+
+    # For each tensor that is a part of a variable: that variable, and the part's flat indices.
+    _views: Mapping[str, tuple[VariableOp, Array]] = field(default_factory=dict, repr=False)
 
     def copy_to(self, module: Any, executor: Executor) -> None:
         """Writes the executor's weights and running statistics into the module's own tensors.
@@ -39,6 +44,9 @@ class TorchModel(Model):
         if targets and not held:
             raise StateError("nothing was copied: the executor has no variable of this model")
         values = {name: stored[store.names[node]] for name, node in held.items()}
+        for name, (whole, indices) in self._views.items():
+            if whole in store.arrays:
+                values[name] = np.asarray(stored[store.names[whole]].take(indices))
         problems = [
             f"{name!r} has shape {value.shape}, but {tuple(targets[name].shape)} in the module"
             if name in targets
@@ -87,25 +95,94 @@ def state_of(module: Any) -> dict[str, Any]:
     return state
 
 
-def variables_of(module: Any) -> dict[str, VariableOp]:
-    """A variable for each name of the module's state. Tied tensors share one."""
-    norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
-    statistics = {id(t) for norm in norms for t in (norm.running_mean, norm.running_var)}
-    trained = set(map(id, module.parameters()))
-    by_memory: dict[Any, VariableOp] = {}
-    variables = {}
+def require_values(module: Any) -> None:
+    """Raises unless each of the module's tensors has values."""
     for name, tensor in state_of(module).items():
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise StateError(f"{name!r} has no values yet: load them, or run a lazy module once")
-        memory = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        if memory not in by_memory:
-            values = as_array(tensor)
-            by_memory[memory] = variable(
-                name,
+
+
+class State:
+    """A node for each name of a module's state. Tensors that share memory share a variable.
+
+    Attributes:
+        nodes: By name, the variable, or a view of one.
+        owners: By name, that variable.
+        views: For each view, its variable and the flat indices into that.
+        shared: The names whose memory is also that of another tensor.
+    """
+
+    def __init__(self, module: Any, trained: Collection[str], optional: Collection[str]) -> None:
+        tensors = state_of(module)
+        norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+        statistics = {id(t) for norm in norms for t in (norm.running_mean, norm.running_var)}
+        self.nodes: dict[str, Op] = {}
+        self.owners: dict[str, VariableOp] = {}
+        self.views: dict[str, tuple[VariableOp, Array]] = {}
+        self.shared: set[str] = set()
+        for first, parts in _groups(tensors).items():
+            values = as_array(tensors[first])
+            whole = variable(
+                first,
                 values,
-                widened(values.dtype) if id(tensor) in statistics else values.dtype,
-                trainable=tensor.requires_grad and id(tensor) in trained,
-                optional=name.endswith("num_batches_tracked"),  # as for `load_state_dict`
+                widened(values.dtype) if id(tensors[first]) in statistics else values.dtype,
+                trainable=any(name in trained for name in parts),
+                # A checkpoint may hold an optimizer's state for it.
+                is_migrated=any(
+                    tensors[name].requires_grad and name not in trained for name in parts
+                ),
+                # `load_state_dict` does without the counter too.
+                optional=first in optional or first.endswith("num_batches_tracked"),
             )
-        variables[name] = by_memory[memory]
-    return variables
+            for name, indices in parts.items():
+                self.owners[name], self.nodes[name] = whole, whole
+                if indices is not None:
+                    self.nodes[name], self.views[name] = _view(whole, indices), (whole, indices)
+            if len({id(tensors[name]) for name in parts}) > 1:
+                self.shared.update(parts)
+        self.nodes = {name: self.nodes[name] for name in tensors}
+
+
+def _groups(tensors: Mapping[str, Any]) -> dict[str, dict[str, Array | None]]:
+    """By the name of each tensor that is no part of another: itself and its parts, by name.
+
+    A part has its flat indices into the whole, or None if it is just the same.
+    """
+    groups: dict[str, dict[str, Array | None]] = {}
+    spans = {name: _span(x) for name, x in tensors.items()}
+    for name in sorted(tensors, key=lambda name: -tensors[name].numel()):
+        x, (start, end) = tensors[name], spans[name]
+        for first in (k for k in groups if spans[k][0] < end and start < spans[k][1]):
+            whole = tensors[first]
+            if x.is_set_to(whole) and x.dtype == whole.dtype:
+                groups[first][name] = None
+                break
+            own, theirs = _addresses(x), _addresses(whole).ravel()
+            if (inside := np.isin(own, theirs)).any():
+                if not inside.all() or x.dtype != whole.dtype:
+                    raise UnsupportedError(f"{name!r} and {first!r} share a part of their memory")
+                order = np.argsort(theirs)
+                groups[first][name] = np.asarray(order[np.searchsorted(theirs, own, sorter=order)])
+                break
+        else:
+            groups[name] = {name: None}
+    return {name: groups[name] for name in tensors if name in groups}
+
+
+def _span(x: Any) -> tuple[int, int]:
+    """The addresses between which a tensor's elements lie."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1 if x.numel() else 0) * x.element_size()
+
+
+def _addresses(x: Any) -> Array:
+    places = zip(np.indices(x.shape, sparse=True), x.stride(), strict=True)
+    return np.asarray(x.data_ptr() + x.element_size() * sum(i * stride for i, stride in places))
+
+
+def _view(whole: VariableOp, indices: Array) -> Op:
+    plain = np.arange(np.prod(whole.declared_shape or (), dtype=int)).reshape(
+        whole.declared_shape or ()
+    )
+    # The usual case is a decoder that has its encoder's weights, and it needs no lookup.
+    return whole.T if np.array_equal(indices, plain.T) else whole.reshape(-1)[indices]

@@ -1,185 +1,255 @@
-"""Runs `torch.export` on a module in each mode, and leaves the module as it was."""
+"""Runs `torch.export` on a module in one mode, and leaves the module as it was."""
 
 import builtins
 import dataclasses
 import inspect
-import pickle
-import random
-import warnings
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torch.fx.experimental import _config as symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from hetu_bn.errors import UnsupportedError
-from hetu_bn.pytorch.calls import Trace
-from hetu_bn.pytorch.recorder import flatten
+from hetu_bn.pytorch.calls import tensors_in
+from hetu_bn.pytorch.free_axes import Axes
+from hetu_bn.pytorch.free_sizes import FreeSizes
+from hetu_bn.pytorch.model import state_of
+from hetu_bn.pytorch.notes import Notes, Refusal
+from hetu_bn.pytorch.snapshot import RANDOM, Snapshot
+from hetu_bn.pytorch.watcher import SEED, Aids, Watcher
 
-_PLAIN_DICTS = dict, OrderedDict
-
-
-def trace_modes(module: Any, inputs: tuple[Any, ...], freeze_batch_norm: bool) -> list[Trace]:
-    """What the module computes in training, and in inference."""
-
-    def traces(copies: int) -> list[Trace]:
-        def own(tensor: Any) -> Any:
-            is_single = tensor.shape[:1] == (1,)
-            return torch.cat([tensor.detach()] * copies) if is_single else tensor.detach().clone()
-
-        examples = pytree.tree_map_only(torch.Tensor, own, inputs)
-        inference = _trace(module, examples, False, freeze_batch_norm)
-        try:
-            return [_trace(module, examples, True, freeze_batch_norm), inference]
-        except UnsupportedError as error:  # inference is still of use
-            return [dataclasses.replace(inference, refusal=str(error)), inference]
-
-    tensors = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-    if all(tensor.shape[:1] in ((1,), ()) for tensor in tensors):
-        # One sample is too few for batch norm to train on, and `squeeze()` would drop its axis.
-        with suppress(UnsupportedError):
-            if (doubled := traces(2))[1].holds_for_one_sample():
-                return doubled
-    return traces(1)
+ROOT = "module"  # what the paths in a program start with
 
 
-def _trace(module: Any, inputs: tuple[Any, ...], training: bool, freeze_batch_norm: bool) -> Trace:
+@dataclasses.dataclass
+class Program:
+    """What `torch.export` makes of a module in one mode, with all that it leaves out."""
+
+    training: bool
+    axes: Axes
+    notes: Notes
+    exported: Any = None
+    sizes: FreeSizes = dataclasses.field(init=False)
+    # The parameters that require a gradient once the call is over.
+    trained: set[str] = dataclasses.field(default_factory=set)
+    kept: str = ""  # what in Python may make a second call differ from the first
+
+    def refusal(self, problem: str) -> UnsupportedError:
+        """The error for a problem with this trace."""
+        mode = "training" if self.training else "inference"
+        return UnsupportedError(f"the module cannot be traced in {mode} mode: {problem}")
+
+
+def export(
+    module: Any, inputs: tuple[Any, ...], axes: Axes, training: bool, frozen: bool, aids: Aids
+) -> Program:
+    """Traces the module with these axes free. With `frozen`, its batch norms are in `eval()`."""
     free = torch.export.ShapesCollection()
-    for leaf in pytree.tree_leaves(inputs):
-        if isinstance(leaf, torch.Tensor) and leaf.ndim:
-            free[leaf] = {0: torch.export.Dim.AUTO}
-    failure = f"the module cannot be traced in {'training' if training else 'inference'} mode"
-    with _in_mode(module, training, freeze_batch_norm), _traceable():
-        before = _random_state()
+    for example, own in zip(tensors_in(inputs), axes, strict=True):
+        free[example] = dict.fromkeys(own, torch.export.Dim.AUTO)
+    while True:
+        had, program = dataclasses.replace(aids), Program(training, axes, Notes(module))
         try:
-            program = torch.export.export(module, inputs, dynamic_shapes=free, strict=False)
+            with _in_mode(module, training, frozen), _traceable(aids):
+                root = _root(module, program, aids)
+                program.exported = torch.export.export(
+                    root, inputs, dynamic_shapes=free, strict=False
+                )
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise UnsupportedError(f"{failure}: {type(error).__name__}: {cause}") from error
-        if _random_state() != before:
-            problem = "it draws from Python's or NumPy's random numbers, and one draw would stick"
-            raise UnsupportedError(
-                f"{failure}: {problem}; turn that feature off, or use torch.rand"
-            )
-        return flatten(program)
+            if aids == had:
+                raise program.refusal(program.notes.explain(error)) from error
+        if aids == had:  # or the watcher has asked for one more
+            return program
 
 
-def _random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
+def is_final(error: UnsupportedError) -> bool:
+    """Whether `export` would fail like this with any sizes."""
+    return isinstance(error.__cause__, Refusal | GuardOnDataDependentSymNode)
+
+
+def _root(module: Any, program: Program, aids: Aids) -> Any:
+    """A module that calls this one under a watcher, and then the code that it has for gradients."""
+    # While it is traced, the module has stand-ins for its tensors, which lack the hooks.
+    hooks = {name: x._backward_hooks for name, x in _unique_state(module).items()}
+    for name, x in module.named_parameters():
+        if x._post_accumulate_grad_hooks:
+            raise Refusal(f"{name!r} has a hook that runs after its gradient is accumulated")
+
+    def forward(*inputs: Any) -> Sequence[Any]:
+        program.sizes = FreeSizes(tensors_in(inputs), program.axes)
+        watcher = Watcher(program.notes, aids, checks_values=program.training)
+        with program.sizes.noting_tests():
+            return _watch(module, inputs, hooks, watcher, program)
+
+    # The inputs are named after the arguments.
+    vars(forward)["__signature__"] = inspect.signature(module.forward)
+    root = torch.nn.Module()
+    root.add_module(ROOT, module)
+    root.forward = forward
+    return root
+
+
+def _unique_state(module: Any) -> dict[str, Any]:
+    """Each tensor of the `state_dict`, under the first of its names."""
+    first = {id(x): name for name, x in reversed(state_of(module).items())}
+    return {name: x for name, x in state_of(module).items() if first[id(x)] == name}
+
+
+def _watch(
+    module: Any, inputs: Any, hooks: dict[str, Any], watcher: Watcher, program: Program
+) -> Sequence[Any]:
+    state, before = _unique_state(module), Snapshot(module)
+    try:
+        outputs = _forward(module, inputs, state, watcher)
+        program.trained = {n for n, x in module.named_parameters() if x.requires_grad}
+        program.kept = before.changed() or ("a clock or a new generator" if before.may_vary else "")
+        if program.kept or watcher.own.pieces or any(hooks.values()):
+            after = Snapshot(module)
+            _backward(state, hooks, watcher, after)
+            if (
+                program.kept
+            ):  # A cache is harmless, and a counter is not. A second call tells which.
+                _forward(module, inputs, state, watcher)
+                _require_settled(after.moved())
+    finally:
+        before.restore()
+    return outputs
+
+
+def _forward(module: Any, inputs: Any, state: dict[str, Any], watcher: Watcher) -> Sequence[Any]:
+    def own(x: Any) -> Any:
+        """A copy, which the module may write to."""
+        if watcher.aids.input_gradients and x.is_floating_point():
+            x.requires_grad_()
+        return x.clone()
+
+    flags = [x.requires_grad for x in state.values()]
+    watcher.notes.add("start", [*state.values()], names=list(state), flags=flags)
+    with watcher:
+        result = module(*pytree.tree_map_only(torch.Tensor, own, inputs))
+    watcher.catch_up()
+    outputs = list(_outputs(result))
+    tensors = [*(x for _, x in outputs), *_final_state(module, state)]
+    watcher.notes.add("finish", tensors, names=[name for name, _ in outputs])
+    return tuple(x for _, x in outputs)
+
+
+def _outputs(result: Any, path: Sequence[str] = ()) -> Iterator[tuple[str, Any]]:
+    """The tensors, each named by the keys and fields that lead to it, if there are any."""
+    if isinstance(result, torch.Tensor):
+        yield "_".join(path), result
+    elif not pytree.tree_is_leaf(result):
+        for (key,), part in pytree.tree_flatten_with_path(result, lambda x: x is not result)[0]:
+            is_index = isinstance(key, pytree.SequenceKey)
+            name = str(key.idx if is_index else getattr(key, "name", None) or key.key)
+            yield from _outputs(part, path if is_index and not path else [*path, name])
+    elif dataclasses.is_dataclass(result) or isinstance(result, dict):
+        yield from _outputs(dict(result if isinstance(result, dict) else vars(result)), path)
+    elif tensors_in(getattr(result, "__dict__", None)):
+        raise Refusal(
+            f"it returns a {type(result).__name__}; return its tensors in a tuple or dict"
+        )
+
+
+def _final_state(module: Any, state: dict[str, Any]) -> Iterator[Any]:
+    """The tensors that the module has by now. A buffer that it has assigned gets its own back."""
+    now = state_of(module)
+    for name, x in state.items():
+        if (new := now.get(name)) is not x:
+            path, _, own_name = name.rpartition(".")
+            buffers = module.get_submodule(path)._buffers
+            if own_name not in buffers or new is None or new.shape != x.shape:
+                raise Refusal(f"it replaces {name!r} by something else than new values")
+            buffers[own_name] = x
+        yield new
+
+
+def _backward(
+    state: dict[str, Any], hooks: dict[str, Any], watcher: Watcher, snapshot: Snapshot
+) -> None:
+    def finish() -> None:
+        watcher.catch_up()
+        _require_settled(snapshot.moved(growth=False))
+
+    for name, x in state.items():
+        if hooks[name]:
+            note = watcher.notes.add("parameter_hook", name=name, place=f"a hook on {name!r}")
+            watcher.own.add_hooks(note, x, hooks[name])
+    with watcher:
+        watcher.own.trace(finish)
+    snapshot.restore()
+
+
+def _require_settled(place: str) -> None:
+    """`place` is that of Python state that has moved, if any has."""
+    if place.startswith(RANDOM):
+        raise Refusal(f"it draws from {place}, and one draw would stick; use torch.rand")
+    if place:
+        raise Refusal(f"each call changes {place}, which a graph cannot do; keep it in a buffer")
 
 
 @contextmanager
-def _in_mode(module: Any, training: bool, freeze_batch_norm: bool) -> Iterator[None]:
-    # A module's own `train` and `forward` may set attributes, add hooks and freeze parameters.
-    owned = [vars(layer) for layer in module.modules()]
-    owned += [x for attributes in owned for x in attributes.values() if isinstance(x, dict)]
-    contents = [(mapping, dict(mapping)) for mapping in owned if type(mapping) in _PLAIN_DICTS]
-    flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
+def _in_mode(module: Any, training: bool, frozen: bool) -> Iterator[None]:
+    # A module's own `train` may set attributes, add hooks and freeze parameters.
+    snapshot = Snapshot(module)
+    generators = {rng: rng.get_state() for rng in (torch.default_generator, *snapshot.generators)}
     try:
-        module.train()  # which makes a module drop what it has cached for inference
-        module.train(training)
+        _set_mode(module, training)
         for layer in module.modules():
             if isinstance(layer, _BatchNorm):
-                layer.training &= not freeze_batch_norm
+                layer.training &= not frozen
                 if layer.momentum is None:  # or it reads its counter, which no trace can follow
                     layer.momentum = 0.0
+        for rng in generators:
+            rng.manual_seed(SEED)
         yield
     finally:
-        for mapping, saved in contents:
-            mapping.clear()
-            mapping.update(saved)
-        for parameter, flag in flags:
-            parameter.requires_grad_(flag)
+        snapshot.restore()
+        for rng, state in generators.items():
+            rng.set_state(state)
+
+
+def _set_mode(module: Any, training: bool) -> None:
+    """As `module.train(training)`, but a part in `eval()` of a module that is training stays so."""
+    kept = [
+        (part, part.training)
+        for parent in module.modules()
+        for part in parent.children()
+        if training and module.training and part.training != parent.training
+    ]
+    has_own = any(type(part).train is not torch.nn.Module.train for part in module.modules())
+    weights = {name: x.detach().clone() for name, x in state_of(module).items() if has_own}
+    module.train()  # which makes a module drop what it has cached for inference
+    module.train(training)
+    for part, mode in kept:
+        part.train(mode)
+    state = state_of(module)
+    changed = [n for n, x in weights.items() if not x.isclose(state[n], 0, 0, True).all()]
+    for name in changed:
+        state[name].detach().copy_(weights[name])
+    if changed:
+        raise Refusal(f"its `train` method changes {changed[0]!r}")
 
 
 @contextmanager
-def _traceable() -> Iterator[None]:
-    """Keeps the batch free where `torch.export` would fix it, and marks what it would lose."""
-    length, apply = len, inspect.getattr_static(torch.autograd.Function, "apply")
+def _traceable(aids: Aids) -> Iterator[None]:
+    """PyTorch's defaults, whatever blocks the caller is in, and sizes that stay free."""
+    length = len
 
-    def free_length(x: Any) -> Any:
+    def free_len(x: Any) -> Any:
         return x.shape[0] if type(x) is torch._subclasses.FakeTensor and x.ndim else length(x)
 
-    def marked_apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        def mark(x: Any) -> Any:
-            return _own_backward(x, function.__name__) if x.is_floating_point() else x
-
-        return pytree.tree_map_only(
-            torch._subclasses.FakeTensor, mark, apply.__get__(None, function)(*args, **kwargs)
-        )
-
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(builtins, "len", free_length))
-        stack.enter_context(
-            mock.patch.object(torch.autograd.Function, "apply", classmethod(marked_apply))
-        )
-        # Or code that tests for a batch of 1 would leave no guard.
+        if aids.free_len:  # Python makes an int of what `__len__` returns, so there is no other way
+            stack.enter_context(mock.patch.object(builtins, "len", free_len))
+        # Or code that tests for a size of 1 would leave no guard.
         stack.enter_context(symbolic_shapes.patch(backed_size_oblivious=True))
+        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(_Foregone())
-        stack.enter_context(_DataAsDetach())
-        stack.enter_context(warnings.catch_warnings())
-        # Of `weight_norm` and `spectral_norm`, which compute the attribute afresh for each call.
-        warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
+        stack.enter_context(torch.autocast("cpu", enabled=False))
         yield
-
-
-@torch.library.custom_op("hetu_bn::own_backward", mutates_args=())
-def _own_backward(x: torch.Tensor, function: str) -> torch.Tensor:
-    """Marks the result of an `autograd.Function`, of which a trace has only the forward pass."""
-    return x.clone()
-
-
-_own_backward.register_fake(lambda x, function: torch.empty_like(x))
-
-
-class _DataAsDetach(torch.overrides.TorchFunctionMode):
-    """Spells `tensor.data`, which a trace does not see, with `detach`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.data.__get__:
-            return args[0].detach()
-        if func == torch.Tensor.data.__set__:
-            if args[0].shape != args[1].shape or args[0].dtype != args[1].dtype:
-                raise ValueError("it gives a tensor `.data` of another shape or type")
-            return args[0].detach().copy_(args[1].detach())
-        return func(*args, **(kwargs or {}))
-
-
-class _Foregone(torch.overrides.TorchFunctionMode):
-    """Settles two tests of values, at which a trace would stop, that transformers make in training.
-
-    `torch.rand([]) < 0` is a LayerDrop of 0, and is false. `isfinite(x).all()` and the like guard
-    against overflow: we take values to be finite, and if they are not, they stay so.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.draws = WeakTensorKeyDictionary()
-        self.truths = WeakTensorKeyDictionary()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, x = func.__name__, args[0] if args and torch.is_tensor(args[0]) else None
-        if x is not None and name == "__bool__" and x in self.truths:
-            if x not in self.draws:
-                warnings.warn("a test for NaN or infinity is taken to find none", stacklevel=2)
-            return self.truths[x]
-        result = func(*args, **(kwargs or {}))
-        if name == "rand":
-            self.draws[result] = True
-        elif name in ("isfinite", "isinf", "isnan"):
-            self.truths[result] = name == "isfinite"
-        elif name in ("all", "any") and x is not None and x in self.truths:
-            self.truths[result] = self.truths[x]
-        elif name in ("lt", "__lt__") and x is not None and x in self.draws:
-            limit = args[-1]
-            if isinstance(limit, int | float) and limit <= 0:
-                self.truths[result], self.draws[result] = False, True
-        return result

@@ -14,27 +14,12 @@ torch = pytest.importorskip("torch", reason="needs PyTorch")
 
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
-from torch_checks import assert_close, check_module, feeds_for  # noqa: E402
-
-NUMPY = {"backends": ["numpy"]}  # which compiles nothing
+from torch_checks import NUMPY, Net, assert_close, check_module, feeds_for  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-class Net(nn.Module):
-    """`function(self, *inputs)`, with some layers to use."""
-
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 def small(**norm):
@@ -49,7 +34,7 @@ def test_batch_norm_arrives_as_batch_norm_and_is_folded_in_inference():
     assert backends_of(executor, "Conv2dOp", "train") in ({"numba"}, {"onednn"})
     assert [step.op_type for step in executor.plan().steps].count("BatchNormOp") == 1
     assert executor.state_dict().keys() == module.state_dict().keys() <= model.nodes.keys()
-    assert (model.inputs[0].shape, model.outputs[0].shape) == ((None, 3, 6, 6), (None, 3))
+    assert (model.inputs[0].shape, model.outputs[0].shape) == ((None, 3, None, None), (None, 3))
 
 
 @pytest.mark.parametrize(
@@ -211,6 +196,7 @@ def test_sizes_that_follow_from_the_batch():
 
 
 @pytest.mark.parametrize(("condition", "refused"), [(lambda n: n == 1, 1), (lambda n: n > 4, 5)])
+@pytest.mark.filterwarnings("ignore:.*only batches of 1")
 def test_a_batch_that_would_take_another_path_is_refused(condition, refused):
     module = Net(lambda self, x: x + 1 if condition(x.size(0)) else x * 2)
     model = ht.from_torch(module, (torch.ones(2, 3),))
@@ -222,9 +208,9 @@ def test_a_batch_that_would_take_another_path_is_refused(condition, refused):
 
 
 def test_one_error_names_every_unsupported_op_and_its_module():
-    spectrum, sort = Net(lambda self, x: torch.fft.rfft(x).abs()), Net(lambda self, x: x.sort()[0])
-    module = nn.Sequential(nn.Linear(4, 4), nn.Sequential(spectrum, nn.ReLU()), sort)
-    with pytest.raises(ht.UnsupportedError, match=r"(?s)fft_rfft: .*'1\.0', a Net.*sort: .*'2'"):
+    spectrum, gamma = Net(lambda self, x: torch.fft.rfft(x).abs()), Net(lambda self, x: x.digamma())
+    module = nn.Sequential(nn.Linear(4, 4), nn.Sequential(spectrum, nn.ReLU()), gamma)
+    with pytest.raises(ht.UnsupportedError, match=r"(?s)fft_rfft: .*'1\.0', a Net.*digamma: .*'2'"):
         ht.from_torch(module, (torch.ones(2, 4),))
 
 
@@ -255,17 +241,6 @@ def test_a_module_that_can_be_traced_only_in_inference_serves_only_for_that():
     assert run(model.outputs, feeds, **NUMPY)[0][0].sum() == 6
     with pytest.raises(ht.UnsupportedError, match="training mode: .*NumPy's random numbers"):
         run(model.outputs, feeds, inference=False, **NUMPY)
-
-
-def test_a_function_with_its_own_backward_runs_but_is_not_differentiated():
-    class Reverse(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x * 2)
-        backward = staticmethod(lambda ctx, grad: -grad)
-
-    model = ht.from_torch(Net(lambda self, x: Reverse.apply(x)), (torch.ones(2, 3),))
-    assert run(model.outputs, {model.inputs[0]: np.ones((1, 3))}, **NUMPY)[0][0].sum() == 6
-    with pytest.raises(ht.UnsupportedError, match="Reverse has its own backward"):
-        ht.gradients(model.outputs[0], model.inputs)
 
 
 def test_copy_to_tells_two_models_apart_and_writes_all_or_nothing():
@@ -333,12 +308,7 @@ def test_importing_hetu_bn_does_not_import_pytorch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_a_guard_against_nan_converts_with_a_warning():
-    class Guarded(torch.nn.Module):
-        def forward(self, x):
-            return x * 0 if x.isnan().any() else x + 1
-
-    with pytest.warns(UserWarning, match="NaN or infinity"):
-        model = ht.from_torch(Guarded(), (torch.zeros(2, 3),))
-    (y,) = ht.Executor(model.outputs).run(feed_dict={model.inputs[0]: np.ones((2, 3))})
-    assert (y.asnumpy() == 2).all()
+def test_another_release_of_pytorch_gets_a_message(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
+    with pytest.raises(ht.UnsupportedError, match=r"needs PyTorch 2.13 or 2.14, got 2.9.1"):
+        ht.from_torch(nn.ReLU(), (torch.ones(2, 3),))

@@ -1,0 +1,167 @@
+"""Sees each call that a module makes to PyTorch, and notes what a trace alone would get wrong."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from hetu_bn.pytorch.backward import OwnGradients
+from hetu_bn.pytorch.calls import tensors_in
+from hetu_bn.pytorch.notes import Notes, Refusal
+
+# Every generator has this seed during a trace, so any other is one that `forward` has set.
+SEED = 0x68657475
+_Tensor = torch.Tensor
+
+
+@dataclass
+class Aids:
+    """Help that a trace gets only once it has asked for it, by setting a flag and stopping."""
+
+    free_len: bool = False  # `len(tensor)` gives a free size
+    input_gradients: bool = False  # the inputs require gradients, so that autograd records all
+
+
+class Watcher(TorchFunctionMode):
+    """Active while the module runs under `torch.export`."""
+
+    def __init__(self, notes: Notes, aids: Aids, checks_values: bool) -> None:
+        super().__init__()
+        self.notes, self.aids, self.own = notes, aids, OwnGradients(notes)
+        self.checks_values = checks_values  # whether each run may check a test for NaN
+        self._tracks = True
+        self._draws, self._truths = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            _Tensor.data.__get__: _Tensor.detach,
+            _Tensor.data.__set__: self._set_data,
+            _Tensor.requires_grad.__set__: self._set_requires_grad,
+            _Tensor.requires_grad_: self._set_requires_grad,
+            _Tensor.grad_fn.__get__: self.own.reveal_node,
+            _Tensor.register_hook: self._register_hook,
+            _Tensor.__len__: self._len,
+            _Tensor.__bool__: self._bool,
+            _Tensor.squeeze: _squeeze,
+            _Tensor.squeeze_: _squeeze_in_place,
+            torch.squeeze: _squeeze,
+            torch._C._set_grad_enabled: _set_grad_enabled,
+            **dict.fromkeys(
+                [_Tensor.backward, torch.autograd.backward, torch.autograd.grad], _differentiate
+            ),
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        self.catch_up()
+        # Forward-mode gradients are off only there and in inference mode.
+        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        if in_function:
+            self._ask("input_gradients")
+        # Without its generator a draw can have free sizes.
+        if (kwargs.pop("generator", None) or torch.default_generator).initial_seed() != SEED:
+            raise Refusal("it seeds a random generator, but a graph draws from the executor's seed")
+        self.own.before_call(tensors_in((args, kwargs)), in_function)
+        result = self._handlers.get(func, func)(*args, **kwargs)
+        self._foresee(getattr(func, "__name__", ""), args, result)
+        self.own.after_call(tensors_in(result), in_function)
+        return result
+
+    def catch_up(self) -> None:
+        """Notes what has happened since the last call."""
+        self.own.find_functions()
+        tracks = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        if tracks != self._tracks:
+            self._tracks = tracks
+            self.notes.add("grad_mode", tracks=tracks)
+
+    def _ask(self, aid: str) -> None:
+        if not getattr(self.aids, aid):
+            setattr(self.aids, aid, True)
+            raise Refusal(f"the trace must start again, with {aid}")
+
+    def _len(self, x: Any) -> Any:
+        if x.ndim and isinstance(x.shape[0], torch.SymInt):
+            self._ask("free_len")
+        return x.__len__()
+
+    def _set_data(self, x: Any, values: Any) -> None:
+        if x.shape != values.shape or x.dtype != values.dtype:
+            raise Refusal("it gives a tensor `.data` of another shape or type")
+        self.notes.add("data", [x, values])
+
+    def _set_requires_grad(self, x: Any, requires_grad: bool = True) -> Any:
+        if x.requires_grad != requires_grad:
+            x.requires_grad_(requires_grad)
+            self.notes.add("requires_grad", [x], flag=requires_grad)
+        return x
+
+    def _register_hook(self, x: Any, hook: Any) -> Any:
+        if isinstance(x, torch.nn.Parameter):
+            raise Refusal("`forward` adds a hook to a parameter; register it once, beforehand")
+        if not x.requires_grad:
+            self._ask("input_gradients")
+        return self.own.add_hook(x, hook)
+
+    def _foresee(self, name: str, args: Any, result: Any) -> None:
+        """Follows two tests of values, at which a trace would stop, that transformers make.
+
+        `torch.rand([]) < 0` is a LayerDrop of 0, and is false. `isfinite(x).all()` and the like
+        guard against overflow, and find none as a rule.
+        """
+        x = args[0] if args and torch.is_tensor(args[0]) else None
+        if name == "rand":
+            self._draws[result] = True
+        elif name in ("isfinite", "isinf", "isnan"):
+            self._truths[result] = name == "isfinite"
+        elif name in ("all", "any") and x is not None and x in self._truths:
+            self._truths[result] = self._truths[x]
+        elif name in ("lt", "__lt__") and x is not None and x in self._draws:
+            if isinstance(args[-1], int | float) and args[-1] <= 0:
+                self._truths[result], self._draws[result] = False, True
+        elif result is x and x is not None and name.endswith("_"):  # it is no longer that tensor
+            self._draws.pop(x, None), self._truths.pop(x, None)
+
+    def _bool(self, x: Any) -> bool:
+        if x not in self._truths:
+            return bool(x)
+        if x not in self._draws:
+            if not self.checks_values:
+                raise Refusal("it branches on a test for NaN or infinity; use `torch.where`")
+            self.notes.add("check", [x], truth=self._truths[x], place=self.notes.here())
+        return bool(self._truths[x])
+
+
+def _set_grad_enabled(flag: bool) -> None:
+    """Out of sight of `torch.export`, which would cut the trace into pieces there."""
+    with torch._C.DisableTorchFunction():
+        torch._C._set_grad_enabled(flag)
+
+
+def _differentiate(*args: Any, **kwargs: Any) -> None:
+    raise Refusal("it runs a backward pass itself; return the tensors, and use `ht.gradients`")
+
+
+def _free_ones(x: Any, dim: Any) -> list[int]:
+    """The free axes that `squeeze` drops. Testing each leaves a guard, which `squeeze` does not."""
+    given = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    axes = sorted(axis % x.ndim for axis in given if -x.ndim <= axis < x.ndim)
+    return [axis for axis in axes if isinstance(x.shape[axis], torch.SymInt) and x.shape[axis] == 1]
+
+
+def _dims(args: Any, kwargs: dict[str, Any]) -> Any:
+    return args if args[1:] else next(iter((*args, *kwargs.values())), None)
+
+
+def _squeeze(input: Any, *args: Any, **kwargs: Any) -> Any:
+    dim = _dims(args, kwargs)
+    for axis in _free_ones(input, dim):
+        input = input.select(axis, 0).unsqueeze(axis)  # whose size is a plain 1
+    return input.squeeze() if dim is None else input.squeeze(dim)
+
+
+def _squeeze_in_place(x: Any, *args: Any, **kwargs: Any) -> Any:
+    if _free_ones(x, _dims(args, kwargs)):
+        raise Refusal("`squeeze_` drops a free axis of size 1; use `squeeze`")
+    return x.squeeze_(*args, **kwargs)
