@@ -46,7 +46,7 @@ class Notes:
     def parameter(self, node: Any, role: str, is_only: bool) -> str | None:
         """The `state_dict` name of what the node reads in this role, CONSTANT, or None.
 
-        `is_only` says that the tensor is not a number, and is the only stored one that it reads.
+        `is_only` says that the node reads no other stored tensor.
         """
         call = re.search(
             r"aten\.(\w+)\.\w+\]\(args = \((.*)", _note(node, "pkg.torch.onnx.fx_node")
@@ -64,7 +64,8 @@ class Notes:
             return None
         if "batch_norm" in op and node.op_type != "BatchNormalization":  # folded into a layer
             return f"{self.module(node)}.folded_{role}"
-        return self._traced.get(tensors[position]) if tensors[position] else CONSTANT
+        is_filler = not tensors[position] and node.op_type.endswith("Normalization")
+        return CONSTANT if is_filler else self._traced.get(tensors[position])
 
     def module(self, node: Any) -> str | None:
         """The path of the module that made this node, which is the same for each of its calls."""

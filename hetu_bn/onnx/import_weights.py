@@ -131,7 +131,7 @@ def _uses(
                 role, key = "scale" if position == 1 else "bias", (*own, position)
                 is_weight = kind == "PRelu" or not has_weights
             elif kind == "Add" and layer:
-                is_weight = True
+                is_weight = layer.input[1] in constants
                 if math.prod(shape) != 1 or _has_one_channel(layer, shapes, origin):
                     role, key = "bias", (layer.input[1],) if is_vector else None
             elif kind in ("Add", "Mul") and is_vector and (follows_norm or notes.has_trace):

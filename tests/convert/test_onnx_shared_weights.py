@@ -78,6 +78,15 @@ def test_a_checkpoint_of_today_must_have_every_copy():
         executor.load_dict(state)
 
 
+def test_a_constant_after_a_layer_without_a_bias_stays_one():
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 19]> model (float[N,2] x) => (float[N,2] y)
+        <float[2,2] w = {1, 2, 3, 4}> {
+            places = Constant<value_floats=[0.0, 1.0]>() a = MatMul(x, w) y = Add(a, places)
+        }""")  # fmt: skip
+    assert list(ht.Executor(ht.onnx.load(model).outputs).state_dict()) == ["w"]
+
+
 def test_our_own_export_keeps_what_is_shared_and_what_is_lone(tmp_path):
     x, scale = ht.placeholder_op("x", shape=(None, 4)), ht.init.ones((4,), name="scale")
     y = x

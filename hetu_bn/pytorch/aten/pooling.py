@@ -54,18 +54,19 @@ def _maxima(x: Op, tables: Sequence[tuple[int, Op]]) -> list[Op]:
 def _max_pool(axes: int) -> WithResults:
     def rule(results: Sequence[Result], x: Op, *settings: Any) -> list[Op]:
         kernel, stride, padding, gaps, ceil_mode = settings
+        found = []
         if x.dtype not in FLOATS or results[1:]:
             tables = []
             for axis, length, places in _tables(x, results[0], axes, *settings[:4]):
                 # Padding gives way to the window's first real place, which changes no maximum.
                 first = where_op(places < 0, length - 1, places).min(1, True)
                 tables.append((axis, where_op((places < 0) | (places >= length), first, places)))
-            values, *index = _maxima(x, tables)[: len(results)]
-            if x.dtype not in FLOATS:
-                return [values, *index]
-        window = {"stride": stride or None, "padding": padding, "dilation": gaps}
-        pool = batched(lambda x: max_pool_op(x, kernel, ceil_mode=ceil_mode, **window), axes)
-        return [pool(x), *(index if results[1:] else ())]
+            found = _maxima(x, tables)
+        if x.dtype in FLOATS:
+            window = {"stride": stride or None, "padding": padding, "dilation": gaps}
+            pool = batched(lambda x: max_pool_op(x, kernel, ceil_mode=ceil_mode, **window), axes)
+            found[:1] = [pool(x)]
+        return found[: len(results)]
 
     return WithResults(rule)
 
@@ -76,7 +77,7 @@ def _adaptive_max_pool(x: Op, counts: Sequence[Any]) -> list[Op]:
         length, windows = sizes_of(x)[axis], arange(0, count)[:, None]
         old, new = scalar(length, INT64), scalar(count, INT64)
         starts, lasts = windows * old // new, ((windows + 1) * old - 1) // new
-        widest = (length + count - 2) // count + 1 + (count != 1)
+        widest = (length + count - 2) // count + 1
         tables.append((axis, MinimumOp(starts + arange(0, widest), lasts)))
     return _maxima(x, tables[::-1])
 
