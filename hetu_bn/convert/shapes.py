@@ -204,7 +204,7 @@ def _padded_by_sizes(x: Op, margins: Sequence[Sequence[Any]], mode: str, value: 
             continue
         size = sizes_of(x)[axis]
         places, last = arange(0 - low, size + high), scalar(size - 1, INT64)
-        inside = MinimumOp(clamp_op(places, min=0), last)
+        inside: Op = MinimumOp(clamp_op(places, min=0), last)
         if mode == "wrap":
             inside = places % (last + 1)
         elif mode == "reflect":

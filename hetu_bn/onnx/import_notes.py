@@ -37,7 +37,7 @@ class Notes:
     def is_parameter(self, tensor: str) -> bool | None:
         """Whether this initializer is a parameter, or was computed from one. None if unknown."""
         if tensor in self._is_parameter:
-            return self._is_parameter[tensor]
+            return bool(self._is_parameter[tensor])
         if self.has_trace and (sources := re.findall("'(.*?)'", self._folded.get(tensor, ""))):
             return any(map(self._is_parameter.get, sources))
         is_named = self._producer == "pytorch" and not re.match(r"[/_]|val_|\d+$", str(tensor))

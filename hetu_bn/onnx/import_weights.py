@@ -120,7 +120,8 @@ def _uses(
         for position, name in enumerate(inputs):
             if name not in origin or kind == "Identity":
                 continue
-            shape, role, key, is_weight = shapes[origin[name]], "", None, False
+            shape, role, is_weight = shapes[origin[name]], "", False
+            key: Hashable = None
             is_vector = 1 < math.prod(shape) == max(shape, default=1)
             if kind in _LAYERS and position:
                 role, is_weight = "weight" if position == 1 else "bias", True

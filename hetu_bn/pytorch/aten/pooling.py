@@ -84,7 +84,8 @@ def _adaptive_max_pool(x: Op, counts: Sequence[Any]) -> list[Op]:
 
 def _avg_pool(axes: int) -> WithResults:
     def rule(results: Sequence[Result], x: Op, *settings: Any) -> Any:
-        kernel, stride, padding, ceil_mode, counts_padding, divisor = (*settings, None)[:6]
+        kernel, stride, padding, ceil_mode, counts_padding, *rest = settings
+        divisor = rest[0] if rest else None  # 1-D pooling has none
         if x.dtype in FLOATS and (divisor is None or not ceil_mode):
             window = {"stride": stride or None, "padding": padding, "ceil_mode": ceil_mode}
             window["count_include_pad"] = counts_padding or divisor is not None
@@ -105,13 +106,13 @@ def _avg_pool(axes: int) -> WithResults:
     return WithResults(rule)
 
 
-RULES: dict[str, Rule | WithResults] = {
-    names.format(n): rule
-    for n in (1, 2, 3)
-    for names, rule in {
-        "max_pool{0}d max_pool{0}d_with_indices": _max_pool(n),
-        "avg_pool{0}d": _avg_pool(n),
-        "adaptive_max_pool{0}d": _adaptive_max_pool,
-        "adaptive_avg_pool{0}d _adaptive_avg_pool{0}d": batched(adaptive_avg_pool_op, n),
-    }.items()
-}
+def _rules(n: int) -> dict[str, Rule | WithResults]:
+    return {
+        f"max_pool{n}d max_pool{n}d_with_indices": _max_pool(n),
+        f"avg_pool{n}d": _avg_pool(n),
+        f"adaptive_max_pool{n}d": _adaptive_max_pool,
+        f"adaptive_avg_pool{n}d _adaptive_avg_pool{n}d": batched(adaptive_avg_pool_op, n),
+    }
+
+
+RULES = _rules(1) | _rules(2) | _rules(3)
