@@ -12,12 +12,13 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.sizes import Size
 from hetu_bn.graph.traversal import topo_sort
-from hetu_bn.graph.variables import placeholder_op
+from hetu_bn.graph.variables import as_shape
 from hetu_bn.onnx import import_layers, import_math, import_shapes, import_sizes
 from hetu_bn.onnx.files import as_array, numpy_type, read_model
 from hetu_bn.onnx.import_weights import find_weights
 from hetu_bn.onnx.reader import Call, Scope, Value
 from hetu_bn.ops.basic import IdentityOp
+from hetu_bn.ops.sized import InputOp
 
 RULES: dict[str, Callable[[Call], Any]] = {
     **import_layers.RULES,
@@ -151,8 +152,9 @@ class _Import:
         is_freed = batch and (first or (scope.batch and scope.batch[0] == batch))
         if is_freed:
             sizes[0] = None
-        shape = sizes if tensor.HasField("shape") else None
-        node = placeholder_op(info.name, dtype=numpy_type(tensor.elem_type), shape=shape)
+        shape = as_shape(sizes, free_axes=True) if tensor.HasField("shape") else None
+        dtype = numpy_type(tensor.elem_type)
+        node = InputOp(name=info.name, element_type=dtype, declared_shape=shape)
         if is_freed:
             scope.freed.append(node)
         if batch and first:

@@ -34,6 +34,8 @@ def lower(call: Call, arguments: dict[str, Any], wanted: Sequence[Result]) -> li
     if all(0 in result.sizes for result in wanted):
         return [shapes.filled(result.sizes, 0, result.dtype) for result in wanted]
     _promote(call, arguments, wanted[0])
+    if call.op in ("clamp", "clip", "clamp_min", "clamp_max"):
+        arguments["shares_ties"] = torch.__version__ >= (2, 14)  # which changed their gradient
     found = _apply(call.op, arguments, wanted)
     return [_checked(node, result) for node, result in zip(found, wanted, strict=False)]
 

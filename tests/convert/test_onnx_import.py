@@ -180,10 +180,12 @@ def test_a_fixed_batch_is_freed_only_where_the_model_allows():
         "t = Transpose(x) y = Mul(t, step)",
     ],
 )
-def test_a_batch_that_cannot_be_free_is_shown_as_fixed(body):
+def test_a_batch_that_cannot_be_free_is_shown_as_fixed(body, tmp_path):
     signature = "(float[2,3,4] x, float[2] step) => (float[] y)"
     model = model_of(signature, body, whole=normal(2, 3, 4), square=normal(2, 4, 4))
     assert ht.onnx.load(model).inputs[0].shape == (2, 3, 4)
+    again = exported_again(model, tmp_path / "model.onnx")
+    assert again.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 2
 
 
 @pytest.mark.parametrize("is_constant", [False, True])

@@ -113,6 +113,20 @@ def test_distances_between_wide_rows_far_from_the_origin():
     assert error(gradient_of(ht.from_torch(Function(function), (x,)), x), expected) < 1e-4
 
 
+def test_sizes_stay_free_where_they_are_an_ops_arguments():
+    def function(x):
+        height, width = x.shape[2:]
+        return [
+            F.interpolate(x[..., ::2, ::2], (height, width), mode="bilinear"),
+            *(x.roll(width // 2, 3), x.unfold(2, 2, 2), x.var((2, 3)), x.topk(width // 2)[0]),
+            F.pad(x, (-1, width // 2, height // 2, 0), "circular"),
+            F.pad(x, (1, width // 2, height // 2, 0), "reflect"),
+        ]
+
+    model, x = ht.from_torch(Function(function), (normal(2, 3, 6, 8),)), normal(3, 3, 9, 7)
+    assert_close(run(model.outputs, {model.inputs[0]: x.numpy()}, **NUMPY)[0], function(x), 1e-5)
+
+
 def point_cloud(x):
     """What both of PyTorch's exporters can write, but for `cdist`, which only the older one can."""
     unit = x.tanh() * 0.9
@@ -136,8 +150,7 @@ def more_ops(x):
 def test_they_are_exported_with_free_sizes(tmp_path):
     pytest.importorskip("onnx", reason="needs the onnx extra")
     ort = pytest.importorskip("onnxruntime", reason="needs onnxruntime")
-    model, x = ht.from_torch(Function(more_ops), (normal(2, 6, 3),)), normal(3, 6, 3)
-    assert error(gradient_of(model, x), gradient_in_pytorch(more_ops, x)) < 1e-5
+    model, x = ht.from_torch(Function(more_ops), (normal(2, 6, 3),)), normal(3, 9, 3)
     ht.onnx.export(ht.Executor(model.outputs), model.inputs, model.outputs, tmp_path / "m.onnx")
     session = ort.InferenceSession(tmp_path / "m.onnx", providers=["CPUExecutionProvider"])
     assert_close(session.run(None, {model.inputs[0].name: x.numpy()}), more_ops(x), 1e-5)

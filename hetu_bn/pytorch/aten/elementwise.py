@@ -35,10 +35,25 @@ def _divide(a: Any, b: Any, rounding: str | None = None) -> Any:
     return _nodes(division.FloorDivideOp if rounding == "floor" else division.TruncDivideOp)(a, b)
 
 
-def _clamp(x: Op, low: Any, high: Any) -> Op:
-    if isinstance(low, Op) and isinstance(high, Op) and x.dtype in FLOATS:
-        low = where_op(low == high, stop_gradient_op(low), low)  # as in PyTorch
-    return clip(x, low, high)
+def _clamp(x: Op, low: Any, high: Any, shares_ties: bool) -> Op:
+    """At a limit, x gets the whole gradient. If it `shares_ties`, half, or none at a number."""
+    if x.dtype not in FLOATS:
+        return clip(x, low, high)
+    has_two_nodes = isinstance(low, Op) and isinstance(high, Op)
+    if not shares_ties:
+        low = where_op(low == high, stop_gradient_op(low), low) if has_two_nodes else low
+        return clip(x, low, high)
+    if not isinstance(low, Op) and not isinstance(high, Op):
+        return _flat_at_limits(x, low, high)
+    y = x if low is None else MaximumOp(x, scalar(low, x.dtype))
+    y = y if high is None else MinimumOp(y, scalar(high, x.dtype))
+    return where_op(low == high, clip(x, low, high), y) if has_two_nodes else y
+
+
+def _flat_at_limits(x: Op, low: Any, high: Any) -> Op:
+    """x within two numbers or None, with a slope of 0 at them."""
+    floor, ceiling = -math.inf if low is None else low, math.inf if high is None else high
+    return where_op((x > floor) & (x < ceiling), x, stop_gradient_op(clip(x, low, high)))
 
 
 def _times_log(x: Op, y: Op, log: Callable[[Op], Op]) -> Op:
@@ -55,7 +70,7 @@ def _sinc(x: Op) -> Op:
 def _hardtanh(x: Op, low: float, high: float) -> Op:
     if (low, high) == (0, 6):
         return activations.relu6_op(x)
-    return where_op((x <= low) | (x >= high), stop_gradient_op(clip(x, low, high)), x)
+    return _flat_at_limits(x, low, high)
 
 
 def _gelu(x: Op, approximate: str) -> Any:
@@ -130,8 +145,8 @@ RULES: dict[str, Rule] = {
     "maximum max.other": _nodes(MaximumOp),
     "minimum min.other": _nodes(MinimumOp),
     "clamp clip": _clamp,
-    "clamp_min": lambda x, low: clip(x, low, None),
-    "clamp_max": lambda x, high: clip(x, None, high),
+    "clamp_min": lambda x, low, shares_ties: _clamp(x, low, None, shares_ties),
+    "clamp_max": lambda x, high, shares_ties: _clamp(x, None, high, shares_ties),
     "eq": operator.eq,
     "ne": operator.ne,
     "lt less": operator.lt,

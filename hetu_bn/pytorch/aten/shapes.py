@@ -14,7 +14,7 @@ from hetu_bn.graph.sizes import Size
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import stop_gradient_op
 from hetu_bn.ops.indexing import gather_op
-from hetu_bn.ops.modes import OverwriteOp, RefuseGradientOp
+from hetu_bn.ops.modes import OverwriteOp
 from hetu_bn.ops.rearranging import RollOp
 from hetu_bn.ops.slicing import concatenate_op
 from hetu_bn.pytorch.aten.rules import Result, Rule, WithResults, along_axis, shaped
@@ -135,7 +135,6 @@ RULES: dict[str, Rule | WithResults] = {
     "alias clone contiguous lift_fresh lift_fresh_copy to _to_copy type_as": lambda x, *_: x,
     "detach": stop_gradient_op,
     "overwrite": OverwriteOp,
-    "hetu_bn::own_backward": lambda x, function: RefuseGradientOp(x, function=function),
     "view.default _unsafe_view view_as reshape reshape_as ravel": _reshape,
     "flatten unflatten squeeze unsqueeze": _reshape,
     "expand expand_as broadcast_to": shaped(lambda out, x, *_: shapes.expanded(x, out.sizes)),
