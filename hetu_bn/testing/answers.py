@@ -1,6 +1,7 @@
 """The results that a right kernel may give for a step."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,8 @@ _SUMS = (
 )
 # The input of a sum that is no factor, and only says where the terms go.
 _STEERING = {"MaxPool2dGradientOp": 0, "TakeOp": 1, "ScatterAddOp": 1, "MergeRowsOp": 1}
-# These multiply x by a function of it, which gives 0 * inf at one end.
+# These multiply x by a function of it that goes to 0 at one end. There a textbook's formula rounds
+# by the size of x, and gives 0 * inf.
 _GATED = ("Gelu", "Silu", "Mish", "Hardswish", "BinaryCrossEntropy")
 
 
@@ -58,7 +60,11 @@ def _errors(step: Step, inputs: Sequence[Bounded], exact: Sequence[Array]) -> li
     """How far the arithmetic of an unfused step may be off, for each output."""
     op, values = step.op, [x.value for x in inputs]
     if isinstance(op, DescribedOp):
-        return described_errors(op, step, inputs)
+        errors = described_errors(op, step, inputs)
+        if step.op_type.startswith(_GATED):
+            factors = [np.abs(_finite(x)) for x in values[: 1 + ("Gradient" in step.op_type)]]
+            errors[0] = errors[0] + math.prod(factors) * 16 * epsilon(arithmetic_of(step))
+        return errors
     if isinstance(op, ForEachOp):
         return for_each_errors(op, step, values)
     tolerance = default_tolerance([value.dtype for value in (*step.inputs, *step.outputs)])
@@ -118,7 +124,7 @@ def _inside_a_kernel(answer: Answer, dtype: DType) -> Bounded:
     y, error = answer.exact, answer.allowed
     if dtype in FLOATS:
         least = 2.0**-24 if dtype == np.float16 else np.finfo(widened(dtype)).tiny
-        rounds = np.isfinite(y) & ((error > 0) | (y.astype(dtype) != y))
+        rounds = np.isfinite(y) & ((error > 0) | (y.astype(dtype) != y) | _is_subnormal(y, dtype))
         error = error + np.where(rounds, epsilon(dtype) * np.abs(y) + least, 0)
         error = np.where(np.isfinite(y) & (abs(y) + error > largest_number(dtype)), np.inf, error)
     return Bounded(y, np.where(answer.may_be_nan, np.inf, error))
@@ -208,6 +214,24 @@ def first_problem(
         return _drawn(step, outputs[0])
     if any(part.op_type == "RandomValuesOp" for part in step.parts):
         return None
+    problem = _first_wrong_output(step, inputs, outputs, tolerance)
+    # A device may also read subnormal numbers as zeros.
+    if problem and not _first_wrong_output(step, [*map(_flushed, inputs)], outputs, tolerance):
+        return None
+    return problem
+
+
+def _is_subnormal(x: Array, dtype: DType) -> Any:
+    return (x != 0) & (np.abs(x) < np.finfo(widened(dtype)).tiny)
+
+
+def _flushed(x: Array) -> Array:
+    return np.where(_is_subnormal(x, x.dtype), np.zeros_like(x), x) if x.dtype in FLOATS else x
+
+
+def _first_wrong_output(
+    step: Step, inputs: Sequence[Array], outputs: Sequence[Any], tolerance: float | None
+) -> str | None:
     exact, answers = _exact_values(step, inputs), None
     is_cast = step.op_type in ("CastOp", "RoundOp") and not step.parts
     computes = not is_cast and (isinstance(step.op, DescribedOp | ForEachOp) or _is_sum(step))

@@ -100,7 +100,7 @@ class _Check:
 
     def idle(self) -> list[str]:
         """What is wrong if the whole table has run, and left the back end or a rule unused."""
-        problems, target = self.target.idle_rules(), self.target
+        problems, target = self.target.idle_rules(self.effort >= 1), self.target
         if not any(self.ran.values()):
             name = target.backend or "a fast back end"
             problems.insert(0, f"no case ran on {name} on {target.device} in {self.dtype}")

@@ -71,7 +71,8 @@ class Problem:
             self.draw.run += 1
         is_last = len(self._kinds) == len(self._places) == 1
         for kind in self._kinds:
-            for place in self._places:
+            # The first input and all at once will do, but for values that would ruin every result.
+            for place in self._places[: None if kind.startswith(("nan", "inf", "-inf")) else 2]:
                 yield self.draw.feeds(self.draw.run, kind, place), is_last
 
     def plan(self, target: Target) -> Plan:

@@ -131,21 +131,18 @@ class Target:
                     reasons.append(str(declined))
         return "; ".join(dict.fromkeys(r for r in reasons if r != NO_KERNEL)) or NO_RULE
 
-    def idle_rules(self) -> list[str]:
-        """The rules from other packages that have run no step, each with the reasons."""
+    def idle_rules(self, is_whole: bool) -> list[str]:
+        """The rules from other packages that have run no step, each with its reasons.
+
+        One that has declined nothing counts only if the table `is_whole`, with all its draws.
+        """
         idle = []
-        for backend in self._backends:
-            if backend.name in registry.DEFAULTS:
-                continue
+        for backend in (each for each in self._backends if each.name not in registry.DEFAULTS):
             rules = {k.__name__: rule for k, rule in backend._rules.items() if _is_in_the_table(k)}
             for name, rule in {**rules, FUSED: backend.fused}.items():
-                if rule and rule not in self._used:
-                    why = (
-                        f": {self.ops[name]}"
-                        if name in self.ops and self.ops[name].declined
-                        else ""
-                    )
-                    idle.append(f"the rule for {name} never ran{why}")
+                reasons = str(self.ops.get(name, ""))
+                if rule and rule not in self._used and (reasons or is_whole):
+                    idle.append(f"the rule for {name} never ran{reasons and f': {reasons}'}")
         return idle
 
 

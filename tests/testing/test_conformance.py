@@ -138,7 +138,7 @@ def test_a_rule_that_never_runs_is_a_failure(short_table):
 
     rules = {"BatchNormOp": right, "BatchNormGradientOp": declining, Own: declining}
     ht.extend.register_backend("mine", rules, fused=declining)
-    lines = failure("mine", effort=0).splitlines()
+    lines = failure("mine").splitlines()
     assert re.fullmatch(r"the rule for BatchNormGradientOp never ran: not today \(\d+\)", lines[0])
     assert lines[1:] == ["the rule for fused steps never ran"]
     ht.extend.register_backend("mine", {"BatchNormOp": right, Own: declining})

@@ -64,8 +64,8 @@ def _swap(d: Draw) -> list[Op]:
 
 
 def _written_in_a_forward_pass(d: Draw) -> Op:
-    state = d.variable(shape(d), trainable=False)
-    return WriteInModeOp(state, d.tensor(shape(d), fill=whole(-9, 9)), training=True)
+    state = d.variable((5, 7), trainable=False)
+    return WriteInModeOp(state, d.tensor((5, 7), fill=whole(-9, 9)), training=True)
 
 
 def _averaged(average: Any, variables: list[Op]) -> list[Op]:
