@@ -113,6 +113,14 @@ def _multilabel_margin_loss(x: Any, target: Any, reduction: int = 1) -> Any:
     return _reduced(losses.reshape(x.shape[:-1]), reduction)
 
 
+def _index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
+    """A place that is named twice counts once in the value's gradient."""
+    shape = [size if axis == dim % x.ndim else 1 for axis, size in enumerate(x.shape)]
+    places = index.flatten()
+    hits = places.new_zeros(math.prod(shape)).index_put((places,), torch.ones_like(places))
+    return x.masked_fill(hits.view(shape) != 0, value)
+
+
 def _pdist(x: Any, p: float = 2) -> Any:
     rows, columns = torch.triu_indices(count := int(x.shape[0]), count, 1)
     return aten._cdist_forward(x, x, p, 2)[rows, columns]
@@ -124,6 +132,7 @@ def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
 
 # PyTorch has no decomposition for these, or one whose gradient is not the op's.
 _OURS: dict[str, Callable[..., Any]] = {
+    "index_fill": _index_fill,
     "multi_margin_loss": _multi_margin_loss,
     "multilabel_margin_loss": _multilabel_margin_loss,
     "pdist": _pdist,

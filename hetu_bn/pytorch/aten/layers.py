@@ -159,6 +159,9 @@ RULES: dict[str, Rule | WithResults] = {
     "dropout": _dropout,
     "feature_dropout": lambda x, p, training: _dropout(x, p, training, range(2, rank_of(x))),
     "scaled_dot_product_attention": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu": lambda q, k, v, p, causal, mask, scale: [
+        _attention(q, k, v, mask, p, causal, scale, grouped=True)
+    ],
     "embedding": _embedding,
     "one_hot": one_hot_op,
     "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": _upsample("nearest"),
