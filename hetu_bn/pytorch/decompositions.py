@@ -23,10 +23,10 @@ def decomposition_of(op: Any, name: str, given: dict[str, Any], writes: bool) ->
         return _tracking_instance_norm
     if name in RULES:
         return None
-    if name in _OURS:
-        return _OURS[name]
     if writes and hasattr(aten, name) and "out" not in given:
         return lambda x, *args, **kwargs: x.copy_(getattr(aten, name)(x, *args, **kwargs))
+    if name in _OURS:
+        return _OURS[name]
     if name.removesuffix("_no_training") in _NORMS and op in decomposition_table:
         return _first_differentiable(op)
     if name in ("grid_sampler_2d", "grid_sampler_3d") and op in decomposition_table:

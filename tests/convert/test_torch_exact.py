@@ -70,6 +70,16 @@ def test_of_two_writes_to_one_place_the_last_stays():
     assert got.tolist() == [[1, 6], [3, 1]]
 
 
+def test_ops_that_we_decompose_also_write_in_place():
+    def function(x):
+        y, places = x * 1, torch.tensor([2, 0])
+        y.index_fill_(1, places, 5)
+        y.put_(places + 1, x[0, :2])
+        return y
+
+    assert_close(computed(function, normal(2, 3)), function(normal(2, 3)), 1e-7)
+
+
 @pytest.mark.parametrize("dim", [-3, -2, -1, 1])
 def test_weight_norm_takes_any_dim(dim):
     torch.manual_seed(0)
