@@ -135,12 +135,15 @@ class FunctionOp(BundleOp):
         results, sources = self.inputs[: self.count], self.inputs[self.count :]
         given = [zeroslike_op(y) if g is None else g for y, g in zip(results, grads, strict=False)]
 
-        def in_mode(templates: Sequence[Template]) -> list[Op]:
-            pairs = zip(self.own.apply(templates, given), sources, strict=True)
-            return [zeroslike_op(x) if grad is None else SumToOp(grad, x) for grad, x in pairs]
+        modes = [self.own.apply(t, given) for t in (self.own.training, self.own.inference) if t]
 
-        modes = [in_mode(each) for each in (self.own.training, self.own.inference) if each]
-        return [*[None] * self.count, *map(branch, modes[0], modes[-1])]
+        def joined(x: Op, *found: Op | None) -> Op | None:
+            if all(grad is None for grad in found):
+                return None
+            both = [zeroslike_op(x) if grad is None else SumToOp(grad, x) for grad in found]
+            return branch(both[0], both[-1])
+
+        return [*[None] * self.count, *map(joined, sources, *modes)]
 
 
 def copied(roots: Sequence[Op], stand_ins: MutableMapping[Op, Op], **attributes: Any) -> list[Op]:

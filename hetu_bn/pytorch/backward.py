@@ -38,12 +38,14 @@ class OwnGradients:
         self._seen: dict[int, Any] = {}  # each tensor by its id
         self._inside: dict[int, Any] = {}  # those that a Function's `forward` has just given
         self._read: dict[int, tuple[Any, int]] = {}  # its inputs, with the versions that it met
+        self._place = ""  # where it runs
         self._nodes: set[Any] = set()  # of autograd's graph, as far as they are taken care of
 
     def before_call(self, arguments: Iterable[Any], in_function: bool) -> None:
         """Takes note of the tensors that a call is given."""
         if not in_function:
             self._inside, self._read = {}, {}
+        self._place = (self._place or self.notes.here()) if in_function else ""
         for x in arguments if in_function else ():
             if _edge(x)[0] is not None:
                 self._read.setdefault(id(x), (x, x._version))
@@ -69,12 +71,13 @@ class OwnGradients:
             self._nodes.add(node)
             dirty = [x for x in changed if x.grad_fn is node]
             inputs = [self._input(edge, dirty) for edge in node.next_functions if edge[0]]
-            place = f"the backward of {node._forward_cls.__name__} ({self.notes.here()})"
+            place = f"the backward of {node._forward_cls.__name__} ({self._place})"
             tensors = [*outputs.values(), *inputs]
             note = self.notes.add("function", tensors, outputs=len(outputs), place=place)
             made = [*self._inside.values()]
             function = functools.partial(self._run_function, node, list(outputs), made)
             self.pieces.append(_Piece(note, [*outputs.values()], function, _is_final(node)))
+        self._place = "" if found else self._place
 
     def add_hook(self, x: Any, hook: Any) -> Any:
         """What `Tensor.register_hook` does."""
@@ -147,7 +150,10 @@ class OwnGradients:
             """A saved result comes back as another tensor, which the trace does not know."""
             if x is None or id(x) in self._seen:
                 return x
-            return next((y for y in reversed(made) if _memory(y) == _memory(x)), x)
+            for known in (*reversed(made), *self._seen.values()):
+                if _memory(known) == _memory(x):
+                    return known
+            raise Refusal("it has saved a tensor that the trace does not know")
 
         by_index = dict(zip(indices, grads, strict=True))
         given = tuple(map(by_index.get, range(len(node._input_metadata))))

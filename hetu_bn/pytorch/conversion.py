@@ -25,7 +25,7 @@ def convert(module: Any, examples: Any, frozen: bool, dynamic_shapes: Any) -> To
     examples = (examples,) if isinstance(examples, torch.Tensor) else examples
     if not isinstance(examples, tuple | list) or not tensors_in(examples):
         raise bad_argument("example_inputs", "a tuple of tensors", type(examples), True)
-    require_values(module)
+    require_values(module, tensors_in(examples))
     choices = free_axes.choices(module, tuple(examples), dynamic_shapes)
     model, refusal = _Conversion(module, frozen, choices).model(tuple(examples))
     if dynamic_shapes is None and (shape := model.inputs[0].shape) and shape[0] is not None:

@@ -50,7 +50,10 @@ def _by_position(module: Any, inputs: tuple[Any, ...], shapes: Any) -> Any:
     if isinstance(shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         shapes = shapes.dynamic_shapes(module, inputs)
     signature = inspect.signature(module.forward)
-    arguments = signature.bind(*inputs).arguments
+    try:
+        arguments = signature.bind(*inputs).arguments
+    except TypeError:
+        raise bad_argument("example_inputs", f"the arguments {signature}", len(inputs)) from None
     if isinstance(shapes, dict):
         if unknown := shapes.keys() - arguments.keys():
             raise bad_argument("dynamic_shapes", f"keyed by {list(arguments)}", list(unknown))

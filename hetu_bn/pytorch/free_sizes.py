@@ -1,10 +1,7 @@
 """The free sizes of one trace, and what they must satisfy for it to hold."""
 
-import os
-import sys
-import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import sympy
@@ -14,29 +11,9 @@ from torch.export import Dim
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.pytorch.calls import Guard
 from hetu_bn.pytorch.free_axes import Axes
+from hetu_bn.pytorch.size_tests import SizeTests
 
 _HUGE = 10**9
-_PYTORCH = os.path.join(os.path.dirname(torch.__file__), "")
-# The files of PyTorch's symbolic numbers; and those that test sizes on the module's behalf.
-_SYMBOLS = torch.__file__, os.path.join(_PYTORCH, "fx", "experimental", "sym")
-_LAYERS = os.path.join(_PYTORCH, "nn", ""), os.path.dirname(__file__)
-
-
-def _tester() -> str:
-    """The file whose code is turning a symbolic number into a plain one. C++ counts as PyTorch."""
-    for frame, _ in traceback.walk_stack(sys._getframe(2)):
-        if not frame.f_code.co_filename.startswith(_SYMBOLS):
-            break
-        caller = frame
-    return frame.f_code.co_filename if caller.f_code.co_filename == torch.__file__ else _PYTORCH
-
-
-def _is_about_layout(condition: Any) -> bool:
-    """Whether an op's guard says that some size is not 1. With 1, only strides would differ."""
-    if not isinstance(condition, sympy.Ne) or 0 in condition.args:
-        return False
-    top, bottom = sympy.cancel(condition.lhs / condition.rhs).as_numer_denom()
-    return 1 in (top, bottom)
 
 
 class FreeSizes:
@@ -45,9 +22,7 @@ class FreeSizes:
     def __init__(self, examples: Sequence[Any], axes: Axes) -> None:
         self.environment = examples[0].fake_mode.shape_env
         self.axes = axes
-        self._tests: dict[
-            Any, bool
-        ] = {}  # what Python code has found true, and if it is the user's
+        self._branches = SizeTests(examples[0].fake_mode).branches
         self._fixed: dict[Any, Any] = {}
         self.shapes = [tuple(x.shape) for x in examples]
         # By symbol: the index of its input, and its axis.
@@ -58,27 +33,6 @@ class FreeSizes:
             if isinstance(size, torch.SymInt)
         }
         self.hints = {symbol: self._size(symbol).node.hint for symbol in self.places}
-
-    @contextmanager
-    def noting_tests(self) -> Iterator[None]:
-        """Notes who tests the sizes. PyTorch's guards hold each fact once, whoever asked first."""
-        evaluate = self.environment.evaluate_sym_node
-
-        def noting(node: Any, *args: Any, **kwargs: Any) -> Any:
-            answer = evaluate(node, *args, **kwargs)
-            file = _tester()
-            is_users = not file.startswith((_PYTORCH, *_LAYERS))
-            if is_users or file.startswith(_LAYERS):
-                fact = sympy.Eq(node.expr, answer) if not node.is_bool() else node.expr
-                fact = sympy.Not(fact) if node.is_bool() and not answer else fact
-                self._tests[fact] = self._tests.get(fact) or is_users
-            return answer
-
-        self.environment.evaluate_sym_node = noting  # this object belongs to the one trace
-        try:
-            yield
-        finally:
-            del self.environment.evaluate_sym_node
 
     def _size(self, symbol: Any) -> Any:
         index, axis = self.places[symbol]
@@ -105,7 +59,7 @@ class FreeSizes:
         """All that the trace has assumed, and the limits that the user's Dims set."""
         deferred = self.environment.deferred_runtime_asserts.get(None, ())
         conditions = [guard.expr for guard in (*self.environment.guards, *deferred)]
-        conditions = [*self._tests, *(each for each in conditions if not _is_about_layout(each))]
+        conditions += self._branches  # PyTorch has no guard for what it knew already
         conditions += [sympy.Eq(symbol, self._size(symbol).node.expr) for symbol in self.places]
         free = self.free()
         fixed = {s: sympy.Integer(self.hints[s]) for s, at in self.places.items() if at not in free}
@@ -113,7 +67,7 @@ class FreeSizes:
         for given in (*conditions, *self._declared()):
             condition = given.xreplace(fixed)
             if condition.free_symbols and condition.free_symbols <= self.places.keys():
-                found[condition] = found.get(condition, False) or self._tests.get(given, False)
+                found[condition] = found.get(condition, False) or given in self._branches
         return [Guard(*pair) for pair in found.items()]
 
     def _declared(self) -> Iterator[Any]:

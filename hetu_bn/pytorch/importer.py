@@ -183,6 +183,10 @@ class Import:
         if (flag := MODE_ARGUMENT.get(call.op)) and twin.arguments[flag] != call.arguments[flag]:
             require(call.arguments[flag], "it trains in inference, and only then")
             arguments[flag] = None
+        if "adaptive_avg_pool" in call.op:  # PyTorch writes the axis's own size for a None
+            own = call.arguments["self"].spec.shape[-len(sizes := call.arguments["output_size"]) :]
+            rows = zip(arguments["output_size"], sizes, own, strict=True)
+            arguments["output_size"] = [None if new == old else size for size, new, old in rows]
         if call.op == "batch_norm":
             self._set_batch_norm(arguments)
         wanted = [

@@ -1,6 +1,6 @@
 """A module's tensors as variables, and the way back."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -95,11 +95,15 @@ def state_of(module: Any) -> dict[str, Any]:
     return state
 
 
-def require_values(module: Any) -> None:
-    """Raises unless each of the module's tensors has values."""
+def require_values(module: Any, examples: Sequence[Any]) -> None:
+    """Raises unless each of the module's tensors has values, and all tensors are dense."""
     for name, tensor in state_of(module).items():
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise StateError(f"{name!r} has no values yet: load them, or run a lazy module once")
+    named = [*module.named_parameters(), *module.named_buffers()]
+    for name, tensor in (*named, *((f"example {i}", x) for i, x in enumerate(examples))):
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise UnsupportedError(f"{name!r} is sparse or nested; only dense tensors convert")
 
 
 class State:

@@ -168,7 +168,7 @@ class Recorder(TorchDispatchMode):
                 if name in _MAYBE_SAME:
                     self.bind(result, base)
                     continue
-                tensor.base, tensor.seen = base, self._read(base)
+                tensor.base, tensor.seen = base, self.read(base)
                 tensor.view = Value(replace(call, op=name, arguments=arguments, overload=op), index)
             if not self.tracks_gradients and call.op != "constant":
                 tensor = self.detached(tensor)
@@ -176,7 +176,7 @@ class Recorder(TorchDispatchMode):
 
     def detached(self, tensor: Tensor) -> Tensor:
         """A view that passes no gradient on."""
-        value = self._read(tensor)
+        value = self.read(tensor)
         return Tensor(self._pure("detach", {"self": value}, value.spec), tensor, value)
 
     def set_data(self, example: Any, values: Any) -> None:
@@ -197,10 +197,11 @@ class Recorder(TorchDispatchMode):
         """What the tensor holds by now."""
         if id(example) not in self.tensors:  # a literal of a decomposition
             return Value(self.add("constant", {"tensor": example}, example))
-        return self._read(self.tensor(example))
+        return self.read(self.tensor(example))
 
-    def _read(self, tensor: Tensor) -> Value:
-        if tensor.base and (now := self._read(tensor.base)) != tensor.seen:
+    def read(self, tensor: Tensor) -> Value:
+        """The tensor's value, after all writes to it or to its base."""
+        if tensor.base and (now := self.read(tensor.base)) != tensor.seen:
             view = tensor.view.call
             again = replace(view, arguments={**view.arguments, next(iter(view.arguments)): now})
             if view.overload and now.call.op == "constant" and not _is_free(again):
@@ -211,7 +212,7 @@ class Recorder(TorchDispatchMode):
 
     def _write(self, tensor: Tensor, new: Value, tracked: bool) -> None:
         if tensor.base:
-            view, old = tensor.view, self._read(tensor.base)
+            view, old = tensor.view, self.read(tensor.base)
             is_detached = view.call.op in ("detach", "overwrite")
             if is_detached:
                 put = new
@@ -227,7 +228,7 @@ class Recorder(TorchDispatchMode):
                 put = self._pure("put", {"old": old, "new": new, **where}, old.spec)
             self._write(tensor.base, put, tracked and not is_detached)
             if tracked:  # which spares taking the part out again
-                tensor.value, tensor.seen = new, self._read(tensor.base)
+                tensor.value, tensor.seen = new, self.read(tensor.base)
         elif tracked or new.call.op == "constant" == tensor.value.call.op:
             tensor.value = new
         else:

@@ -27,16 +27,17 @@ class Replay(Recorder):
         super().__init__(program.sizes.renamed())
         self.program, self.trained = program, trained
         self.note = 0  # the index of the one that is being read
+        self.notes_read = 0
         self.inputs: dict[Call, Any] = {}  # each with its example
         self.constants: list[tuple[Call, Any]] = []
-        self.state: dict[int, tuple[str, Any, Tensor]] = {}  # by the id of the example
+        self.state: dict[str, Tensor] = {}
         self.starts: dict[str, Call] = {}
         self.backwards: dict[int, Backward] = {}  # by the note that announced each
         # The backward that is being read, where its calls begin, and the state at that point.
         self.backward: tuple[Backward, int, list[Value]]
         self.result: Trace | None = None
         self.first_pass: set[Call] = set()
-        self.finals: list[Value] = []  # the outputs and the state, after the first pass
+        self.repeats: list[list[Value]] = []  # the outputs and the state, after each later pass
 
     def trace(self) -> Trace:
         """Reads the whole program."""
@@ -56,7 +57,9 @@ class Replay(Recorder):
                 self.constants.append((call, example))
             self.bind(example, Tensor(Value(call)))
         self._run(exported.graph_module, examples)
-        assert self.result
+        assert self.result and self.notes_read == len(self.program.notes.entries)
+        if self.repeats:
+            self._require_same(*self.repeats)
         return self._pruned(self.result)
 
     def _pruned(self, trace: Trace) -> Trace:
@@ -96,6 +99,7 @@ class Replay(Recorder):
             return args[0][args[1]]
         if target is NOTE:
             tensors, self.note = args
+            self.notes_read += 1
             kind, details = self.program.notes.entries[self.note]
             return getattr(self, f"_on_{kind}")(tensors, **details)
         if target is torch.ops.higher_order.wrap_with_autocast:
@@ -114,16 +118,16 @@ class Replay(Recorder):
         return example
 
     def _on_start(self, state: Sequence[Any], names: Sequence[str], flags: Sequence[bool]) -> None:
-        """A forward pass begins. A second one starts from the same values, under new calls."""
+        """A forward pass begins. A later one starts from the same values, under new calls."""
         if self.result:
-            self.first_pass = set(self.calls)
+            self.first_pass = self.first_pass or set(self.calls)
             for call, example in self.inputs.items():
                 self.bind_new(example, self.add("input", call.arguments, example))
         for name, example, flag in zip(names, state, flags, strict=True):
             self.starts[name] = self.add("state", {"name": name}, example)
             self.bind(example, tensor := Tensor(Value(self.starts[name])))
-            self.state[id(example)] = name, example, tensor
-            self._on_requires_grad([example], flag)
+            self.state[name] = tensor
+            self._on_requires_grad([example], name, flag)
 
     def _on_finish(self, tensors: Sequence[Any], names: Sequence[str]) -> None:
         """A forward pass has ended. The tensors are its outputs, with these names, and state."""
@@ -132,7 +136,7 @@ class Replay(Recorder):
             value = self.value(x)
             values.append(value.call.inputs[0] if value.call.op == "detach" else value)
         if self.result:
-            self._require_same(values)
+            self.repeats.append(values)
             return
         starts = [*self.starts.values(), *(call for call, _ in self.constants)]
         ends = [*values[len(names) :], *(self.value(x) for _, x in self.constants)]
@@ -140,17 +144,16 @@ class Replay(Recorder):
         effects = [call for call in self.calls if call.op == "check" or _moves_statistics(call)]
         outputs = list(zip(names, values, strict=False))
         self.result = Trace([*self.calls], [*self.inputs], outputs, writes, effects, (), ())
-        self.finals = values
 
-    def _require_same(self, finals: Sequence[Value]) -> None:
+    def _require_same(self, again: Sequence[Value], afresh: Sequence[Value]) -> None:
         """What the module has kept in Python from its first pass must not change its second."""
         kinds: dict[Any, int] = {}
         numbers: dict[Call, int] = {}  # the same for calls that compute the same
         for call in self.calls:
             key = call.signature(), tuple((numbers[x.call], x.index) for x in call.inputs)
             numbers[call] = kinds.setdefault(key, len(kinds))
-        first, second = ([(numbers[x.call], x.index) for x in xs] for xs in (self.finals, finals))
-        kept = ancestors(finals) & self.first_pass
+        first, second = ([(numbers[x.call], x.index) for x in xs] for xs in (afresh, again))
+        kept = ancestors(again) & self.first_pass
         if first != second or any(map(self._varies, kept)):
             raise self.program.refusal(
                 "it computes something else when it is called again, "
@@ -167,16 +170,14 @@ class Replay(Recorder):
     def _on_grad_mode(self, _: Sequence[Any], tracks: bool) -> None:
         self.tracks_gradients = tracks
 
-    def _on_requires_grad(self, tensors: Sequence[Any], flag: bool) -> None:
-        (example,) = tensors
-        if id(example) in self.state and self.state[id(example)][0] in self.trained:
-            own = self.state[id(example)][2]
-            self.bind(example, own if flag else self.detached(own))
+    def _on_requires_grad(self, tensors: Sequence[Any], name: str, flag: bool) -> None:
+        if name in self.trained:
+            self.bind(tensors[0], self.state[name] if flag else self.detached(self.state[name]))
 
-    def _on_data(self, tensors: Sequence[Any]) -> None:
+    def _on_data(self, tensors: Sequence[Any], name: str | None) -> None:
         self.set_data(*tensors)
-        if id(example := tensors[0]) in self.state:
-            self.state[id(example)] = *self.state[id(example)][:2], self.tensor(example)
+        if name:
+            self.state[name] = self.tensor(tensors[0])
 
     def _on_check(self, tensors: Sequence[Any], truth: bool, place: str) -> None:
         self.add("check", {"self": self.value(tensors[0]), "truth": truth, "place": place}, tensors)
@@ -211,7 +212,7 @@ class Replay(Recorder):
         backward.calls = self.calls[start:]
 
     def _state_now(self) -> list[Value]:
-        return [self.value(example) for _, example, _ in self.state.values()]
+        return [self.read(tensor) for tensor in self.state.values()]
 
 
 def _moves_statistics(call: Call) -> bool:

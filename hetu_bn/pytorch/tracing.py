@@ -83,8 +83,7 @@ def _root(module: Any, program: Program, aids: Aids) -> Any:
     def forward(*inputs: Any) -> Sequence[Any]:
         program.sizes = FreeSizes(tensors_in(inputs), program.axes)
         watcher = Watcher(program.notes, aids, checks_values=program.training)
-        with program.sizes.noting_tests():
-            return _watch(module, inputs, hooks, watcher, program)
+        return _watch(module, inputs, hooks, watcher, program)
 
     # The inputs are named after the arguments.
     vars(forward)["__signature__"] = inspect.signature(module.forward)
@@ -104,6 +103,7 @@ def _watch(
     module: Any, inputs: Any, hooks: dict[str, Any], watcher: Watcher, program: Program
 ) -> Sequence[Any]:
     state, before = _unique_state(module), Snapshot(module)
+    watcher.names = {id(x): name for name, x in state.items()}
     try:
         outputs = _forward(module, inputs, state, watcher)
         program.trained = {n for n, x in module.named_parameters() if x.requires_grad}
@@ -116,6 +116,9 @@ def _watch(
             ):  # A cache is harmless, and a counter is not. A second call tells which.
                 _forward(module, inputs, state, watcher)
                 _require_settled(after.moved())
+                # The first call again, to compare with: PyTorch knows more of the sizes by now.
+                before.restore()
+                _forward(module, inputs, state, watcher)
     finally:
         before.restore()
     return outputs

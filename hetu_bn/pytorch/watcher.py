@@ -1,10 +1,14 @@
 """Sees each call that a module makes to PyTorch, and notes what a trace alone would get wrong."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -15,6 +19,14 @@ from hetu_bn.pytorch.notes import Notes, Refusal
 # Every generator has this seed during a trace, so any other is one that `forward` has set.
 SEED = 0x68657475
 _Tensor = torch.Tensor
+_POOL_ARGUMENTS = "input", "kernel_size"
+_POOL_DEFAULTS = {"padding": 0, "dilation": 1, "divisor_override": None, "return_indices": False}
+# For each kind of pooling: its number of axes, and its adaptive twin.
+_POOLS = {
+    getattr(functional, f"{kind}_pool{n}d"): (n, getattr(functional, f"adaptive_{kind}_pool{n}d"))
+    for kind in ("avg", "max")
+    for n in (1, 2, 3)
+}
 
 
 @dataclass
@@ -32,11 +44,13 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.notes, self.aids, self.own = notes, aids, OwnGradients(notes)
         self.checks_values = checks_values  # whether each run may check a test for NaN
+        self.names: dict[int, str] = {}  # of the module's own tensors, by their ids
         self._tracks = True
         self._draws, self._truths = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
         self._handlers: dict[Any, Callable[..., Any]] = {
             _Tensor.data.__get__: _Tensor.detach,
             _Tensor.data.__set__: self._set_data,
+            _Tensor.requires_grad.__get__: self._requires_grad,
             _Tensor.requires_grad.__set__: self._set_requires_grad,
             _Tensor.requires_grad_: self._set_requires_grad,
             _Tensor.grad_fn.__get__: self.own.reveal_node,
@@ -47,6 +61,7 @@ class Watcher(TorchFunctionMode):
             _Tensor.squeeze_: _squeeze_in_place,
             torch.squeeze: _squeeze,
             torch._C._set_grad_enabled: _set_grad_enabled,
+            **{pool: functools.partial(_pool, pool, whole) for pool, whole in _POOLS.items()},
             **dict.fromkeys(
                 [_Tensor.backward, torch.autograd.backward, torch.autograd.grad], _differentiate
             ),
@@ -54,6 +69,9 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        # PyTorch's own handlers of ops, which C++ may call, run with their mode taken off.
+        if get_proxy_mode() is None or active_fake_mode() is None:
+            return func(*args, **kwargs)
         self.catch_up()
         # Forward-mode gradients are off only there and in inference mode.
         in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
@@ -89,16 +107,23 @@ class Watcher(TorchFunctionMode):
     def _set_data(self, x: Any, values: Any) -> None:
         if x.shape != values.shape or x.dtype != values.dtype:
             raise Refusal("it gives a tensor `.data` of another shape or type")
-        self.notes.add("data", [x, values])
+        self.notes.add("data", [x, values], name=self.names.get(id(x)))
+
+    def _requires_grad(self, x: Any) -> bool:
+        """As in `if x.requires_grad: x.register_hook(...)`. Any input may be asked for one."""
+        if not x.requires_grad and x.is_floating_point() and id(x) not in self.names:
+            self._ask("input_gradients")
+        return bool(x.requires_grad)
 
     def _set_requires_grad(self, x: Any, requires_grad: bool = True) -> Any:
         if x.requires_grad != requires_grad:
             x.requires_grad_(requires_grad)
-            self.notes.add("requires_grad", [x], flag=requires_grad)
+            if id(x) in self.names:
+                self.notes.add("requires_grad", [x], name=self.names[id(x)], flag=requires_grad)
         return x
 
     def _register_hook(self, x: Any, hook: Any) -> Any:
-        if isinstance(x, torch.nn.Parameter):
+        if id(x) in self.names:
             raise Refusal("`forward` adds a hook to a parameter; register it once, beforehand")
         if not x.requires_grad:
             self._ask("input_gradients")
@@ -140,7 +165,24 @@ def _set_grad_enabled(flag: bool) -> None:
 
 
 def _differentiate(*args: Any, **kwargs: Any) -> None:
-    raise Refusal("it runs a backward pass itself; return the tensors, and use `ht.gradients`")
+    raise Refusal(
+        "it runs a backward pass itself; use `ht.gradients` on its outputs, "
+        "and `checkpoint` only with use_reentrant=False"
+    )
+
+
+def _pool(pool: Any, whole: tuple[int, Any], *args: Any, **kwargs: Any) -> Any:
+    """A window must be fixed, but one that is as large as a free image is global pooling."""
+    given = dict(zip(_POOL_ARGUMENTS, args, strict=False)) | kwargs
+    (count, adaptive), x, window = whole, given["input"], given["kernel_size"]
+    window = list(window) if isinstance(window, list | tuple) else [window]
+    is_plain = len(args) <= 3 and all(
+        given.get(name, default) == default for name, default in _POOL_DEFAULTS.items()
+    )
+    is_free = any(isinstance(size, torch.SymInt) for size in window)
+    if is_plain and is_free and window * (count // len(window)) == list(x.shape[-count:]):
+        return adaptive(x, 1)
+    return pool(*args, **kwargs)
 
 
 def _free_ones(x: Any, dim: Any) -> list[int]:

@@ -308,6 +308,11 @@ def test_importing_hetu_bn_does_not_import_pytorch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_a_sparse_tensor_is_refused():
+    with pytest.raises(ht.UnsupportedError, match="'example 0' is sparse"):
+        ht.from_torch(nn.ReLU(), (torch.eye(2).to_sparse(),))
+
+
 def test_another_release_of_pytorch_gets_a_message(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
     with pytest.raises(ht.UnsupportedError, match=r"needs PyTorch 2.13 or 2.14, got 2.9.1"):

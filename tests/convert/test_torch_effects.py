@@ -46,7 +46,7 @@ def cached(m, x):
     if not hasattr(m, "table"):
         m.table = torch.arange(4.0).cos()
     m.last, m.width = x, x.shape[1]
-    return m.a(x * m.table)
+    return m.a(x[:, :, None].expand(-1, 4, 4).mean(2) * m.table)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,11 @@ class Cube(torch.autograd.Function):
     backward = staticmethod(lambda ctx, g: Reverse.apply(g * ctx.saved_tensors[0] ** 2))
 
 
+class First(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, y: x * y)
+    backward = staticmethod(lambda ctx, grad: (grad, None))
+
+
 reverse = Reverse.apply
 
 
@@ -88,6 +93,7 @@ def hooked(m, x):
 
 
 def toggled(m, x):
+    m.a.weight.contiguous()  # which a trace takes for a new tensor
     m.a.requires_grad_(False)
     h = m.a(m.b(x))
     m.a.weight.requires_grad = True
@@ -116,6 +122,7 @@ FORWARDS = {
     "several_results": pair,
     "in_place": lambda m, x: m.b(Double.apply(m.a(x))),
     "only_in_training": lambda m, x: m.b(Cube.apply(m.a(x)) if m.training else x),
+    "no_gradient": lambda m, x: m.b(First.apply(m.a(x), m.c(x))),
     "hooks": hooked,
     "requires_grad_in_forward": toggled,
     "inference_mode": distilled,
@@ -210,6 +217,17 @@ def test_own_gradients_of_a_called_and_pickled_model_to_the_second_order(name):
         (module(own.view(-1, 4) * 0.5) ** 2).mean(), own, None, True, True
     )
     assert_close(results, [first, *torch.autograd.grad((first**2).sum(), module.a.weight)], 1e-5)
+
+
+def test_a_hook_on_an_input_that_requires_a_gradient():
+    def forward(m, x):
+        if x.requires_grad:
+            x.register_hook(torch.neg)
+        return x * 2
+
+    model = ht.from_torch(Net(forward), (X,))
+    (slope,), _ = run(ht.gradients(model.outputs, model.inputs), feeds_for(model, X), **NUMPY)
+    assert (slope == -2).all()
 
 
 class Opaque(torch.autograd.Function):

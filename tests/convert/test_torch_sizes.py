@@ -102,8 +102,30 @@ def test_a_sequence_has_any_length_up_to_its_table_of_positions(tmp_path):
         (lambda x: F.avg_pool2d(x, 4).flatten(1) @ torch.ones(3), "N", (5, 3, 6, 6), (2, 3, 8, 6)),
         (lambda x: F.avg_pool2d(x, 4).squeeze(3).softmax(-1), "NCH", (1, 2, 9, 6), (2, 3, 6, 8)),
         (lambda x: sum(x[..., i] * i for i in range(x.size(3))), "NCH", (1, 2, 3, 6), (2, 3, 6, 7)),
+        (
+            lambda x: F.avg_pool2d(x, x.size(3)) + F.max_pool2d(x, x.shape[2:]),
+            "NCHW",
+            (1, 2, 9, 9),
+            (2, 3, 6, 3),
+        ),
+        (
+            lambda x: F.adaptive_avg_pool2d(x, (None, 1)).squeeze(2),
+            "NCHW",
+            (1, 2, 9, 5),
+            (2, 3, 1, 6),
+        ),
     ],
-    ids=["branch", "square", "even", "squeeze", "flattened", "squeezed_one", "loop"],
+    ids=[
+        "branch",
+        "square",
+        "even",
+        "squeeze",
+        "flattened",
+        "squeezed_one",
+        "loop",
+        "global_pool",
+        "strip_pool",
+    ],
 )
 def test_other_sizes_give_pytorchs_result_or_an_error(function, free, taken, refused, tmp_path):
     model = ht.from_torch(Net(lambda _, x: function(x)), (torch.zeros(2, 3, 6, 6),))
@@ -127,6 +149,18 @@ def test_a_batch_of_one_that_is_squeezed_is_shown_as_fixed(tmp_path):
         model = ht.from_torch(module, (x,))
     assert model.inputs[0].shape[0] == exported(model, tmp_path).get_inputs()[0].shape[0] == 1
     assert_close(run(model.outputs, feeds_for(model, x), **NUMPY)[0], module(x), 1e-6)
+
+
+def test_a_choice_of_layout_within_an_op_rules_out_no_size():
+    def forward(m, x):
+        y = m.last(m.norm(m.first(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)).contiguous()
+        y[:, 1:] = x[:, :1]
+        return y / max(x.size(0) - 1, 1)  # which PyTorch would simplify if it ruled out 1
+
+    module = Net(forward, first=nn.Conv2d(3, 4, 1), norm=nn.LayerNorm(4), last=nn.Conv2d(4, 2, 1))
+    model = ht.from_torch(module, (torch.zeros(2, 3, 6, 6),))
+    for x in map(torch.randn, [(1, 3, 6, 6), (2, 3, 1, 5), (1, 3, 4, 1)]):
+        assert_close(run(model.outputs, feeds_for(model, x), **NUMPY)[0], module(x), 1e-5)
 
 
 def test_a_test_for_one_counts_after_an_op_has_made_it_too():
