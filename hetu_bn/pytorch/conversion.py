@@ -96,9 +96,8 @@ class _Conversion:
             if not places:
                 raise UnsupportedError(f"the module cannot be converted:{graph.problems}")
             # An image's channels are the least loss, then the last axes, and the batch the most.
-            sizes.fix(
-                [max(places, key=lambda at: (at[1] == 1 and len(sizes.shapes[at[0]]) > 3, at[1]))]
-            )
+            channels = [(i, axis) for i, axis in places if axis == 1 and len(sizes.shapes[i]) > 3]
+            sizes.fix([max(channels or places, key=lambda at: at[::-1])])
 
 
 def _batches(axes: free_axes.Axes) -> list[bool]:

@@ -111,9 +111,8 @@ def _watch(
         if program.kept or watcher.own.pieces or any(hooks.values()):
             after = Snapshot(module)
             _backward(state, hooks, watcher, after)
-            if (
-                program.kept
-            ):  # A cache is harmless, and a counter is not. A second call tells which.
+            if program.kept:
+                # A cache is harmless, and a counter is not. A second call tells which it is.
                 _forward(module, inputs, state, watcher)
                 _require_settled(after.moved())
                 # The first call again, to compare with: PyTorch knows more of the sizes by now.

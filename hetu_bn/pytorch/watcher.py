@@ -60,6 +60,7 @@ class Watcher(TorchFunctionMode):
             _Tensor.squeeze: _squeeze,
             _Tensor.squeeze_: _squeeze_in_place,
             torch.squeeze: _squeeze,
+            torch.cdist: _cdist,
             torch._C._set_grad_enabled: _set_grad_enabled,
             **{pool: functools.partial(_pool, pool, whole) for pool, whole in _POOLS.items()},
             **dict.fromkeys(
@@ -169,6 +170,12 @@ def _differentiate(*args: Any, **kwargs: Any) -> None:
         "it runs a backward pass itself; use `ht.gradients` on its outputs, "
         "and `checkpoint` only with use_reentrant=False"
     )
+
+
+def _cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = "") -> Any:
+    """`torch.cdist` picks its method by the number of rows, and a trace would hold it to that."""
+    mode = 2 if compute_mode == "donot_use_mm_for_euclid_dist" else None
+    return torch.ops.aten._cdist_forward(x1, x2, p, mode)
 
 
 def _pool(pool: Any, whole: tuple[int, Any], *args: Any, **kwargs: Any) -> Any:

@@ -160,7 +160,7 @@ def more_ops(x):
 def test_they_are_exported_with_free_sizes(tmp_path):
     pytest.importorskip("onnx", reason="needs the onnx extra")
     ort = pytest.importorskip("onnxruntime", reason="needs onnxruntime")
-    model, x = ht.from_torch(Function(more_ops), (normal(2, 6, 3),)), normal(3, 9, 3)
+    model, x = ht.from_torch(Function(more_ops), (normal(2, 6, 3),)), normal(3, 30, 3)
     ht.onnx.export(ht.Executor(model.outputs), model.inputs, model.outputs, tmp_path / "m.onnx")
     session = ort.InferenceSession(tmp_path / "m.onnx", providers=["CPUExecutionProvider"])
     assert_close(session.run(None, {model.inputs[0].name: x.numpy()}), more_ops(x), 1e-5)

@@ -157,7 +157,8 @@ def test_a_choice_of_layout_within_an_op_rules_out_no_size():
         y[:, 1:] = x[:, :1]
         return y / max(x.size(0) - 1, 1)  # which PyTorch would simplify if it ruled out 1
 
-    module = Net(forward, first=nn.Conv2d(3, 4, 1), norm=nn.LayerNorm(4), last=nn.Conv2d(4, 2, 1))
+    first = nn.Conv2d(3, 4, 3, padding=1, padding_mode="circular")
+    module = Net(forward, first=first, norm=nn.LayerNorm(4), last=nn.Conv2d(4, 2, 1))
     model = ht.from_torch(module, (torch.zeros(2, 3, 6, 6),))
     for x in map(torch.randn, [(1, 3, 6, 6), (2, 3, 1, 5), (1, 3, 4, 1)]):
         assert_close(run(model.outputs, feeds_for(model, x), **NUMPY)[0], module(x), 1e-5)
