@@ -12,7 +12,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.autograd.function import BackwardCFunction
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
 from torch.utils.hooks import RemovableHandle
 
 from hetu_bn.pytorch.notes import Notes, Refusal
@@ -148,7 +150,7 @@ class OwnGradients:
     def _run_function(self, node: Any, indices: list[int], made: list[Any], grads: Any) -> Any:
         def traced(x: Any) -> Any:
             """A saved result comes back as another tensor, which the trace does not know."""
-            if x is None or id(x) in self._seen:
+            if not _is_lost(x):
                 return x
             for known in (*reversed(made), *self._seen.values()):
                 if _memory(known) == _memory(x):
@@ -182,6 +184,11 @@ def _edge(x: Any) -> tuple[Any, int]:
     with suppress(RuntimeError):  # a view that was made without gradients, of what has changed
         return x.grad_fn, x.output_nr
     return None, 0
+
+
+def _is_lost(x: Any) -> bool:
+    """Whether it stands for a tensor that the trace has computed, without being that tensor."""
+    return isinstance(x, FakeTensor) and not has_proxy_slot(x, get_proxy_mode().tracer)
 
 
 def _memory(x: Any) -> tuple[Any, ...]:

@@ -69,6 +69,11 @@ class Cube(torch.autograd.Function):
     backward = staticmethod(lambda ctx, g: Reverse.apply(g * ctx.saved_tensors[0] ** 2))
 
 
+class Gate(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, gate: ctx.save_for_backward(gate) or x * 1)
+    backward = staticmethod(lambda ctx, grad: (grad * ctx.saved_tensors[0], None))
+
+
 class First(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x, y: x * y)
     backward = staticmethod(lambda ctx, grad: (grad, None))
@@ -124,6 +129,10 @@ FORWARDS = {
     "only_in_training": lambda m, x: m.b(Cube.apply(m.a(x)) if m.training else x),
     "no_gradient": lambda m, x: m.b(First.apply(m.a(x), m.c(x))),
     "hooks": hooked,
+    "function_in_checkpoint": lambda m, x: torch.utils.checkpoint.checkpoint(
+        lambda h: Sign.apply(m.a(h), 0.5), m.c(x), use_reentrant=False
+    ),
+    "saved_but_not_read": lambda m, x: m.b(Gate.apply(m.a(x), m.gate)),
     "requires_grad_in_forward": toggled,
     "inference_mode": distilled,
     "swapped_data": swapped,
@@ -133,7 +142,7 @@ FORWARDS = {
 
 @pytest.mark.parametrize("name", FORWARDS)
 def test_training_steps_match(name):
-    check_training(lambda: layers(FORWARDS[name]))
+    check_training(lambda: layers(FORWARDS[name], gate=nn.Buffer(torch.arange(4.0))))
 
 
 def chain(**parts):
