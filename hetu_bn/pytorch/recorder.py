@@ -163,7 +163,7 @@ class Recorder(TorchDispatchMode):
         base = self.tensors.get(id(first), (None, None))[1]
         for index, result in enumerate(tensors_in(example)):
             tensor = Tensor(Value(call, index))
-            if base and result.untyped_storage()._cdata == first.untyped_storage()._cdata:
+            if base and _shares_memory(result, first):
                 name, arguments, op = how
                 if name in _MAYBE_SAME:
                     self.bind(result, base)
@@ -255,6 +255,11 @@ class Recorder(TorchDispatchMode):
             return x
         expression = x.node.expr.xreplace(self.numbers)
         return expression if getattr(expression, "free_symbols", ()) else x.node.pytype(expression)
+
+
+def _shares_memory(a: Any, b: Any) -> bool:
+    is_dense = a.layout == b.layout == torch.strided
+    return bool(is_dense and a.untyped_storage()._cdata == b.untyped_storage()._cdata)
 
 
 def _autocast_type(operands: list[Any], example: Any) -> Any:

@@ -311,6 +311,8 @@ def test_importing_hetu_bn_does_not_import_pytorch():
 def test_a_sparse_tensor_is_refused():
     with pytest.raises(ht.UnsupportedError, match="'example 0' is sparse"):
         ht.from_torch(nn.ReLU(), (torch.eye(2).to_sparse(),))
+    with pytest.raises(ht.UnsupportedError, match="to_sparse"):
+        ht.from_torch(Net(lambda _, x: x.to_sparse()), (torch.eye(2),))
 
 
 def test_another_release_of_pytorch_gets_a_message(monkeypatch):
