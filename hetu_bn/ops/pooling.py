@@ -15,6 +15,8 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.ops.arguments import bad_argument, flag, integer
+from hetu_bn.ops.constants import is_integral
+from hetu_bn.ops.integer_pooling import IntegerMaxPoolOp
 from hetu_bn.ops.reduction import reduce_mean_op
 from hetu_bn.ops.window import (
     Axis,
@@ -320,6 +322,8 @@ def pool(
         spans = zip(window.padding, kernel, window.dilation, strict=True)
         if any(max(sides) > (size - 1) * gap for sides, size, gap in spans):
             raise bad_argument("padding", f"smaller than the kernel {kernel}", window.padding)
+    if kind is MaxPool2dOp and is_integral(x) and isinstance(x, Op) and x.dtype.itemsize >= 4:
+        return IntegerMaxPoolOp(x, window=window, kernel=kernel, ctx=ctx)
     return kind(x, window=window, kernel=kernel, ctx=ctx, **more)
 
 

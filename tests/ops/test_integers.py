@@ -54,6 +54,18 @@ def test_two_types_meet_as_in_numpy(backend):
         assert_exact({name: same(BINARY[name]) for name in names}, arrays, backends=[backend])
 
 
+@pytest.mark.parametrize("backend", quick_first(["numpy", "numba"], 1))
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "int32"])
+def test_max_pooling_picks_an_integer_as_it_is(dtype, backend):
+    data = values(dtype, 10, (2, 3, 8, 7))
+    distinct, ranks = np.unique(data, return_inverse=True)
+    inputs, feeds = slots(data, np.float32(ranks).reshape(data.shape))
+    for window in {}, {"padding": (1, 0), "dilation": (1, 2), "stride": 2, "ceil_mode": True}:
+        nodes = [ht.max_pool_op(x, (3, 2), **window) for x in inputs]
+        (got, best), _ = run(nodes, feeds, backends=[backend])
+        np.testing.assert_array_equal(got, distinct[best.astype(int)], strict=True)
+
+
 def test_a_mask_and_an_int_give_int64():
     cases = {"sum": same(lambda a: 1 - a * 3), "power": same(lambda a: a**3 + 2**53)}
     assert_exact(cases, [np.array([True, False])], backends=["numpy"])
