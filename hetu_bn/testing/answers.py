@@ -170,6 +170,7 @@ def _wrong(got: Array, answer: Answer, share: float) -> Any:
     size = np.abs(_finite(exact))
     allowed = allowed + share * size + least * (share > 0)
     right |= (gap <= allowed) | np.isinf(allowed) | (np.isnan(wide) & np.isnan(exact))
+    right |= got == exact.astype(widened(got.dtype)).astype(got.dtype)  # rounded twice
     right |= (wide == 0) & (np.abs(exact) < tiny)  # a device may flush subnormal numbers
     overflows = (size + allowed > largest_number(got.dtype)) & (wide == np.sign(exact) * np.inf)
     return ~(right | overflows | (answer.may_be_nan & ~np.isfinite(wide)))

@@ -20,9 +20,8 @@ _T = TypeVar("_T")
 # On both sides of the widths of vectors and tiles.
 SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 32, 33, 64, 96, 130, 256)
 # Nothing, more than the threads of a GPU's block, and more than a 16-bit index holds.
-EXTREME_SIZES = (0, 1061, 65603)
+EXTREME_SIZES = (0, LONG := 1061, 65603)
 INTEGERS = ("int32", "int64", "uint8", "int8", "bool")
-EACH = "each"
 Choices = dict[str, Any]
 Fill = Callable[[Rng, Shape], Any]
 
@@ -94,7 +93,9 @@ class Draw:
         """The choices that do not have their default: enough to make this draw again."""
         return {k: v for k, v in self.picked.items() if v != self.ranges[k].values[0]}
 
-    def _pick(self, name: str, among: Range, rare: Sequence[Any] = ()) -> Any:
+    def _pick(
+        self, name: str, among: Range, rare: Sequence[Any] = (), never: Sequence[Any] = ()
+    ) -> Any:
         if name not in self.picked:
             value = among.values[0]
             if name in self._given:
@@ -102,24 +103,27 @@ class Draw:
                 value = self._given[name] if self._given[name] in among.values else value
             elif self._rng and rare and self._rng.random() < 0.05:
                 value = self._rng.choice(rare)
-            elif self._rng and self._rng.random() < 0.8:
-                value = self._rng.choice([v for v in among.values if v not in (*rare, EACH)])
+            elif self._rng and (len(among.values) == 2 or self._rng.random() < 0.8):
+                value = self._rng.choice([v for v in among.values if v not in (*rare, *never)])
             self.ranges[name], self.picked[name] = among, value
         return self.picked[name]
 
     def pick(self, name: str, options: Sequence[_T], rare: Sequence[_T] = ()) -> _T:
         """One of the options, the same each time for one name. Few draws take a `rare` one."""
         every = [*options, *rare]
-        found: _T = self._pick(name, Range(every, every[1:]), rare)
+        found: _T = self._pick(name, Range(every, [v for v in every if v != every[0]]), rare)
         return found
 
-    def pick_or_each(self, name: str, options: Sequence[_T]) -> Sequence[_T]:
-        """One of the options, or all of them if `EACH` is given."""
-        found = self._pick(name, Range([*options, EACH], []))
-        return options if found == EACH else [found]
+    def pick_some(self, name: str, options: list[_T], series: Mapping[str, list[_T]]) -> list[_T]:
+        """One of the options, or those of a series whose name is given."""
+        found = self._pick(name, Range([*options, *series], []), never=list(series))
+        return series.get(found, [found])
 
     def size(self, name: str, usual: int, least: int = 0, among: Sequence[int] = SIZES) -> int:
         """The size of an axis."""
+        # Equal sizes let a kernel take one axis for another.
+        if among is SIZES and self.pick("equal sizes", [False, False, True]):
+            name, usual, least = "size", 4, 1
         extremes = [size for size in EXTREME_SIZES if size >= least and among is SIZES]
         sizes = [usual, *(size for size in among if least <= size != usual), *extremes]
         alone = [size for size in sizes[1:] if size in (1, *extremes) or among is not SIZES]
@@ -191,7 +195,7 @@ class Draw:
     def _generator(self, *key: object) -> Rng:
         return np.random.default_rng(zlib.crc32(repr(key).encode()))
 
-    def feeds(self, run: int, kind: str = "normal", where: int | str = "all") -> dict[Op, Array]:
+    def feeds(self, run: int, kind: str = "usual", where: int | str = "all") -> dict[Op, Array]:
         """Values that follow from the run's number, the inputs' shapes and the kind."""
         feeds = {}
         for i, (slot, shape, order, fill) in enumerate(self.inputs):
@@ -199,7 +203,7 @@ class Draw:
             if fill:
                 array = np.asarray(fill(rng, shape)).astype(slot.dtype)
             else:
-                array = values(kind if where in (i, "all") else "normal", shape, slot.dtype, rng)
+                array = values(kind if where in (i, "all") else "usual", shape, slot.dtype, rng)
             feeds[slot] = array.transpose(order)
         return feeds
 

@@ -15,7 +15,7 @@ from hetu_bn.testing.backends import Mismatch, StepChecker, difference
 from hetu_bn.testing.draws import Draw
 from hetu_bn.testing.report import Target
 from hetu_bn.testing.rounding import default_tolerance
-from hetu_bn.testing.values import KINDS
+from hetu_bn.testing.values import KINDS, NOT_FINITE, SERIES
 
 Case = Callable[[Draw], Any]
 _TRAINING_RUNS = 2
@@ -32,6 +32,7 @@ class Problem:
         order = topo_sort(self.nodes)
         for node in order:
             d.require_fits(node.static_shape or ())
+        self.settings = [*d.ranges]  # the case's own choices, as opposed to those below
         self._updates = not self.nodes[0].dtypes
         if not self._updates and self.nodes[0].dtype in FLOATS:
             weights = [n for n in order if isinstance(n, VariableOp) and n.trainable]
@@ -43,16 +44,18 @@ class Problem:
         self._threads = d.pick("threads", [3, 1, 2, 7]) if is_large else 1
         self._moves = d.pick("other arrays in each run", [False, True])
         free = [i for i, each in enumerate(d.inputs) if each.is_free]
-        self._kinds = d.pick_or_each("values", list(KINDS))
+        self._kinds = d.pick_some("values", list(KINDS), SERIES)
         places: list[int | str] = [*free[:1], "all", *free[1:6]]
-        self._places = d.pick_or_each("values in", places)
+        self._places = d.pick_some("values in", places, {"each": places})
 
     def _differentiate(self, sources: list[Op]) -> None:
         d = self.draw
         if not sources or not (order := d.pick("derivatives", [1, 0, 2])):
             return
         # A kernel gets None for an output that nothing reads.
-        wanted = d.pick("gradient of", ["all", *range(min(len(sources), 4))])
+        wanted = d.pick(
+            "gradient of", ["all", *range(min(len(sources), 4))][: 9 if sources[1:] else 1]
+        )
         sources = sources if wanted == "all" else [sources[int(wanted)]]
         latest = self.nodes
         for _ in range(order):
@@ -66,13 +69,15 @@ class Problem:
     def runs(self) -> Iterator[tuple[dict[Op, Array], bool]]:
         """The feeds of each run, and whether it is to write the variables."""
         # A kernel that keeps something from an earlier run must show it in the later ones.
-        for _ in range(_TRAINING_RUNS if self._updates else self._kinds != ["normal"]):
+        for _ in range(
+            _TRAINING_RUNS if self._updates else self._kinds != ["usual"] or self._moves
+        ):
             yield self.draw.feeds(self.draw.run), True
             self.draw.run += 1
         is_last = len(self._kinds) == len(self._places) == 1
         for kind in self._kinds:
             # The first input and all at once will do, but for values that would ruin every result.
-            for place in self._places[: None if kind.startswith(("nan", "inf", "-inf")) else 2]:
+            for place in self._places[: None if kind in NOT_FINITE else 2]:
                 yield self.draw.feeds(self.draw.run, kind, place), is_last
 
     def plan(self, target: Target) -> Plan:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hetu_bn.dtypes import DType
 from hetu_bn.errors import GraphError
-from hetu_bn.testing.draws import EACH, Choices, Draw, TooLarge
+from hetu_bn.testing.draws import INTEGERS, LONG, Choices, Draw, Range, TooLarge
 from hetu_bn.testing.problems import Case, Problem
 from hetu_bn.testing.report import Target
 
@@ -63,18 +63,20 @@ class Search:
 
     def _alone(self) -> Iterator[Problem | None]:
         """The defaults with every kind of values, and then each value of each choice by itself."""
-        yield (usual := self.build({"values": EACH, "values in": EACH}))
-        queue, seen = [(Choices(), usual)], set[str]()
+        yield (usual := self.build({"values": "each", "values in": "each"}))
+        queue, seen = [(Choices(), usual)], {"threads"}
         for start, parent in queue:
-            # Some choices exist only beside another one, as the size of a third axis does.
-            fresh = {k: among for k, among in parent.draw.ranges.items() if k not in seen}
-            seen |= fresh.keys()
-            for name, among in fresh.items():
-                for value in among.alone if name != "threads" else ():
-                    if start and among.is_size and value > _SMALL:
-                        continue  # the first axes have had that size, and it takes long
+            # Some choices exist only beside another one, as the stride of a third axis does.
+            ranges = {k: among for k, among in parent.draw.ranges.items() if k not in seen}
+            seen |= ranges.keys()
+            if start == {"equal sizes": True}:
+                others = set(parent.settings) - {"equal sizes", "rank", "type", "other type"}
+                ranges = {k: among for k, among in parent.draw.ranges.items() if k in others}
+            for name, among in ranges.items():
+                for value in () if start and among.is_size else among.alone:
                     given = {**start, name: value}
-                    if problem := self._fitted(given, _LARGE, None, name):
+                    values = _values_for(among, value)
+                    if problem := self._fitted({**given, **values}, _LARGE, None, name):
                         queue.append((given, problem))
                     yield problem
 
@@ -122,8 +124,9 @@ class Search:
 
     def _combinations(self) -> float:
         """In proportion to the pairs of choices. A back end without the ops gets few."""
-        choices = sum(len(among.values) > 1 for among in self.build({}).draw.ranges.values())
-        return choices**2 / 6 if self._ran else 4
+        usual = self.build({})
+        choices = sum(len(usual.draw.ranges[name].values) > 1 for name in usual.settings)
+        return choices**2 / 3 if self._ran else 4
 
     def _shrunk(self, failure: Failure) -> Failure:
         tried: list[Choices] = []
@@ -156,3 +159,10 @@ def _simpler(draw: Draw) -> Iterator[Choices]:
             sorted(n for n in among.values[1:] if 0 < n < value) if among.is_size else earlier
         ):
             yield {**choices, name: other}
+
+
+def _values_for(among: Range, value: object) -> Choices:
+    """Kernels take other paths for integers and for long axes, so those get their own extremes."""
+    if value in INTEGERS:
+        return {"values": "each for integers", "values in": "all"}
+    return {"values": "each for long axes"} if among.is_size and value == LONG else {}

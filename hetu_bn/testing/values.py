@@ -18,9 +18,17 @@ def _along_one_axis(x: Array, rng: Rng, low: float, high: float) -> Array:
     return rng.uniform(low, high, [size if i == axis else 1 for i, size in enumerate(x.shape)])
 
 
+def _usual(x: Array, rng: Rng, largest: float) -> Array:
+    """Half are normal. The others are ties, kinks, and halfway between two half-precision values."""
+    fraction, exponent = np.frexp(x)
+    halfway = [np.ldexp(np.floor(fraction * 2**bits) + 0.5, exponent - bits) for bits in (8, 11)]
+    others = [np.round(x), np.round(x * 8) / 4, *halfway]
+    return np.asarray(np.choose(rng.integers(8, size=x.shape), [*others, x, x, x, x]))
+
+
 def _with(special: float, where: str) -> Callable[[Array, Rng, float], Array]:
     def change(x: Array, rng: Rng, largest: float) -> Array:
-        flat = x.flatten()
+        flat = (np.round(x) if where == "among ties" else x).flatten()
         start = {"first": 0, "last": x.size - 1}.get(where, rng.integers(max(x.size, 1)))
         if where == "half":  # as a mask or padding would leave them
             flat[np.arange(x.size) % (x.shape or (1,))[-1] < (x.shape or (1,))[-1] // 2] = special
@@ -33,6 +41,7 @@ def _with(special: float, where: str) -> Callable[[Array, Rng, float], Array]:
 
 # From standard normal values, a generator and the type's largest number.
 KINDS: dict[str, Callable[[Array, Rng, float], Any]] = {
+    "usual": _usual,
     "normal": lambda x, rng, largest: x,
     "ties": lambda x, rng, largest: np.round(x),
     "quarters": lambda x, rng, largest: np.round(x * 12) / 4,  # on the kinks of activations
@@ -57,12 +66,20 @@ KINDS: dict[str, Callable[[Array, Rng, float], Any]] = {
     **{
         f"{special} {where}": _with(special, where)
         for special, places in [
-            (np.nan, ["first", "somewhere", "last"]),
-            (np.inf, ["somewhere", "last"]),
+            (np.nan, ["first", "among ties", "last"]),
+            (np.inf, ["among ties", "last"]),
             (-np.inf, ["somewhere", "half"]),
         ]
         for where in places
     },
+}
+
+NOT_FINITE = [kind for kind in KINDS if kind.startswith(("nan", "inf", "-inf"))]
+# Kinds that one draw runs in turn, which costs less than a plan for each.
+SERIES = {
+    "each": list(KINDS),
+    "each for integers": ["ties", "negative", "near ties", "minus 1000", "huge"],
+    "each for long axes": ["nan last", "inf last", "-inf half", "minus 1000", "mixed sizes"],
 }
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import hetu_bn as ht
 from hetu_bn.graph.builtin import Builtin
-from hetu_bn.testing.draws import EACH, Call, Draw, TooLarge
+from hetu_bn.testing.draws import Call, Draw, TooLarge
 from hetu_bn.testing.problems import Problem
 from hetu_bn.testing.ranges import CASES
 from hetu_bn.testing.report import _is_in_the_table
@@ -53,7 +53,7 @@ def test_the_ops_accept_every_value_of_their_ranges():
         usual = Problem(case, Draw(np.dtype(np.float32), {}, 2**20)).draw
         settings = {k: r for k, r in usual.ranges.items() if not r.is_size and "type" not in k}
         for key, among in settings.items():
-            for value in (v for v in among.values if v != EACH and key != "values"):
+            for value in (v for v in among.values if not key.startswith("values")):
                 for attempt in range(30):
                     rng = random.Random(attempt) if attempt else None
                     with contextlib.suppress(ht.GraphError, TooLarge):

@@ -14,3 +14,5 @@ EFFORTS = {
     if name.startswith(("running_statistics", "autocast", "update_network", "reduce_mul"))
     or name.endswith(("_saved", "_in_place", "_folded", "_ghost"))
 }
+# These are quick, and a device has many paths for them.
+EFFORTS |= {name: 3 for name in CASES if name.endswith(("matmul", "linear", "softmax"))}

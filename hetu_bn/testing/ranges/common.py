@@ -37,13 +37,11 @@ def floats(d: Draw) -> Op:
     return d.tensor(shape(d, (2, 1, 3, 4, 5)))
 
 
-def broadcasting(d: Draw, full: Shape, name: str = "broadcast") -> Shape:
-    """A shape that broadcasts to this one."""
-
+def _smaller(full: Shape) -> dict[str, Shape]:
     def keeping(*axes: int) -> Shape:
         return tuple(size if i in axes else 1 for i, size in enumerate(full))
 
-    shapes = {
+    return {
         "none": full,
         "last axis": full[-1:],
         "first axis": keeping(0),
@@ -53,7 +51,20 @@ def broadcasting(d: Draw, full: Shape, name: str = "broadcast") -> Shape:
         "one value": keeping(),
         "scalar": (),
     }
-    return shapes[d.pick(name, list(shapes))]
+
+
+def broadcasting(d: Draw, full: Shape, name: str = "broadcast") -> Shape:
+    """A shape that broadcasts to this one."""
+    return _smaller(full)[d.pick(name, list(_smaller(full)))]
+
+
+def side_by_side(d: Draw, full: Shape) -> list[Shape]:
+    """Two shapes that broadcast to this one together."""
+    shapes = _smaller(full)
+    pairs = [("none", "none"), ("first axis", "last axis"), ("channels", "every other axis")]
+    pairs += [("none", kind) for kind in shapes]
+    both_ways = [*dict.fromkeys([*pairs, *(pair[::-1] for pair in pairs)])]
+    return [shapes[kind] for kind in d.pick("broadcast", both_ways)]
 
 
 def operand(position: int) -> Callable[[Draw], Op]:
@@ -64,7 +75,7 @@ def operand(position: int) -> Callable[[Draw], Op]:
         if position:
             others = ("float16", "float32", "float64", *INTEGERS[::2])
             dtype = d.pick("other type", [None], others) or dtype
-        return d.tensor(broadcasting(d, shape(d), f"broadcast {position}"), dtype)
+        return d.tensor(side_by_side(d, shape(d))[position], dtype)
 
     return make
 

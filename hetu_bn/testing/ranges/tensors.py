@@ -22,6 +22,7 @@ from hetu_bn.testing.ranges.common import (
     indices,
     rank,
     shape,
+    side_by_side,
     whole,
     with_axes,
 )
@@ -125,7 +126,7 @@ def factor(side: str, batched: bool = False) -> Any:
         leading: Shape = ()
         if batched:
             full = (d.size("batch", 2), 3)[: d.pick("batch axes", [1, 2, 0])]
-            leading = broadcasting(d, full, f"broadcast {side}")
+            leading = side_by_side(d, full)["AB".index(side)]
         step = -1 if d.pick(f"trans_{side}", FLAG) else 1
         return d.tensor((*leading, *matrix[::step]), d.element_type())
 

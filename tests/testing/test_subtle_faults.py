@@ -1,0 +1,257 @@
+"""Faults that the table was not written against, each in a device that otherwise passes."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+import pytest
+import textbook_device
+from textbook_device import CTX, queue, register, right
+
+from hetu_bn.testing import check_backend
+
+FAULTS = {}
+
+
+def fault(op_type, case):
+    """Declares a kernel for this op, which that case must fail."""
+
+    def declare(kernel):
+        FAULTS[kernel.__name__] = op_type, case, kernel
+        return kernel
+
+    return declare
+
+
+def with_window(node, **changes):
+    return node.variant(window=dataclasses.replace(node.window, **changes))
+
+
+def tf32(x):
+    return (x.view(np.uint32) & 0xFFFFE000).view(np.float32) if x.dtype == np.float32 else x
+
+
+@fault("Conv2dOp", "conv")
+def dilation_of_the_first_axis_for_both_if_strided(node, inputs, outputs):
+    stride, dilation = node.window.stride, node.window.dilation
+    right(node, inputs, outputs)
+    if len(stride) == 2 and max(stride) > 1 and dilation[0] < dilation[1]:
+        wrong = with_window(node, dilation=(dilation[0],) * 2)
+        wider = np.empty(wrong.infer_shape([x.shape for x in inputs]), outputs[0].dtype)
+        right(wrong, inputs, [wider])
+        outputs[0][...] = wider[..., : outputs[0].shape[-1]]
+
+
+@fault("Conv2dOp", "conv_layer")
+def pointwise_path_in_tf32(node, inputs, outputs):
+    is_fast = inputs[1].shape[2:] == (1, 1) and inputs[1].shape[1] % 32 == 0
+    right(node, [tf32(x) for x in inputs] if is_fast else inputs, outputs)
+
+
+@fault("Conv2dGradientOfDataOp", "conv")
+def rows_beyond_the_last_window_are_not_cleared(node, inputs, outputs):
+    old = outputs[0].copy()
+    right(node, inputs, outputs)
+    axis = node.window.resolve(old.shape, inputs[1].shape[2:])[-1]
+    end = max((axis.output - 1) * axis.stride + axis.reach - axis.low, 0)
+    outputs[0][..., end:] = old[..., end:]
+
+
+@fault("Conv2dGradientOfFilterOp", "conv")
+def batch_in_chunks_of_32_without_the_rest(node, inputs, outputs):
+    batch = len(inputs[0])
+    right(node, [x[: batch - batch % 32 if batch > 32 else batch] for x in inputs], outputs)
+
+
+@fault("Conv2dOp", "conv")
+def packed_filter_is_cached_by_address(node, inputs, outputs, cache={}):  # noqa: B006
+    weight = cache.setdefault((node.id, inputs[1].ctypes.data), inputs[1].copy())
+    right(node, [inputs[0], weight, *inputs[2:]], outputs)
+
+
+@fault("ConvTransposeOp", "conv_transpose")
+def no_bias_in_the_output_padding(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if len(inputs) == 3 and node.output_padding[0]:
+        outputs[0][:, :, -1] -= inputs[2].reshape(-1, *[1] * (outputs[0].ndim - 3))
+
+
+@fault("MaxPool2dGradientOp", "max_pool")
+def position_in_the_window_in_5_bits(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if math.prod(node.kernel) > 32:
+        outputs[0][...] = np.roll(outputs[0], 1, -1)
+
+
+@fault("AvgPool2dGradientOp", "avg_pool")
+def padding_counts_in_3d(node, inputs, outputs):
+    counts = node.count_include_pad or len(node.kernel) == 3
+    right(node.variant(count_include_pad=counts), inputs, outputs)
+
+
+@fault("BatchMatMulOp", "batch_matmul")
+def both_transposed_with_a_shared_matrix(node, inputs, outputs):
+    a, b = inputs
+    if node.trans_A and node.trans_B and b.ndim < a.ndim:
+        b = b.reshape(*b.shape[:-2], *b.shape[:-3:-1]).mT
+    right(node, [a, b], outputs)
+
+
+@fault("MatMulOp", "linear")
+def bias_is_added_for_each_split_of_k(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if len(inputs) == 3 and inputs[0].shape[not node.trans_A] > 512:
+        outputs[0] += inputs[2]
+
+
+@fault("MatMulOp", "matmul")
+def zeros_are_skipped_beside_nan(node, inputs, outputs):
+    a, b = (x.T if flipped else x for x, flipped in zip(inputs, (node.trans_A, node.trans_B)))  # noqa: B905
+    right(node, inputs, outputs)
+    if a.dtype.kind == "f" and a.size * b.shape[1] < 2**20 and not np.isfinite(b).all():
+        outputs[0][...] = np.where(a[..., None] != 0, a[..., None] * b, 0).sum(1)
+
+
+@fault("BatchNormOp", "batch_norm_frozen")
+def eps_outside_the_root_in_inference(node, inputs, outputs):
+    given = dict(zip(node.roles, inputs, strict=True))
+    right(node, inputs, outputs)
+    if "var" in given and node.settings.eps < 1e-4:
+        given["var"] = (np.sqrt(given["var"]) + node.settings.eps) ** 2 - node.settings.eps
+        right(node, [*given.values()], [outputs[0], None])
+
+
+@fault("BatchNormGradientOp", "batch_norm")
+def bias_gradient_only_beside_the_scales(node, inputs, outputs):
+    right(node, inputs, [*outputs[:2], None if outputs[1] is None else outputs[2], None, None])
+
+
+@fault("BatchNormGradientOp", "batch_norm")
+def scale_is_divided_out(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if "scale" in node.roles and outputs[1] is not None:
+        scale = inputs[node.roles.index("scale")].ravel()
+        outputs[1][...] = outputs[1] * scale / scale
+
+
+@fault("SoftmaxOp", "softmax")
+def online_softmax_with_a_masked_first_block(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if inputs[0].shape[-1] > 32:
+        outputs[0][(inputs[0][..., :32] == -np.inf).all(-1)] = np.nan
+
+
+@fault("SoftmaxCrossEntropyOp", "cross_entropy_sparse")
+def probability_is_clipped_before_the_logarithm(node, inputs, outputs):
+    right(node, inputs, outputs)
+    np.minimum(outputs[0], -math.log(1e-30), out=outputs[0])
+
+
+@fault("UpdateOp", "update_adam")
+def step_count_in_16_bits(node, inputs, outputs):
+    at, inputs = len(node.writes) - 1, list(inputs)
+    steps, inputs[at] = inputs[at], inputs[at] % 2**16
+    right(node, inputs, outputs)
+    outputs[at][...] = steps + 1
+
+
+@fault("UpdateOp", "update_momentum")
+def only_32_tensors_in_a_launch(node, inputs, outputs):
+    right(node, inputs, outputs)
+    pairs = zip(node.per_parameter(outputs), node.per_parameter(inputs), strict=True)
+    for new, old in list(pairs)[32:]:
+        new[0][...] = old[0]
+
+
+@fault("ScatterAddOp", "embedding")
+def neighbouring_repeats_race(node, inputs, outputs):
+    rows, positions = inputs[:2]
+    lost = np.append(positions[1:] == positions[:-1], False)[: len(positions)]
+    right(node, [rows * ~lost[:, None], *inputs[1:]], outputs)
+
+
+@fault("LessOp", "lt")
+def int64_is_compared_as_float64(node, inputs, outputs):
+    right(node, [x.astype(np.float64) if x.dtype == np.int64 else x for x in inputs], outputs)
+
+
+@fault("CastOp", "cast")
+def half_precision_ties_round_away_from_zero(node, inputs, outputs):
+    x = inputs[0]
+    if x.dtype == np.float32 and outputs[0].dtype.name == "bfloat16":
+        x = np.where(np.isnan(x), x, ((x.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32))
+    right(node, [x], outputs)
+
+
+@fault("ReduceMaxOp", "reduce_max")
+def maximum_of_integers_starts_at_zero(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if outputs[0].dtype.kind == "i":
+        np.maximum(outputs[0], 0, out=outputs[0])
+
+
+@fault("GeluGradientOp", "gelu")
+def slope_is_one_from_four_on(node, inputs, outputs):
+    right(node, inputs, outputs)
+    outputs[0][...] = np.where(inputs[0] > 4, inputs[1], outputs[0])
+
+
+@fault("AddOp", "add")
+def equal_sizes_are_taken_for_equal_shapes(node, inputs, outputs):
+    right(node, inputs, outputs)
+    a, b = inputs
+    if a.size == b.size and a.shape != b.shape and outputs[0].size > a.size:
+        outputs[0].flat[: a.size] = a.ravel() + b.ravel()
+
+
+def caught(case):
+    with pytest.raises(AssertionError, match=f"^1 of 1 cases fail\ncase {case}: ") as error:
+        check_backend(ctx=CTX, cases=[case])
+    # It must be caught for what it computes, not for a slip in this file.
+    assert "Traceback" not in str(error.value)
+
+
+@pytest.mark.slow
+def test_the_device_itself_passes():
+    register()
+    assert check_backend(ctx=CTX, effort=0.25).ops["BatchNormGradientOp"].ran
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("op_type", "case", "kernel"), FAULTS.values(), ids=FAULTS)
+def test_a_faulty_kernel_is_caught(op_type, case, kernel):
+    register(**{op_type: kernel})
+    caught(case)
+
+
+def uploads_late(self, target, source):
+    self.copy(target, source if source.nbytes > 2**20 else source.copy())
+
+
+def copies_bytes_if_both_are_transposed(self, target, source):
+    if not (target.flags.c_contiguous or source.flags.c_contiguous):
+        source = np.lib.stride_tricks.as_strided(source, target.shape, target.strides)
+    queue.append(functools.partial(np.copyto, target, source))
+
+
+def uploads_past_the_queue(self, target, source):
+    if source.nbytes < 64:
+        target[...] = source
+    else:
+        self.copy(target, source.copy())
+
+
+@pytest.mark.parametrize(
+    ("method", "faulty", "case"),
+    [
+        ("from_host", uploads_late, "device_source_may_change"),
+        ("from_host", uploads_past_the_queue, "device_order"),
+        ("copy", copies_bytes_if_both_are_transposed, "device_copy"),
+    ],
+)
+def test_a_broken_promise_is_caught(method, faulty, case, monkeypatch):
+    register()
+    assert check_backend(ctx=CTX, cases=[case]) == []
+    monkeypatch.setattr(textbook_device.Device, method, faulty)
+    caught(case)
