@@ -13,6 +13,7 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.ir import Step, Value
 from hetu_bn.ops.described import DescribedOp
 from hetu_bn.ops.foreach import ForEachOp
+from hetu_bn.ops.planned import ReorderOp, TransferOp
 from hetu_bn.runtime.replay import reference, widest
 from hetu_bn.testing.rounding import (
     Bounded,
@@ -39,13 +40,15 @@ _GATED = ("Gelu", "Silu", "Mish", "Hardswish", "BinaryCrossEntropy")
 def _exact(step: Step, inputs: Sequence[Array]) -> list[Any]:
     """All outputs of an unfused step, in float64."""
     op = step.op
-    if isinstance(op, Builtin) and op.writes:
-        # An update depends on its variables' own types: it skips what would overflow them, and
-        # drops a float32 copy that no longer rounds to its weight.
-        outputs = [np.empty(out.shape, out.dtype) for out in step.outputs]
-        evaluate(op, outputs, [x.astype(v.dtype) for x, v in zip(inputs, step.inputs, strict=True)])
-        return [out.astype(widest(out.dtype)) for out in outputs]
-    return reference(dataclasses.replace(step, needed=[]), inputs)
+    if not isinstance(op, Builtin) or isinstance(op, ReorderOp | TransferOp):
+        return reference(step, inputs)
+    # An update depends on its variables' own types: it skips what would overflow them, and drops a
+    # float32 copy that no longer rounds to its weight.
+    if op.writes:
+        inputs = [x.astype(value.dtype) for x, value in zip(inputs, step.inputs, strict=True)]
+    outputs = [np.empty(y.shape, y.dtype if op.writes else widest(y.dtype)) for y in step.outputs]
+    evaluate(op, outputs, inputs)
+    return [out.astype(widest(out.dtype), copy=False) for out in outputs]
 
 
 def _is_sum(step: Step) -> bool:
@@ -74,6 +77,9 @@ def _errors(step: Step, inputs: Sequence[Bounded], exact: Sequence[Array]) -> li
             x if i == _STEERING.get(step.op_type) else _finite(x.astype(FLOAT64)) ** 2
             for i, x in enumerate(values)
         ]
+        if step.op_type.startswith("Conv") and "Filter" not in step.op_type and squares[1].size:
+            # Winograd's algorithm mixes a filter's taps, so a small one rounds like the others.
+            squares[1] += squares[1].mean(tuple(range(2, squares[1].ndim)), keepdims=True) / 16
         scale, arithmetic = np.sqrt(_exact(step, squares)[0]), arithmetic_of(step)
         # Like terms all round the same way, so the error of their sum grows with their number.
         size = np.abs(_finite(exact[0]))

@@ -16,7 +16,7 @@ from hetu_bn.ops.arguments import bad_argument, integer, number
 from hetu_bn.placement import HOST, Ctx, as_context, device_of
 from hetu_bn.testing.backends import Mismatch
 from hetu_bn.testing.protocol import PROMISES
-from hetu_bn.testing.ranges import CASES, EFFORTS
+from hetu_bn.testing.ranges import CASES, SHARES
 from hetu_bn.testing.report import Report, Target
 from hetu_bn.testing.scenarios import SCENARIOS
 from hetu_bn.testing.search import Search
@@ -79,7 +79,7 @@ class _Check:
     def _drawn(self, name: str, draw: Mapping[str, Any] | None) -> str:
         search = Search(CASES[name], self.target, self.dtype)
         if draw is None:
-            found = search.run(f"{name} {self.seed}", self.effort * EFFORTS.get(name, 1))
+            found = search.run(f"{name} {self.seed}", self.effort, SHARES.get(name, 1))
         else:
             problem = search.build(dict(draw))
             picked = problem.draw.picked

@@ -103,6 +103,10 @@ class Draw:
                 value = self._given[name] if self._given[name] in among.values else value
             elif self._rng and rare and self._rng.random() < 0.05:
                 value = self._rng.choice(rare)
+            elif self._rng and among.is_size and self._rng.random() < 0.35:
+                # Kernels have paths of their own for a size of 1, and for two that are equal.
+                earlier = [v for k, v in self.picked.items() if self.ranges[k].is_size]
+                value = self._rng.choice([v for v in (1, *earlier) if v in among.values] or [value])
             elif self._rng and (len(among.values) == 2 or self._rng.random() < 0.8):
                 value = self._rng.choice([v for v in among.values if v not in (*rare, *never)])
             self.ranges[name], self.picked[name] = among, value
@@ -122,7 +126,7 @@ class Draw:
     def size(self, name: str, usual: int, least: int = 0, among: Sequence[int] = SIZES) -> int:
         """The size of an axis."""
         # Equal sizes let a kernel take one axis for another.
-        if among is SIZES and self.pick("equal sizes", [False, False, True]):
+        if among is SIZES and self.pick("equal sizes", [False], [True]):
             name, usual, least = "size", 4, 1
         extremes = [size for size in EXTREME_SIZES if size >= least and among is SIZES]
         sizes = [usual, *(size for size in among if least <= size != usual), *extremes]
@@ -171,11 +175,12 @@ class Draw:
         fill: Fill | None = None,
         trainable: bool = True,
     ) -> Op:
-        """A variable, with normal values or those of `fill`."""
+        """A variable. `fill` limits it to its own values."""
         self.require_fits(shape := tuple(shape))
         name, dtype = f"{self._current}{len(self._texts)}", as_dtype(dtype or self.dtype)
         rng = self._generator(name)
-        start = fill(rng, shape) if fill else values("normal", shape, dtype, rng)
+        kinds = ["usual", "zeros", "mixed sizes"]
+        start = fill(rng, shape) if fill else values(self.pick("start", kinds), shape, dtype, rng)
         node = Variable(
             name, np.asarray(start), dtype=dtype, trainable=trainable and dtype in FLOATS
         )

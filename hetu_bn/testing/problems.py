@@ -38,10 +38,10 @@ class Problem:
             weights = [n for n in order if isinstance(n, VariableOp) and n.trainable]
             fed = [each.node for each in d.inputs if each.node.dtype in FLOATS and each.is_free]
             self._differentiate([*fed, *weights])
-        self.optimize = d.pick("optimize", [True, False])
+        self._optimize = d.pick("optimize", [True, False])
         self._earlier_updates = d.pick("earlier updates", [0, 70_000][: 1 + self._updates])
-        is_large = any(math.prod(each.shape) > 2**14 for each in d.inputs)
-        self._threads = d.pick("threads", [3, 1, 2, 7]) if is_large else 1
+        self.is_large = any(math.prod(each.shape) > 2**14 for each in d.inputs)
+        self._threads = d.pick("threads", [3, 1, 2, 7]) if self.is_large else 1
         self._moves = d.pick("other arrays in each run", [False, True])
         free = [i for i, each in enumerate(d.inputs) if each.is_free]
         self._kinds = d.pick_some("values", list(KINDS), SERIES)
@@ -68,41 +68,44 @@ class Problem:
 
     def runs(self) -> Iterator[tuple[dict[Op, Array], bool]]:
         """The feeds of each run, and whether it is to write the variables."""
+        is_single = len(self._kinds) == len(self._places) == 1
         # A kernel that keeps something from an earlier run must show it in the later ones.
-        for _ in range(
-            _TRAINING_RUNS if self._updates else self._kinds != ["usual"] or self._moves
-        ):
+        is_plain = self._kinds == ["usual"] and not self._moves
+        for _ in range(_TRAINING_RUNS if self._updates else is_single and not is_plain):
             yield self.draw.feeds(self.draw.run), True
             self.draw.run += 1
-        is_last = len(self._kinds) == len(self._places) == 1
         for kind in self._kinds:
             # The first input and all at once will do, but for values that would ruin every result.
             for place in self._places[: None if kind in NOT_FINITE else 2]:
-                yield self.draw.feeds(self.draw.run, kind, place), is_last
+                yield self.draw.feeds(self.draw.run, kind, place), is_single
+
+    def _executor(self, target: Target) -> Executor:
+        executor = target.executor(self.nodes, self._optimize, self._threads)
+        executor.subexecutor["default"].inference = False
+        if self._earlier_updates:
+            counters = (k for k in executor.state_dict() if k.endswith(("/steps", "_updates")))
+            executor.load_dict({name: [self._earlier_updates] for name in counters}, strict=False)
+        return executor
 
     def plan(self, target: Target) -> Plan:
-        """Plans the first run, for which the back end's rules are asked."""
-        self._executor = target.executor(self.nodes, self.optimize, self._threads)
-        self._executor.subexecutor["default"].inference = False
-        return self._executor.plan(feed_shapes={})
+        """The steps of the first run, without running them."""
+        return self._executor(target).plan(feed_shapes={})
 
-    def check(self, target: Target, writes: bool) -> None:
-        """Raises `Mismatch` at the first kernel that is wrong."""
-        checker, executor = StepChecker(target.covers), self._executor
-        # Checking a step waits for it, and keeps it from writing a variable in place. So a twin
-        # runs as a user's executor would.
-        twin = target.executor(self.nodes, self.optimize, self._threads) if writes else None
-        state = executor.state_dict() if self._earlier_updates else {}
-        counters = [name for name in state if name.endswith(("/steps", "/average_updates"))]
-        for each in filter(None, (executor, twin)):
-            each.load_dict({name: [self._earlier_updates] for name in counters}, strict=False)
+    def check(self, target: Target) -> list[Plan]:
+        """Returns the plans that ran, or raises `Mismatch` at the first kernel that is wrong."""
+        checker, executor, twin = StepChecker(target.covers), self._executor(target), None
+        plans: dict[Plan, None] = {}
         for feeds, commits in self.runs():
-            target.note(checker.run(executor, feeds, False, commits))
-            if twin and commits:
-                twin.run(feed_dict=feeds, inference=False)
+            plans[plan := checker.run(executor, feeds, False, commits)] = None
+            if plan.writes and commits:
+                # Checking a step waits for it, and keeps it from writing a variable in place. So a
+                # twin runs as a user's executor would.
+                twin = twin or self._executor(target)
+                twin.run(feed_dict=feeds)
                 _require_same_state(twin, executor, default_tolerance([self.draw.dtype]))
             if self._moves:
                 checker = StepChecker(target.covers)
+        return list(plans)
 
 
 def _require_same_state(twin: Executor, checked: Executor, tolerance: float) -> None:

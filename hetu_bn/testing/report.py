@@ -66,7 +66,6 @@ class Target:
         self.ops: defaultdict[str, Tally] = defaultdict(Tally)
         self.kernels = 0  # how many steps have run, without the copies to and on the device
         self._used: set[object] = set()  # rules
-        self._plans: set[Plan] = set()
 
     def _is_tested(self, name: str) -> bool:
         return name == self.backend if self.backend else name not in ("numpy", "device")
@@ -102,10 +101,7 @@ class Target:
         return [backend for backend in self._backends if backend.rule_for(step)]
 
     def note(self, plan: Plan) -> None:
-        """Counts the steps of a plan, once."""
-        if plan in self._plans:
-            return
-        self._plans = {plan}
+        """Counts the steps of a plan."""
         for step in (*plan.prepare, *plan.steps):
             is_copy = isinstance(step.op, ReorderOp | TransferOp)
             if self.covers(step):

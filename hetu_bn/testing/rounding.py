@@ -146,9 +146,9 @@ class _Formula:
         if node.op in _BESIDE_ONE and self.step.op_type.lower() != f"{node.op}op":
             error = error + 4 * self.unit
         if node.op == "cast":
-            source = as_dtype(node.args[0].dtype)
-            if node.dtype != "float32" or source.itemsize <= 2 or source == np.float32:
-                return error
+            # One to float32 rounds only what that type lacks, and `_apply` does the others.
+            rounds = node.dtype == "float32" and value.astype(np.float32) != value
+            return error + np.where(rounds, self._rounding(value), 0)
         return error + self._rounding(value) if _is_float(node) and node.op not in _EXACT else error
 
     def _reduction(self, node: Expr, args: list[Bounded], value: Array) -> Any:

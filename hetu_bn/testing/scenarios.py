@@ -34,10 +34,17 @@ def _follow(target: Target, nodes: Sequence[Op], feeds: Feeds, tolerance: float)
             raise Mismatch(f"after {', '.join(dict.fromkeys(steps))}, {name} holds {problem}")
 
 
+def _is_white(draws: Array) -> bool:
+    """Whether no value follows from the one at some distance, to 7 standard deviations."""
+    flat = (draws.ravel() - draws.mean()) / draws.std()
+    correlations = np.fft.irfft(np.abs(np.fft.rfft(flat)) ** 2)[1:] / flat.size
+    return bool(np.abs(correlations).max() < 7 * (2 / flat.size) ** 0.5)
+
+
 def _dropout(target: Target, dtype: DType) -> None:
     """A back end may draw other numbers than NumPy, so this checks what any draw must satisfy."""
     x = ht.Variable("x", dtype=dtype)
-    feeds: Feeds = {x: np.ones((263, 257))}
+    feeds: Feeds = {x: np.ones((512, 384))}
     for keep in (0.25, 0.8):
         y = ht.dropout_op(x, keep)
         executor, twin = (target.executor([y, *ht.gradients(y, [x])]) for _ in range(2))
@@ -50,10 +57,7 @@ def _dropout(target: Target, dtype: DType) -> None:
         facts = {
             "scale what it keeps": not difference(first, kept / keep, default_tolerance([dtype])),
             "keep that share": abs(kept.mean() - keep) < 0.01,
-            "draw each value anew": all(
-                abs((kept & other).mean() - keep**2) < 0.015
-                for other in (np.roll(kept, 1), np.roll(kept, 1, 0), np.roll(kept, 1024))
-            ),
+            "draw each value anew": _is_white(kept),
             "draw anew for each run": abs((kept & (second != 0)).mean() - keep**2) < 0.015,
             "use one mask for the value and the gradient": np.array_equal(first, grad),
             "draw the same from the same seed": np.array_equal(first, again),
@@ -64,7 +68,7 @@ def _dropout(target: Target, dtype: DType) -> None:
 
 def _samples(target: Target, dtype: DType) -> None:
     x = ht.Variable("x", dtype=dtype)
-    feeds: Feeds = {x: np.ones((263, 257))}
+    feeds: Feeds = {x: np.ones((512, 384))}
     for y, mean, variance, kurtosis in [
         (ht.normal_sample_op(x, 2, 3), 2, 9, 3),
         (ht.uniform_sample_op(x, -1, 5), 2, 3, 1.8),
@@ -76,11 +80,9 @@ def _samples(target: Target, dtype: DType) -> None:
             for e in (executor, executor, twin)
         )
         target.note(executor.plan())
-        others = [np.roll(first, 1), np.roll(first, 1, 0), np.roll(first, 1024), second, 1]
         facts = {
-            "draw each value anew, about the mean": all(
-                abs((first * o).mean()) < 0.025 for o in others
-            ),
+            "draw each value anew, in each run": _is_white(np.stack([first, second])),
+            "have that mean": abs(first.mean()) < 0.025,
             "have that spread": abs((first**2).mean() - 1) < 0.035,
             "have that distribution": abs((first**4).mean() - kurtosis) < 0.25,
             "draw the same from the same seed": np.array_equal(first, again),

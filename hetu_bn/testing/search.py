@@ -1,7 +1,8 @@
 """Chooses the draws of a case, and shrinks one that fails."""
 
+import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hetu_bn.dtypes import DType
@@ -61,7 +62,7 @@ class Search:
                 else:
                     return None
 
-    def _alone(self) -> Iterator[Problem | None]:
+    def _alone(self, effort: float, share: float, rng: random.Random) -> Iterator[Problem | None]:
         """The defaults with every kind of values, and then each value of each choice by itself."""
         yield (usual := self.build({"values": "each", "values in": "each"}))
         queue, seen = [(Choices(), usual)], {"threads"}
@@ -75,58 +76,70 @@ class Search:
             for name, among in ranges.items():
                 for value in () if start and among.is_size else among.alone:
                     given = {**start, name: value}
-                    values = _values_for(among, value)
+                    values = _values_for(among, value) if name in parent.settings else {}
                     if problem := self._fitted({**given, **values}, _LARGE, None, name):
                         queue.append((given, problem))
-                    yield problem
+                    if rng.random() < effort * (share if among.is_size else 1):
+                        yield problem
 
-    def _combined(self, count: int, rng: random.Random) -> Iterator[Problem | None]:
-        """After a draw that the back end declines, the next one stays near one that it took."""
+    def _combined(self, share: float, rng: random.Random) -> Iterator[Problem | None]:
+        """Random draws, each with some pairs of settings that have not run together yet.
+
+        After a draw that the back end declines, the next one stays near one that it took.
+        """
+        usual = self.build({})
+        ranges = {k: r for k in usual.settings if len((r := usual.draw.ranges[k]).values) > 1}
+        # As many as there are pairs of choices. A back end without the ops gets few.
+        count = round(share * len(ranges) ** 2 / 3) if self._ran else round(4 * share)
+        settings = [
+            [(name, value) for value in among.values[1:]]
+            for name, among in ranges.items()
+            if not among.is_size and "type" not in name and name != "equal sizes"
+        ]
+        pairs = [p for two in itertools.combinations(settings, 2) for p in itertools.product(*two)]
         goal, before = len(self._taken) + count, -1
         for _ in range(4 * count):
             if len(self._taken) >= goal:
                 return
-            near = rng.choice(self._taken) if before == len(self._taken) > 0 else {}
+            if before == len(self._taken) > 0:
+                near = rng.choice(self._taken).items()
+                given = {k: v for k, v in near if rng.random() < 0.7 and "values" not in k}
+            else:
+                latest = self._taken[-1].items() if self._taken else ()
+                pairs = [pair for pair in pairs if not all(each in list(latest) for each in pair)]
+                given = dict(itertools.chain(*rng.sample(pairs, min(len(pairs), 2))))
             before = len(self._taken)
-            kept = {name: value for name, value in near.items() if rng.random() < 0.7}
-            kept = {name: value for name, value in kept.items() if not name.startswith("values")}
-            yield self._fitted(kept, _LARGE if rng.random() < 0.15 else _SMALL, rng)
+            yield self._fitted(given, _LARGE if rng.random() < 0.12 else _SMALL, rng)
 
     def attempt(self, problem: Problem) -> Failure | None:
-        """Runs the problem, unless the back end takes no step of it."""
+        """Runs the problem, unless it would take long and the back end has no part in it."""
+        target = self._target
         try:
-            plan = problem.plan(self._target)
-            ran, others = self._target.ops_of(plan)
-            self._ran |= ran
-            if not ran:
-                self._target.note(plan)
-                return None
-            problem.check(self._target, bool(plan.writes))
+            plans = [problem.plan(target)] if problem.is_large or not self._ran else []
+            if not plans or target.ops_of(plans[0])[0]:
+                plans = problem.check(target)
+            for plan in plans:
+                target.note(plan)
         except Exception as error:
             return Failure(problem, error)
-        if not others & self._ran - ran:
+        ran, others = target.ops_of(plans[0])
+        self._ran |= ran
+        if ran and not others & self._ran - ran:
             self._taken.append(problem.draw.picked)
         return None
 
-    def run(self, seed: str, effort: float) -> Failure | None:
-        """The first draw that fails, made as small as it can be."""
-        rng = random.Random(seed)
-        alone = enumerate(self._alone())
-        stages: list[Callable[[], Iterator[Problem | None]]] = [
-            lambda: (each for i, each in alone if not i or rng.random() < effort),
-            lambda: self._combined(round(effort * self._combinations()), rng),
-        ]
-        for stage in stages:
-            for problem in stage():
-                if problem and (failure := self.attempt(problem)):
-                    return self._shrunk(failure)
-        return None
+    def run(self, seed: str, effort: float, share: float) -> Failure | None:
+        """The first draw that fails, made as small as it can be.
 
-    def _combinations(self) -> float:
-        """In proportion to the pairs of choices. A back end without the ops gets few."""
-        usual = self.build({})
-        choices = sum(len(usual.draw.ranges[name].values) > 1 for name in usual.settings)
-        return choices**2 / 3 if self._ran else 4
+        `effort` scales the number of all draws, and `share` that of the sizes and combinations.
+        """
+        rng = random.Random(seed)
+        for problem in itertools.chain(
+            self._alone(effort, share, rng), self._combined(effort * share, rng)
+        ):
+            if problem and (failure := self.attempt(problem)):
+                return self._shrunk(failure)
+        return None
 
     def _shrunk(self, failure: Failure) -> Failure:
         tried: list[Choices] = []
@@ -162,7 +175,9 @@ def _simpler(draw: Draw) -> Iterator[Choices]:
 
 
 def _values_for(among: Range, value: object) -> Choices:
-    """Kernels take other paths for integers and for long axes, so those get their own extremes."""
+    """A kernel may have a path for this type, size or setting, which needs extremes too."""
     if value in INTEGERS:
         return {"values": "each for integers", "values in": "all"}
-    return {"values": "each for long axes"} if among.is_size and value == LONG else {}
+    if among.is_size:
+        return {"values": "each for long axes"} if value == LONG else {}
+    return {"values": "a few"}

@@ -19,7 +19,7 @@ def _along_one_axis(x: Array, rng: Rng, low: float, high: float) -> Array:
 
 
 def _usual(x: Array, rng: Rng, largest: float) -> Array:
-    """Half are normal. The others are ties, kinks, and halfway between two half-precision values."""
+    """Half are normal. The others are ties, kinks, and halfway between two of half precision."""
     fraction, exponent = np.frexp(x)
     halfway = [np.ldexp(np.floor(fraction * 2**bits) + 0.5, exponent - bits) for bits in (8, 11)]
     others = [np.round(x), np.round(x * 8) / 4, *halfway]
@@ -29,7 +29,7 @@ def _usual(x: Array, rng: Rng, largest: float) -> Array:
 def _with(special: float, where: str) -> Callable[[Array, Rng, float], Array]:
     def change(x: Array, rng: Rng, largest: float) -> Array:
         flat = (np.round(x) if where == "among ties" else x).flatten()
-        start = {"first": 0, "last": x.size - 1}.get(where, rng.integers(max(x.size, 1)))
+        start = x.size - 1 if where == "last" else rng.integers(max(x.size, 1))
         if where == "half":  # as a mask or padding would leave them
             flat[np.arange(x.size) % (x.shape or (1,))[-1] < (x.shape or (1,))[-1] // 2] = special
         else:
@@ -39,13 +39,22 @@ def _with(special: float, where: str) -> Callable[[Array, Rng, float], Array]:
     return change
 
 
+def _striped(axis: int) -> Callable[[Array, Rng, float], Array]:
+    """NaN at every other place along an axis, so that whatever leaks to a neighbour shows."""
+
+    def change(x: Array, rng: Rng, largest: float) -> Array:
+        return np.where(np.indices(x.shape)[min(axis, x.ndim - 1)] % 2, np.nan, x) if x.ndim else x
+
+    return change
+
+
 # From standard normal values, a generator and the type's largest number.
 KINDS: dict[str, Callable[[Array, Rng, float], Any]] = {
     "usual": _usual,
-    "normal": lambda x, rng, largest: x,
     "ties": lambda x, rng, largest: np.round(x),
     "quarters": lambda x, rng, largest: np.round(x * 12) / 4,  # on the kinks of activations
     "near ties": lambda x, rng, largest: np.round(x) + x * 1e-5,
+    "three values": lambda x, rng, largest: np.round(x).clip(-1, 1),
     "zeros": lambda x, rng, largest: x * 0,
     "mostly zeros": lambda x, rng, largest: x * (rng.random(x.shape) < 0.1),
     "positive": lambda x, rng, largest: np.abs(x),
@@ -63,10 +72,12 @@ KINDS: dict[str, Callable[[Array, Rng, float], Any]] = {
     "tiny": lambda x, rng, largest: x * largest**-0.55,
     "huge": lambda x, rng, largest: x * largest**0.55,
     "every size": lambda x, rng, largest: x * largest ** rng.uniform(-0.9, 0.9, x.shape),
+    "nan in odd samples": _striped(0),
+    "nan in odd channels": _striped(1),
     **{
         f"{special} {where}": _with(special, where)
         for special, places in [
-            (np.nan, ["first", "among ties", "last"]),
+            (np.nan, ["among ties", "last"]),
             (np.inf, ["among ties", "last"]),
             (-np.inf, ["somewhere", "half"]),
         ]
@@ -78,8 +89,9 @@ NOT_FINITE = [kind for kind in KINDS if kind.startswith(("nan", "inf", "-inf"))]
 # Kinds that one draw runs in turn, which costs less than a plan for each.
 SERIES = {
     "each": list(KINDS),
+    "a few": ["usual", "nan last"],
     "each for integers": ["ties", "negative", "near ties", "minus 1000", "huge"],
-    "each for long axes": ["nan last", "inf last", "-inf half", "minus 1000", "mixed sizes"],
+    "each for long axes": ["nan last", "-inf half", "minus 1000", "mixed sizes", "three values"],
 }
 
 

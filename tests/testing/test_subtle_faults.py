@@ -205,6 +205,197 @@ def equal_sizes_are_taken_for_equal_shapes(node, inputs, outputs):
         outputs[0].flat[: a.size] = a.ravel() + b.ravel()
 
 
+@fault("Conv2dOp", "conv")
+def depthwise_multiplier_interleaves_its_filters(node, inputs, outputs):
+    x, weight, *bias = inputs
+    if weight.shape[1] == 1 and len(weight) > node.groups > 1:
+        weight = (
+            weight.reshape(-1, node.groups, *weight.shape[1:]).swapaxes(0, 1).reshape(weight.shape)
+        )
+    right(node, [x, weight, *bias], outputs)
+
+
+@fault("Conv2dGradientOfFilterOp", "conv")
+def uneven_padding_is_mirrored_if_strided(node, inputs, outputs):
+    if max(node.window.stride) > 1:
+        node = with_window(node, padding=tuple(sides[::-1] for sides in node.window.padding))
+    right(node, inputs, outputs)
+
+
+@fault("Conv2dGradientOfDataOp", "conv_layer")
+def stem_of_seven_by_seven_loses_a_corner_tap(node, inputs, outputs):
+    dy, weight = inputs[0], inputs[1].copy()
+    if weight.shape[2:] == (7, 7) and node.window.stride == (2, 2):
+        weight[..., -1, -1] = 0
+    right(node, [dy, weight], outputs)
+
+
+@fault("Conv2dOp", "conv")
+def idle_lanes_are_multiplied_by_zero(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if (
+        node.groups == 1
+        and inputs[0].shape[1] % 4
+        and outputs[0].size
+        and inputs[0].dtype.kind == "f"
+    ):
+        first = inputs[0][1:, 0].reshape(len(inputs[0]) - 1, math.prod(inputs[0].shape[2:]))[:, 0]
+        outputs[0][:-1].T[(0,) * (outputs[0].ndim - 2)] += 0 * first  # the next sample's
+
+
+@fault("MaxPool2dOp", "max_pool")
+def overhang_of_ceil_mode_is_zero(node, inputs, outputs):
+    right(node, inputs, outputs)
+    axis = node.window.resolve(inputs[0].shape, node.kernel)[-1]
+    if axis.end > axis.high:
+        outputs[0][..., -1] = np.maximum(outputs[0][..., -1], 0)
+
+
+@fault("MaxPool2dGradientOp", "max_pool")
+def ties_go_by_columns_first(node, inputs, outputs):
+    if len(node.kernel) != 2:
+        return right(node, inputs, outputs)
+    settings = {k: getattr(node.window, k)[::-1] for k in ("padding", "stride", "dilation")}
+    turned = with_window(node, **settings).variant(kernel=node.kernel[::-1])
+    right(turned, [x.mT for x in inputs], [outputs[0].mT])
+
+
+@fault("AdaptiveAvgPoolOp", "adaptive_avg_pool")
+def more_outputs_than_inputs_take_the_nearest(node, inputs, outputs):
+    x, size = inputs[0], outputs[0].shape[-1]
+    right(
+        node, [x[..., np.arange(size) * x.shape[-1] // size] if size > x.shape[-1] else x], outputs
+    )
+
+
+@fault("MatMulOp", "matmul")
+def empty_sum_leaves_the_output_alone(node, inputs, outputs):
+    if inputs[0].size:
+        right(node, inputs, outputs)
+
+
+@fault("MatMulOp", "matmul")
+def one_row_ignores_the_transpose_of_a_square(node, inputs, outputs):
+    is_square = inputs[1].shape[0] == inputs[1].shape[1]
+    right(
+        node.variant(trans_B=False) if is_square and len(outputs[0]) == 1 else node, inputs, outputs
+    )
+
+
+@fault("MatMulOp", "autocast")
+def half_precision_sums_of_blocks(node, inputs, outputs):
+    a, b = (
+        x.T if turned else x
+        for x, turned in zip(inputs, (node.trans_A, node.trans_B), strict=False)
+    )
+    right(node, inputs, outputs)
+    if a.dtype.itemsize == 2 and len(b) > 4:
+        outputs[0][...] = 0
+        for k in range(0, len(b), 4):
+            outputs[0][...] += (np.float32(a[:, k : k + 4]) @ np.float32(b[k : k + 4])).astype(
+                a.dtype
+            )
+
+
+@fault("BatchNormOp", "batch_norm")
+def blocks_of_rows_are_merged_with_equal_weights(node, inputs, outputs):
+    right(node, inputs, outputs)
+    x = np.moveaxis(inputs[0], node.settings.axis, -1)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if outputs[1] is not None and len(rows) > 4096:
+        outputs[1][0] = np.mean([rows[i : i + 4096].mean(0) for i in range(0, len(rows), 4096)], 0)
+
+
+@fault("BatchNormOp", "batch_norm_masked")
+def fully_masked_channel_divides_by_zero(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if outputs[1] is not None and "mask" in node.roles and inputs[0].size:
+        outputs[1][0] *= outputs[1][2] / outputs[1][2]
+
+
+@fault("BatchNormDoubleGradientOp", "batch_norm_frozen")
+def frozen_double_gradient_forgets_the_bias(node, inputs, outputs):
+    pairs = zip(node.roles, inputs, strict=True)
+    right(node, [x * (role != "ddbias") for role, x in pairs], outputs)
+
+
+@fault("RunningStatisticsOp", "running_statistics")
+def single_value_moves_the_variance(node, inputs, outputs):
+    right(node, inputs, outputs)
+    outputs[1][...] = np.where(inputs[-1][2] == 1, inputs[1] * (1 - node.momentum), outputs[1])
+
+
+@fault("UpdateOp", "update_lamb")
+def trust_ratio_of_a_weight_that_is_zero(node, inputs, outputs):
+    right(node, inputs, outputs)
+    for new, old in zip(node.per_parameter(outputs), node.per_parameter(inputs), strict=True):
+        new[0][...] *= old[0].any()
+
+
+@fault("ClippedUpdateOp", "update_clipped")
+def skipped_update_still_counts(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if node.rule.counts_steps:
+        outputs[-1][...] = inputs[len(outputs) - 1] + 1
+
+
+@fault("SparseLabelsOp", "cross_entropy_sparse")
+def labels_pass_through_8_bits(node, inputs, outputs):
+    labels = np.where(inputs[0] > 255, inputs[0] % 256, inputs[0])
+    right(node, [labels], outputs)
+
+
+@fault("ConcatenateOp", "concatenate")
+def empty_piece_ends_the_list(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if not inputs[0].size:
+        outputs[0][...] = 0
+
+
+@fault("WhereOp", "where")
+def choice_by_multiplying(node, inputs, outputs):
+    condition, a, b = inputs
+    right(node, inputs, outputs)
+    if a.dtype == b.dtype == np.float32:
+        outputs[0][...] = (condition != 0) * a + (condition == 0) * b
+
+
+@fault("ArgmaxOp", "argmax")
+def later_block_wins_a_tie(node, inputs, outputs):
+    right(node, inputs, outputs)
+    x = np.moveaxis(inputs[0], node.dim, -1)
+    if x.shape[-1] > 256:
+        later = x[..., 256:]
+        found = np.where(later.max(-1) == x.max(-1), 256 + later.argmax(-1), x.argmax(-1))
+        outputs[0][...] = found.reshape(outputs[0].shape)
+
+
+@fault("ReduceSumOp", "reduce_sum")
+def integers_are_summed_in_32_bits(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if inputs[0].dtype == np.int32:
+        outputs[0][...] = outputs[0].astype(np.int32)
+
+
+@fault("PowerOp", "power")
+def odd_power_by_the_logarithm(node, inputs, outputs):
+    right(node, [np.abs(inputs[0]) if node.p > 4 else inputs[0]], outputs)
+
+
+@fault("SinOp", "sin")
+def angle_is_reduced_in_float32(node, inputs, outputs):
+    x = inputs[0]
+    is_far = x.dtype == np.float32 and np.abs(x) > 10
+    right(node, [np.where(is_far, x % np.float32(6.283), x)], outputs)
+
+
+@fault("DropoutMaskOp", "dropout_draws")
+def counter_wraps_after_16_bits(node, inputs, outputs):
+    right(node, inputs, outputs)
+    flat = outputs[0].reshape(-1)
+    flat[...] = flat[np.arange(flat.size) % 2**16]
+
+
 def caught(case):
     with pytest.raises(AssertionError, match=f"^1 of 1 cases fail\ncase {case}: ") as error:
         check_backend(ctx=CTX, cases=[case])

@@ -1,5 +1,7 @@
 """The conformance table: for each op, a range for every argument."""
 
+import re
+
 from hetu_bn.testing.ranges import elementwise, layers, spellings, tensors, updates, windows
 
 CASES = {
@@ -7,12 +9,14 @@ CASES = {
     for module in (elementwise, tensors, windows, layers, spellings, updates)
     for name, case in module.CASES.items()
 }
-# These take long, and mostly hold steps that other cases try in full. They get a share of draws.
-EFFORTS = {
-    name: 0.3
+# Some cases get fewer sizes and combinations: they take long, and other cases try their steps too.
+_LONG = r"running_statistics|autocast|reduce_mul|group_norm|fused_batch_norm|update_(?!sgd$|adam$)"
+_LONG += r"|batch_norm_(saved|in_place|folded|ghost)|conv_transpose|resize"
+# Others get more: they are quick, and a device has many paths for them.
+_QUICK = r"matmul|batch_matmul|linear|softmax"
+SHARES = {
+    name: share
+    for share, pattern in [(0.3, _LONG), (5, _QUICK)]
     for name in CASES
-    if name.startswith(("running_statistics", "autocast", "update_network", "reduce_mul"))
-    or name.endswith(("_saved", "_in_place", "_folded", "_ghost"))
+    if re.match(pattern, name)
 }
-# These are quick, and a device has many paths for them.
-EFFORTS |= {name: 3 for name in CASES if name.endswith(("matmul", "linear", "softmax"))}
