@@ -160,9 +160,8 @@ class _Formula:
         sizes = np.where(np.isfinite(terms), np.abs(terms), 0)
         if node.data == "add":
             peak = sizes.sum(**over)
-            error = errors.sum(**over) + self._rounding(peak) * (
-                1 + math.sqrt(count) / 8 + count / 64
-            )
+            error = errors.sum(**over) + self._rounding(peak) * (1 + math.sqrt(count) / 8)
+            error += self._rounding(value) * count / 16  # like terms all round the same way
         else:  # a product leaves the type's range or not, depending on its order
             logs = np.log(np.where(sizes > 0, sizes, 1))
             peak = np.exp(np.abs(logs).sum(**over))

@@ -71,6 +71,7 @@ KINDS: dict[str, Callable[[Array, Rng, float], Any]] = {
     "minus 1000": lambda x, rng, largest: x - 1e3,
     "tiny": lambda x, rng, largest: x * largest**-0.55,
     "huge": lambda x, rng, largest: x * largest**0.55,
+    "huge and negative": lambda x, rng, largest: -np.abs(x) * largest**0.55,
     "every size": lambda x, rng, largest: x * largest ** rng.uniform(-0.9, 0.9, x.shape),
     "nan in odd samples": _striped(0),
     "nan in odd channels": _striped(1),

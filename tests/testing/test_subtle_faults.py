@@ -396,6 +396,176 @@ def counter_wraps_after_16_bits(node, inputs, outputs):
     flat[...] = flat[np.arange(flat.size) % 2**16]
 
 
+@fault("Conv2dOp", "conv")
+def third_axis_has_no_dilation_in_groups(node, inputs, outputs):
+    x, weight, *bias = inputs
+    if node.groups > 1 and x.ndim == 5 and node.window.dilation[0] > 1:
+        weight = weight[:, :, ::-1]
+    right(node, [x, weight, *bias], outputs)
+
+
+@fault("Conv2dOp", "conv")
+def windows_of_only_padding_lose_the_bias(node, inputs, outputs):
+    right(node, inputs, outputs)
+    axis = node.window.resolve(inputs[0].shape, inputs[1].shape[2:])[0]
+    if axis.low >= axis.reach:
+        outputs[0][:, :, 0] = 0
+
+
+@fault("Conv2dGradientOfDataOp", "conv")
+def stride_and_dilation_with_a_common_factor(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if math.gcd(node.window.stride[-1], node.window.dilation[-1]) > 1:
+        outputs[0][..., -1] = 0
+
+
+@fault("Conv2dGradientOfFilterOp", "conv_layer")
+def partial_sums_of_the_last_run_stay(node, inputs, outputs, kept={}):  # noqa: B006
+    right(node, inputs, outputs)
+    if inputs[0].size > 8192:
+        outputs[0][0] += 0.01 * kept.setdefault(node.id, [0])[0]
+        kept[node.id][0] = outputs[0][0].copy()
+
+
+@fault("ConvTransposeOp", "conv_transpose")
+def bias_of_the_first_group_for_all(node, inputs, outputs):
+    bias = [np.tile(b[: len(b) // node.groups], node.groups) for b in inputs[2:]]
+    right(node, [*inputs[:2], *bias], outputs)
+
+
+@fault("AvgPool2dOp", "avg_pool")
+def running_sums_along_a_row(node, inputs, outputs):
+    x = inputs[0]
+    if x.dtype == np.float32 and np.isfinite(x).all() and node.window.stride[-1] == 1:
+        x = np.diff(np.cumsum(x, -1), prepend=np.float32(0))
+    right(node, [x], outputs)
+
+
+@fault("MaxPool2dOp", "max_pool")
+def two_by_two_path_drops_nan(node, inputs, outputs):
+    is_fast = node.kernel == node.window.stride == (2, 2) and inputs[0].dtype.kind == "f"
+    right(node, [np.fmax(inputs[0], -np.inf) if is_fast else inputs[0]], outputs)
+
+
+@fault("MaxPool2dGradientOp", "max_pool")
+def dilated_windows_overwrite_each_other(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if max(node.window.dilation) > 1 and node.window.stride == node.kernel and inputs[1].size:
+        np.clip(outputs[0], inputs[1].min(initial=0), inputs[1].max(initial=0), out=outputs[0])
+        outputs[0][outputs[0] != 0] *= np.isin(outputs[0][outputs[0] != 0], inputs[1])
+
+
+@fault("MatMulOp", "linear")
+def column_bias_is_read_as_a_row(node, inputs, outputs):
+    a, b, *bias = inputs
+    is_square = outputs[0].shape[0] == outputs[0].shape[1]
+    right(
+        node,
+        [a, b, *(x.ravel() if is_square and x.shape[1:] == (1,) else x for x in bias)],
+        outputs,
+    )
+
+
+@fault("BatchMatMulOp", "batch_matmul")
+def grid_of_65535_matrices(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if outputs[0].ndim > 2:
+        outputs[0][65535:] = 0
+
+
+@fault("BatchNormOp", "batch_norm")
+def absolute_scale_with_the_channels_last(node, inputs, outputs):
+    is_fast = node.settings.axis == -1 and inputs[0].shape[-1] % 8 == 0
+    pairs = zip(node.roles, inputs, strict=True)
+    right(node, [abs(x) if is_fast and role == "scale" else x for role, x in pairs], outputs)
+
+
+@fault("BatchNormOp", "batch_norm")
+def eps_is_at_least_cudnns(node, inputs, outputs):
+    settings = dataclasses.replace(node.settings, eps=max(node.settings.eps, 1e-5))
+    right(node.variant(settings=settings), inputs, outputs)
+
+
+@fault("BatchNormGradientOp", "batch_norm_masked")
+def count_ignores_the_mask(node, inputs, outputs):
+    given = dict(zip(node.roles, inputs, strict=True))
+    stats = given["stats"] = given["stats"].copy()
+    stats[2] = np.where(stats[2] > 0, inputs[0].size / max(stats.shape[1], 1), 0)
+    right(node, [*given.values()], outputs)
+
+
+@fault("BatchNormGradientOp", "batch_norm")
+def uses_dy_as_scratch_if_dx_is_not_wanted(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if outputs[0] is None:
+        inputs[1][...] *= inputs[0]
+
+
+@fault("LogSoftmaxOp", "log_softmax")
+def row_is_padded_to_a_warp_with_minus_10000(node, inputs, outputs):
+    x = inputs[0]
+    padded = np.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % 32)], constant_values=-1e4)
+    outputs[0][...] = textbook_device.log_softmax(node, padded)[..., : x.shape[-1]]
+
+
+@fault("SoftmaxCrossEntropyGradientOp", "cross_entropy_sparse")
+def labels_are_taken_to_add_up_to_one(node, inputs, outputs):
+    x, labels, dy = inputs
+    outputs[0][...] = (textbook_device.softmax(node, x) - labels) * dy
+
+
+@fault("UpdateOp", "update_amsgrad")
+def highest_is_taken_of_the_last_two(node, inputs, outputs):
+    inputs = list(inputs)
+    for _, _, v, highest in node.per_parameter(range(len(inputs))):
+        inputs[highest] = inputs[v]
+    right(node, inputs, outputs)
+
+
+@fault("UpdateOp", "update_momentum")
+def gradient_of_zero_is_skipped(node, inputs, outputs):
+    right(node, inputs, outputs)
+    for new, old, at in zip(
+        *map(node.per_parameter, (outputs, inputs)), node.gradient_inputs, strict=True
+    ):
+        new[0][...] = new[0] if inputs[at].any() else old[0]
+
+
+@fault("SquaredNormsOp", "update_clipped")
+def last_value_of_an_odd_tensor_is_left_out(node, inputs, outputs):
+    right(node, [x.ravel()[: x.size - x.size % 2 * (x.size > 1)] for x in inputs], outputs)
+
+
+@fault("PadOp", "pad")
+def corners_of_a_reflection_repeat_the_edge(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if outputs[0].ndim > 2 and min(outputs[0].shape) > 1:
+        outputs[0][..., 0, 0] = outputs[0][..., 1, 0]
+
+
+@fault("PositionsOp", "bad_indices")
+def fractions_of_an_index_are_cut_off(node, inputs, outputs):
+    right(node, [np.trunc(inputs[0])], outputs)
+
+
+@fault("RemainderOp", "remainder")
+def sign_of_an_integer_remainder_is_cs(node, inputs, outputs):
+    right(node, inputs, outputs)
+    if all(x.dtype == np.int64 for x in inputs):
+        outputs[0][...] = np.where(inputs[1] != 0, np.fmod(*inputs), outputs[0])
+
+
+@fault("MulOp", "mul")
+def square_of_one_array_takes_its_absolute_value(node, inputs, outputs):
+    same = inputs[0].size and np.shares_memory(*inputs)
+    right(node, [abs(inputs[0]) if same else inputs[0], inputs[1]], outputs)
+
+
+@fault("SigmoidOp", "sigmoid")
+def argument_is_clamped_at_twenty(node, inputs, outputs):
+    right(node, [np.clip(np.float32(inputs[0]), -20, 20)], outputs)
+
+
 def caught(case):
     with pytest.raises(AssertionError, match=f"^1 of 1 cases fail\ncase {case}: ") as error:
         check_backend(ctx=CTX, cases=[case])

@@ -10,7 +10,7 @@ CASES = {
     for name, case in module.CASES.items()
 }
 # Some cases get fewer sizes and combinations: they take long, and other cases try their steps too.
-_LONG = r"running_statistics|autocast|reduce_mul|group_norm|fused_batch_norm|update_(?!sgd$|adam$)"
+_LONG = r"running_statistics|autocast|reduce_mul|group_norm|fused_batch_norm|update_(?!sgd$|rows)"
 _LONG += r"|batch_norm_(saved|in_place|folded|ghost)|conv_transpose|resize"
 # Others get more: they are quick, and a device has many paths for them.
 _QUICK = r"matmul|batch_matmul|linear|softmax"
