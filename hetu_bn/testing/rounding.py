@@ -99,7 +99,11 @@ class _Formula:
             return evaluate([load], [array], self.shape, self.reduced)[0]
 
         value, error = read(x.value), read(x.error)
-        return Bounded(value, error + self._rounding(value) if self.is_free else error)
+        # A huge logit that moved by its own rounding would explain any probability.
+        most = 0.05 if "Softmax" in self.step.op_type else np.inf
+        return Bounded(
+            value, error + np.minimum(self._rounding(value), most) if self.is_free else error
+        )
 
     def _apply(self, node: Expr, values: Sequence[Array]) -> Any:
         if node.op == "cast" and node.dtype in ir.HALVES:

@@ -90,7 +90,7 @@ NOT_FINITE = [kind for kind in KINDS if kind.startswith(("nan", "inf", "-inf"))]
 # Kinds that one draw runs in turn, which costs less than a plan for each.
 SERIES = {
     "each": list(KINDS),
-    "a few": ["usual", "nan last"],
+    "a few": ["usual", "nan last", "mixed sizes"],
     "each for integers": ["ties", "negative", "near ties", "minus 1000", "huge"],
     "each for long axes": ["nan last", "-inf half", "minus 1000", "mixed sizes", "three values"],
 }

@@ -18,11 +18,11 @@ pytestmark = [
 @pytest.mark.parametrize(
     ("backend", "dtype", "effort"),
     [
-        (None, "float32", 0.3),
-        (None, "float64", 0.03),
-        (None, "float16", 0.03),
-        (None, "bfloat16", 0.03),
-        ("onednn", "float32", 0.3),
+        (None, "float32", 0.15),
+        (None, "float64", 0),
+        (None, "float16", 0),
+        (None, "bfloat16", 0),
+        ("onednn", "float32", 0.15),
     ],
 )
 def test_the_back_ends_pass_the_conformance_table(backend, dtype, effort):

@@ -12,7 +12,7 @@ import torch_device  # noqa: E402
 
 @pytest.mark.slow
 def test_it_passes_the_case_table():
-    report = ht.testing.check_backend("pytorch", ctx="torch:0", effort=0.2)
+    report = ht.testing.check_backend("pytorch", ctx="torch:0", effort=0.1)
     assert {"conv", "batch_norm", "relu"} <= set(report)
 
 

@@ -11,11 +11,9 @@ import numpy as np
 import pytest
 
 import hetu_bn as ht
-from hetu_bn.graph.builtin import Builtin
 from hetu_bn.testing.draws import Call, Draw, TooLarge
 from hetu_bn.testing.problems import Problem
 from hetu_bn.testing.ranges import CASES
-from hetu_bn.testing.report import _is_in_the_table
 
 CALLS = [each for each in gc.get_objects() if type(each) is Call]
 
@@ -64,21 +62,19 @@ def test_the_ops_accept_every_value_of_their_ranges():
     assert not unused
 
 
-@pytest.mark.slow
-def test_the_table_offers_every_op_that_a_plan_on_one_device_can_hold():
-    def rule(node, inputs, outputs):
-        offered.add(type(node))
-        if node.op_type == "Conv2dOp" and inputs[0].dtype == np.float32:  # so autocast is widened
-            return lambda inputs, outputs: node.evaluate_all(outputs, inputs)
-        raise ht.extend.Declined("only looking")
+def test_the_table_offers_the_ops_that_only_the_cpu_has():
+    """The textbook device has a rule for each of the others, and fails if one never runs."""
 
-    every = [kind for kind in ht.extend._op_classes(Builtin) if _is_in_the_table(kind)]
-    kinds = {kind for kind in every if ht.extend._can_be_a_step(kind) and not kind.__subclasses__()}
-    never = ("TransferOp", "CheckedPowOp")  # one needs two devices; the planner replaces the other
-    offered, kinds = set(), {kind for kind in kinds if kind.__name__ not in never}
-    ht.extend.register_backend("mine", dict.fromkeys(kinds, rule))
-    ht.testing.check_backend("mine", cases=ht.testing.case_names(), effort=0.1)
-    assert not kinds - offered, f"these need a case in hetu_bn/testing/ranges: {kinds - offered}"
+    def rule(node, inputs, outputs):
+        if inputs[0].dtype.itemsize == 2:  # so autocast is widened
+            raise ht.extend.Declined("no half precision")
+        return lambda inputs, outputs: node.evaluate_all(outputs, inputs)
+
+    ops = ["RoundOp", "MergeRowsOp", "PutRowsOp", "CheckInvertibleOp", "Conv2dOp"]
+    ht.extend.register_backend("mine", dict.fromkeys(ops, rule))
+    cases = ["autocast", "update_rows", "batch_norm_in_place"]
+    reports = [ht.testing.check_backend("mine", cases=[case], draw={}).ops for case in cases]
+    assert {op for report in reports for op in report if report[op].ran} == set(ops)
 
 
 def steps_of(nodes):
@@ -142,7 +138,7 @@ def test_the_manual_names_real_ops_and_attributes():
     names = "matmul batch_matmul cast leaky_relu relu reduce_mean add minus mul div opposite conv"
     names += " ones_like conv_transpose max_pool avg_pool batch_norm softmax log_softmax"
     names += " cross_entropy_sparse binary_cross_entropy"
-    drawn = (problem for name in names.split() for problem in problems(name, 8))
+    drawn = (problem for name in names.split() for problem in problems(name, 16))
     ops = {step.op_type: step.op for problem in drawn for step in steps_of(problem.nodes)}
     page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
     rows = [line.split("|")[1:-1] for line in page.splitlines() if re.match(r"\| `\w+Op`", line)]

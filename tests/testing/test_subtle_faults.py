@@ -575,8 +575,9 @@ def caught(case):
 
 @pytest.mark.slow
 def test_the_device_itself_passes():
+    """So the table offers it every op: a rule that never ran would be a failure."""
     register()
-    assert check_backend(ctx=CTX, effort=0.25).ops["BatchNormGradientOp"].ran
+    assert check_backend(ctx=CTX).ops["BatchNormGradientOp"].ran
 
 
 @pytest.mark.slow
