@@ -1,11 +1,11 @@
 """The three passes of a 1-D to 3-D convolution. The primitive chooses the filter's format."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from cpu_links.onednn.library import Algorithm, Arg, Handle, Prop, load
 from cpu_links.onednn.memory import Desc, any_format, dense, dims
 from cpu_links.onednn.primitive import Primitive, attributes, describe, implementation_of
+from hetu_bn.kernels.convolution import Convolution
 
 _DIRECT = Algorithm.CONVOLUTION_DIRECT
 
@@ -14,97 +14,64 @@ def _image(shape: Sequence[int], dtype: str) -> Desc:
     return dense(shape, (0, *range(2, len(shape)), 1), dtype)
 
 
-@dataclass(frozen=True)
-class Convolution:
-    """Its images are channels-last."""
+def grouped_shape(problem: Convolution) -> tuple[int, ...]:
+    """The filter's shape to oneDNN, which gives the groups an axis of their own."""
+    filters, *rest = problem.weight_shape
+    groups = problem.groups
+    return problem.weight_shape if groups == 1 else (groups, filters // groups, *rest)
 
-    source_shape: tuple[int, ...]
-    result_shape: tuple[int, ...]
-    filter_shape: tuple[int, ...]
-    stride: Sequence[int]
-    dilation: Sequence[int]
-    low: Sequence[int]  # padding
-    high: Sequence[int]
-    groups: int = 1
-    dtype: str = "float32"
-    # Asks for oneDNN's slow reference kernel, on a filter in this format.
-    reference_filter: Desc | None = None
 
-    def forward(
-        self, bias: bool = False, accumulate: bool = False, slope: float | None = None
-    ) -> Primitive:
-        """Binds source, filter, bias if there is one, result."""
-        attrs = attributes(accumulate, slope)
-        descriptor = self._describe_forward(Prop.FORWARD_INFERENCE, bias, attrs)
-        return Primitive(descriptor, [Arg.SRC, Arg.WEIGHTS, *[Arg.BIAS] * bias, Arg.DST])
+def primitive(
+    problem: Convolution,
+    dtype: str,
+    reference_filter: Desc | None = None,
+    bias: bool = False,
+    accumulate: bool = False,
+    slope: float | None = None,
+) -> Primitive:
+    """Binds the pass's two inputs, any bias, and its output. Images are channels-last.
 
-    def backward_data(self) -> Primitive:
-        """Binds the result's gradient, filter, the source's gradient."""
-        descs = self._source(), self._filter(), self._result()
-        descriptor = self._describe("backward_data", _DIRECT, *descs, *self._backward())
-        return Primitive(descriptor, [Arg.DIFF_DST, Arg.WEIGHTS, Arg.DIFF_SRC])
+    With a `reference_filter`, it is oneDNN's slow reference kernel, on a filter in that format.
+    The last three arguments are for the forward pass: see `attributes`.
+    """
+    x, y = _image(problem.x_shape, dtype), _image(problem.y_shape, dtype)
+    weight = reference_filter or any_format(grouped_shape(problem), dtype)
+    rows = ((axis.stride, axis.dilation - 1, axis.low, axis.high) for axis in problem.axes)
+    window = list(map(dims, zip(*rows, strict=True)))
 
-    def backward_filter(self) -> Primitive:
-        """Binds source, the result's gradient, the filter's gradient."""
-        descs = self._source(), self._filter(), None, self._result()
-        descriptor = self._describe("backward_weights", _DIRECT, *descs, *self._backward())
-        return Primitive(descriptor, [Arg.SRC, Arg.DIFF_DST, Arg.DIFF_WEIGHTS])
-
-    @property
-    def grouped_filter_shape(self) -> tuple[int, ...]:
-        """oneDNN gives a grouped filter a leading axis."""
-        filters, *rest = self.filter_shape
-        if self.groups == 1:
-            return self.filter_shape
-        return (self.groups, filters // self.groups, *rest)
-
-    @property
-    def is_depthwise(self) -> bool:
-        """Whether there are several groups, each from one channel to one channel."""
-        return self.groups > 1 and self.filter_shape[:2] == (self.groups, 1)
-
-    @property
-    def is_pointwise(self) -> bool:
-        """Whether each pixel of the result comes from the same pixel of the source alone."""
-        return max(*self.filter_shape[2:], *self.stride) == 1 and not any((*self.low, *self.high))
-
-    def _source(self) -> Desc:
-        return _image(self.source_shape, self.dtype)
-
-    def _result(self) -> Desc:
-        return _image(self.result_shape, self.dtype)
-
-    def _filter(self) -> Desc:
-        return self.reference_filter or any_format(self.grouped_filter_shape, self.dtype)
-
-    def _window(self) -> tuple[object, ...]:
-        gaps = [step - 1 for step in self.dilation]
-        return dims(self.stride), dims(gaps), dims(self.low), dims(self.high)
-
-    def _backward(self) -> tuple[object, ...]:
-        return *self._window(), self._describe_forward(Prop.FORWARD_TRAINING, False, None)
-
-    def _describe_forward(self, prop: Prop, bias: bool, attrs: Handle | None) -> Handle:
-        bias_desc = dense(self.filter_shape[:1], None, self.dtype) if bias else None
-        descs = self._source(), self._filter(), bias_desc, self._result()
-        return self._describe("forward", prop, _DIRECT, *descs, *self._window(), attrs=attrs)
-
-    def _describe(self, kind: str, *args: object, attrs: Handle | None = None) -> Handle:
+    def first_sound(kind: str, *args: object, attrs: Handle | None = None) -> Handle:
         descriptor = describe(f"convolution_{kind}", *args, attrs=attrs)
-        while self._passes_over(kind, implementation_of(descriptor)):
+        while not _is_wanted(problem, kind, implementation_of(descriptor), bool(reference_filter)):
             load().dnnl_primitive_desc_next_impl(descriptor)  # reads `args` again
         return descriptor
 
-    def _passes_over(self, kind: str, implementation: str) -> bool:
-        if self.reference_filter:
-            return not implementation.startswith("ref")
-        if self.is_depthwise and implementation.startswith("brgconv_strided"):
-            return True  # it makes a matmul of each channel, and is some 20 times slower
-        if kind == "backward_weights" and len(self.stride) == 3 and "avx512" in implementation:
-            # These lose their place in such padding of the depth: wrong sums, and stray writes.
-            low = self.low[0]
-            if 1 < self.stride[0] < low or 0 < self.high[0] < low:
-                return True
-        # With a stride, and fewer channels than a vector holds, the `jit_1x1` kernels write past
-        # their scratch: https://github.com/uxlfoundation/oneDNN/issues/6035
-        return "jit_1x1" in implementation and max(self.stride) > 1 and self.filter_shape[1] < 16
+    if problem.direction == "forward":
+        descs = x, weight, dense([problem.filters], None, dtype) if bias else None, y
+        attrs = attributes(accumulate, slope)
+        found = first_sound(
+            "forward", Prop.FORWARD_INFERENCE, _DIRECT, *descs, *window, attrs=attrs
+        )
+        return Primitive(found, [Arg.SRC, Arg.WEIGHTS, *([Arg.BIAS] if bias else []), Arg.DST])
+    hint = first_sound("forward", Prop.FORWARD_TRAINING, _DIRECT, x, weight, None, y, *window)
+    if problem.direction == "data":
+        found = first_sound("backward_data", _DIRECT, x, weight, y, *window, hint)
+        return Primitive(found, [Arg.DIFF_DST, Arg.WEIGHTS, Arg.DIFF_SRC])
+    found = first_sound("backward_weights", _DIRECT, x, weight, None, y, *window, hint)
+    return Primitive(found, [Arg.SRC, Arg.DIFF_DST, Arg.DIFF_WEIGHTS])
+
+
+def _is_wanted(problem: Convolution, kind: str, implementation: str, reference: bool) -> bool:
+    """Whether to take this implementation, or to go on to oneDNN's next one."""
+    if reference:
+        return implementation.startswith("ref")
+    if problem.is_depthwise and implementation.startswith("brgconv_strided"):
+        return False  # it makes a matmul of each channel, and is some 20 times slower
+    if kind == "backward_weights" and len(problem.axes) == 3 and "avx512" in implementation:
+        # With such padding of the depth, these give wrong sums and write out of bounds.
+        depth = problem.axes[0]
+        if 1 < depth.stride < depth.low or 0 < depth.high < depth.low:
+            return False
+    # With a stride, and fewer channels than a vector holds, the `jit_1x1` kernels write past
+    # their scratch: https://github.com/uxlfoundation/oneDNN/issues/6035
+    is_narrow = max(problem.stride) > 1 and problem.weight_shape[1] < 16
+    return not (is_narrow and "jit_1x1" in implementation)

@@ -8,6 +8,7 @@ from gpu_links import cuda
 from gpu_links.cuda import Call
 from gpu_links.cudnn import library
 from gpu_links.cudnn.api import Constant
+from hetu_bn.kernels.convolution import Axis
 from hetu_bn.kernels.ir import size_of
 
 MAX = Constant.POOLING_MAX_DETERMINISTIC
@@ -23,12 +24,11 @@ class Pooling:
     def __init__(
         self,
         mode: int,
-        shapes: tuple[Sequence[int], Sequence[int]],  # of the input and the output
+        batch: int,
+        channels: int,
+        axes: Sequence[Axis],  # padded alike at both ends
         element: str,
         channels_last: bool,
-        kernel: Sequence[int],
-        padding: Sequence[int],
-        stride: Sequence[int],
     ) -> None:
         window = library.Object("PoolingDescriptor")
         library.call(
@@ -36,19 +36,21 @@ class Pooling:
             poolingDesc=window,
             mode=mode,
             maxpoolingNanOpt=Constant.PROPAGATE_NAN,
-            nbDims=max(len(kernel), 2),
-            windowDimA=library.spatial(kernel, 1),
-            paddingA=library.spatial(padding, 0),
-            strideA=library.spatial(stride, 1),
+            nbDims=max(len(axes), 2),
+            windowDimA=library.spatial([axis.kernel for axis in axes], 1),
+            paddingA=library.spatial([axis.low for axis in axes], 0),
+            strideA=library.spatial([axis.stride for axis in axes], 1),
         )
         alpha, beta = library.factors(element)
         self._shared = dict(poolingDesc=window, alpha=alpha, beta=beta)
-        batch, self._pieces = shapes[0][0], list[dict[str, tuple[library.Object, int]]]()
+        samples = {"x": [axis.size for axis in axes], "y": [axis.output for axis in axes]}
+        # For each call, the descriptor and the offset of its samples of x and of y.
+        self._pieces: list[dict[str, tuple[library.Object, int]]] = []
         for first in range(0, max(batch, 1), _MOST_SAMPLES):
             count, piece = min(batch - first, _MOST_SAMPLES), {}
-            for name, (_, *sample) in zip("xy", shapes, strict=True):
-                described = library.tensor((count, *sample), element, channels_last)
-                piece[name] = described, first * math.prod(sample) * size_of(element)
+            for name, sizes in samples.items():
+                described = library.tensor((count, channels, *sizes), element, channels_last)
+                piece[name] = described, first * channels * math.prod(sizes) * size_of(element)
             self._pieces.append(piece)
 
     def forward(self, x: Any, y: Any) -> Call:

@@ -18,7 +18,7 @@ from hetu_bn.onnx.reader import Call
 from hetu_bn.ops import activations, trigonometry, unary
 from hetu_bn.ops.arithmetic import MaximumOp, MinimumOp, sum_op, where_op
 from hetu_bn.ops.basic import zeroslike_op
-from hetu_bn.ops.convolution import Convolution
+from hetu_bn.ops.convolution import ConvolutionLayer
 from hetu_bn.ops.division import FmodOp, RemainderOp, TruncDivideOp
 from hetu_bn.ops.losses import log_softmax_op, softmax_op
 from hetu_bn.ops.matmul import linear_op
@@ -43,7 +43,12 @@ def _plain(function: Callable[..., Op]) -> Rule:
 def _add(call: Call) -> Op:
     """A convolution takes a bias that is added to it, or no batch norm could be folded into it."""
     for conv, bias in call.nodes(), call.nodes()[::-1]:
-        if isinstance(conv, Convolution) and "bias" not in conv.roles and conv.ndim and bias.ndim:
+        if (
+            isinstance(conv, ConvolutionLayer)
+            and "bias" not in conv.roles
+            and conv.ndim
+            and bias.ndim
+        ):
             channels, ones = (conv.shape or ())[1], (1,) * (conv.ndim - 2)
             if channels and bias.shape in ((channels, *ones), (1, channels, *ones)):
                 settings = {**conv.attributes, "roles": (*conv.roles, "bias")}

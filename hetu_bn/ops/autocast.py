@@ -11,13 +11,13 @@ from hetu_bn.graph.node import Op
 from hetu_bn.ops import losses
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.ops.basic import CastOp
-from hetu_bn.ops.convolution import Convolution
+from hetu_bn.ops.convolution import ConvolutionLayer
 from hetu_bn.ops.cross_entropy import CrossEntropyOp
 from hetu_bn.ops.matmul import BatchMatMulOp
 from hetu_bn.ops.reduction import ReduceSumOp
 from hetu_bn.placement import Ctx
 
-_NARROW = Convolution, BatchMatMulOp
+_NARROW = ConvolutionLayer, BatchMatMulOp
 _FLOAT32 = (
     ReduceSumOp,
     CrossEntropyOp,

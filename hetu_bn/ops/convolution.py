@@ -6,6 +6,7 @@ The classes with `2d` in their names serve every rank: a class's name is its pub
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from hetu_bn.errors import ShapeError
 from hetu_bn.graph.builtin import Builtin, present
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, require_rank
+from hetu_bn.kernels.convolution import Convolution, Direction, forward_roles
 from hetu_bn.ops.arguments import bad_argument, integer
 from hetu_bn.ops.reduction import broadcastto_op, reduce_sum_op
 from hetu_bn.ops.reshaping import AlongAxisOp
@@ -34,11 +36,18 @@ from hetu_bn.placement import Ctx
 class ConvolutionPass(Builtin):
     """The base of the convolutions and their gradients, in 1 to 3 spatial axes."""
 
+    direction: ClassVar[Direction]
     window: Window
     groups: int
 
     def output_dtypes(self) -> tuple[DType, ...]:
         return (floating(super().output_dtypes()[0]),)
+
+    def problem(self, first: Shape, second: Shape, out: Shape) -> Convolution:
+        """The pass as back ends get it, from the shapes of its first two inputs and its output."""
+        x, weight, y = forward_roles(self.direction, first, second, out)
+        axes = tuple(self.window.resolve(x, weight[2:]))
+        return Convolution(self.direction, x[0], x[1], y[1], self.groups, axes)
 
     def sibling(self, kind: type["ConvolutionPass"], *inputs: Op) -> Op:
         """A node of another kind, with the same window and groups."""
@@ -69,7 +78,7 @@ class ConvolutionPass(Builtin):
             out[pixels] += part.reshape(out[pixels].shape)
 
 
-class Convolution(ConvolutionPass):
+class ConvolutionLayer(ConvolutionPass):
     """A convolution as a layer, forward or transposed. Roles: x, weight, and bias if any."""
 
     roles = ("x", "weight")
@@ -131,8 +140,10 @@ def _along_channels(bias: Array, rank: int) -> Array:
     return bias.reshape(-1, *[1] * (rank - 2))
 
 
-class Conv2dOp(Convolution):
+class Conv2dOp(ConvolutionLayer):
     """The forward convolution."""
+
+    direction = "forward"
 
     def filter_outputs(self) -> tuple[int, int]:
         return 0, 1
@@ -164,9 +175,10 @@ class Conv2dOp(Convolution):
         out[...] = total
 
 
-class ConvTransposeOp(Convolution):
+class ConvTransposeOp(ConvolutionLayer):
     """The window slides over the output, and a forward convolution of that has x's shape."""
 
+    direction = "data"
     output_padding: Shape  # less than the stride; a negative high padding holds any more
 
     def filter_outputs(self) -> tuple[int, int]:
@@ -218,6 +230,8 @@ class _ConvolutionGradient(ConvolutionPass):
 class Conv2dGradientOfDataOp(_ConvolutionGradient):
     """The gradient of a convolution's input. Inputs: dy, the filter, and x for its shape."""
 
+    direction = "data"
+
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         grad, weight, _ = self.inputs
         grad_weight = self.sibling(Conv2dGradientOfFilterOp, output_grad, grad, weight)
@@ -232,6 +246,8 @@ class Conv2dGradientOfDataOp(_ConvolutionGradient):
 
 class Conv2dGradientOfFilterOp(_ConvolutionGradient):
     """The gradient of a convolution's filter. Inputs: x, dy, and the filter for its shape."""
+
+    direction = "filter"
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         x, grad, _ = self.inputs

@@ -46,7 +46,7 @@ class FoldBatchNormOp(PlannedOp):
     """The filter and bias of a convolution that has a frozen batch norm folded in."""
 
     eps: float
-    filter_outputs: tuple[int, int]  # as `Convolution.filter_outputs` gives them
+    filter_outputs: tuple[int, int]  # as `ConvolutionLayer.filter_outputs` gives them
 
     def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         given = self.by_role(inputs)

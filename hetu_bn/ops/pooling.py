@@ -14,12 +14,12 @@ from hetu_bn.errors import ShapeError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
+from hetu_bn.kernels.convolution import Axis
 from hetu_bn.ops.arguments import bad_argument, flag, integer
 from hetu_bn.ops.constants import is_integral
 from hetu_bn.ops.integer_pooling import IntegerMaxPoolOp
 from hetu_bn.ops.reduction import reduce_mean_op
 from hetu_bn.ops.window import (
-    Axis,
     Index,
     Padding,
     Sizes,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from hetu_bn.errors import ShapeError
 from hetu_bn.graph.shapes import Shape, require_rank
+from hetu_bn.kernels.convolution import Axis
 from hetu_bn.ops.arguments import bad_argument, integers
 
 Pair = tuple[int, int]
@@ -44,49 +45,6 @@ def spatial_axes(x: Shape, entries: int) -> int:
     if len(x) - 2 not in _AXES:
         raise ShapeError(f"the input must be {' or '.join(_AXES.values())}, got shape {x}")
     return len(x) - 2
-
-
-@dataclass(frozen=True)
-class Axis:
-    """A window along one axis of an image whose size is known."""
-
-    size: int
-    kernel: int
-    stride: int
-    dilation: int
-    low: int
-    high: int
-    slack: int = 0  # how far beyond the padding a last window may reach, in ceil mode
-
-    @property
-    def reach(self) -> int:
-        """How many input positions a window spans, with its dilation."""
-        return (self.kernel - 1) * self.dilation + 1
-
-    @property
-    def output(self) -> int:
-        """The number of windows."""
-        return (self.low + self.size + self.high + self.slack - self.reach) // self.stride + 1
-
-    @property
-    def end(self) -> int:
-        """The high padding that gives the same output without ceil mode."""
-        return max(self.high, (self.output - 1) * self.stride + self.reach - self.low - self.size)
-
-    @property
-    def is_even(self) -> bool:
-        """Whether the low padding, put on both sides, gives the same output."""
-        return (self.size + 2 * self.low - self.reach) // self.stride + 1 == self.output
-
-    def taps(self) -> Iterator[tuple[int, slice, slice]]:
-        """Each place in the kernel, the outputs for which it meets the image, and where it does."""
-        for tap in range(self.kernel):
-            offset = tap * self.dilation - self.low
-            first = max(-(offset // self.stride), 0)
-            last = min((self.size - 1 - offset) // self.stride, self.output - 1)
-            if first <= last:
-                start, stop = first * self.stride + offset, last * self.stride + offset + 1
-                yield tap, slice(first, last + 1), slice(start, stop, self.stride)
 
 
 def taps(axes: Sequence[Axis]) -> Iterator[tuple[Index, Index, Index]]:

@@ -1,20 +1,15 @@
 """Which fallbacks cost something, and the warning about heavy work on NumPy."""
 
-import math
 import warnings
 
+from hetu_bn.backends.convolution import convolution_of
 from hetu_bn.dtypes import FLOAT64, FLOATS
 from hetu_bn.errors import BackendWarning
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import PlaceholderOp, VariableOp
 from hetu_bn.ir import Options, Step
-from hetu_bn.ops.convolution import (
-    Conv2dGradientOfDataOp,
-    Conv2dGradientOfFilterOp,
-    Conv2dOp,
-    ConvTransposeOp,
-)
+from hetu_bn.ops.convolution import ConvolutionPass
 from hetu_bn.ops.matmul import BatchMatMulOp
 from hetu_bn.placement import HOST, device_of
 
@@ -31,15 +26,7 @@ def flops(step: Step) -> int:
     op, inputs, outputs = call.op, call.inputs, call.outputs
     if isinstance(op, BatchMatMulOp):
         return 2 * outputs[0].size * inputs[0].shape[-2 if op.trans_A else -1]
-    if isinstance(op, Conv2dOp):
-        y, weight = outputs[0], inputs[1]
-    elif isinstance(op, Conv2dGradientOfDataOp | ConvTransposeOp):
-        y, weight = inputs[:2]
-    elif isinstance(op, Conv2dGradientOfFilterOp):
-        y, weight = inputs[1], outputs[0]
-    else:
-        return 0
-    return 2 * y.size * math.prod(weight.shape[1:])
+    return convolution_of(step).flops if isinstance(op, ConvolutionPass) else 0
 
 
 def _largest(step: Step) -> int:

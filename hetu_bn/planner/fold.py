@@ -5,7 +5,7 @@ from hetu_bn.graph.builtin import present
 from hetu_bn.ir import Step, Value, plain
 from hetu_bn.ops.basic import CastOp, ConstantOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
-from hetu_bn.ops.convolution import Convolution
+from hetu_bn.ops.convolution import ConvolutionLayer
 from hetu_bn.ops.planned import FoldBatchNormOp
 from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
 from hetu_bn.planner.plan import Plan
@@ -37,7 +37,11 @@ def _fold(graph: Rewriter, step: Step) -> None:
     conv = x.producer
     if settings.training or settings.axis != 1 or step.needed[1] or x.dtype in HALVES:
         return
-    if conv is None or not isinstance(conv.op, Convolution) or graph.sole_reader(x) is not step:
+    if (
+        conv is None
+        or not isinstance(conv.op, ConvolutionLayer)
+        or graph.sole_reader(x) is not step
+    ):
         return
     old = conv.op.by_role(conv.inputs)
     sources = present(weight=old["weight"], conv_bias=old.get("bias"), **given)

@@ -1,6 +1,7 @@
 """What a step costs to plan and to hold grows no faster than its job."""
 
 import tracemalloc
+from cProfile import Profile
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from support import run, slots
 
 import hetu_bn as ht
 from cpu_links.jit.convolution import patches
+from hetu_bn.kernels.convolution import Axis
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((4, 3, 256, 256), None), ((1_000_003, 1), 0)])
@@ -33,22 +35,12 @@ def test_argmax_over_an_axis_that_is_cut_into_blocks(shape):
         assert (found == place).all()
 
 
-def test_cutting_a_long_filter_into_patches_looks_at_each_tap_a_few_times():
-    looks = []
-
-    class Tap(tuple):
-        def __iter__(self):
-            looks.append(1)
-            return super().__iter__()
-
-    count, size = 1001, 3000
-    spans = [(max(500 - tap, 0), min(size + 500 - tap, size)) for tap in range(count)]
-    taps = [
-        Tap((t, range(a + t - 500, b + t - 500), range(a, b))) for t, (a, b) in enumerate(spans)
-    ]
-    segments = list(patches._segments(patches.Axis(size, size, count, tuple(taps))))
-    assert sum(pixels.size * met.size for pixels, met in segments) == sum(b - a for a, b in spans)
-    assert len(looks) < 5 * count
+def test_cutting_a_long_filter_into_patches_takes_a_few_calls_for_each_tap():
+    axis, profile = Axis(size=3000, kernel=1001, stride=1, dilation=1, low=500, high=500), Profile()
+    segments = profile.runcall(list, patches._segments(axis, transposed=False))
+    products = sum(outputs.stop - outputs.start for _, outputs, _ in axis.taps())
+    assert sum(pixels.size * taps.size for pixels, taps in segments) == products
+    assert sum(entry.callcount for entry in profile.getstats()) < 50 * axis.kernel
 
 
 def test_a_sample_of_two_gibibytes_is_not_copied_element_by_element():

@@ -15,6 +15,7 @@ import numpy as np
 from gpu_links.cudnn import convolution, library
 from gpu_links.cudnn.batch_norm import BatchNorm
 from gpu_links.cudnn.pooling import MAX, Pooling
+from hetu_bn.kernels.convolution import Axis, Convolution
 
 
 def at(address):
@@ -24,14 +25,13 @@ def at(address):
 def calls():
     x, w, y, dx, dy, work = map(at, range(0x1000, 0x7000, 0x1000))
     for direction in convolution.PASSES:
-        shapes = (2, 6, 17, 13), (4, 3, 3, 2), (2, 4, 8, 5)
-        window = (1, 2), (2, 3), (2, 4)
-        problem = convolution.Convolution(direction, shapes, "float32", False, *window, 2)
+        axes = Axis(17, 3, 2, 2, 1, 1), Axis(13, 2, 3, 4, 2, 2)
+        problem = convolution.Request(Convolution(direction, 2, 6, 4, 2, axes), "float32", False)
         descriptors = problem.descriptors(problem.math)
         yield convolution.Algorithm(problem, 1, descriptors, 77).bind(x, w, y, work)
         yield lambda p=problem: convolution.search(p)
         yield lambda p=problem, d=descriptors: convolution.workspace_size(p, 1, d)
-    pooling = Pooling(MAX, ((2, 3, 11, 9), (2, 3, 6, 4)), "float32", True, (3, 4), (1, 2), (2, 3))
+    pooling = Pooling(MAX, 2, 3, [Axis(11, 3, 2, 1, 1, 1), Axis(9, 4, 3, 1, 2, 2)], "float32", True)
     yield pooling.forward(x, y)
     yield pooling.backward(x, y, dy, dx)
     norm, scratch = BatchNorm(2, 3, 5, "float32", False), fake_cupy.empty(1024, np.uint8)

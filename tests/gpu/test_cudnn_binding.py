@@ -13,8 +13,9 @@ import pytest
 
 from gpu_links.cudnn import library
 from gpu_links.cudnn.api import PARAMETERS, RESULTS, AlgoPerf, Constant
-from gpu_links.cudnn.convolution import Convolution
+from gpu_links.cudnn.convolution import Request
 from gpu_links.cudnn.pooling import MAX, Pooling
+from hetu_bn.kernels.convolution import Axis, Convolution
 
 INCLUDE = Path(next(library._locations())).parent.parent / "include"
 pytestmark = pytest.mark.skipif(
@@ -73,11 +74,17 @@ def ints_from(function, *descriptors, count):
     return [value.value for value in values]
 
 
+def forward(shapes, padding, stride, dilation):
+    (batch, channels, *sizes), (filters, _, *kernel), _ = shapes
+    axes = tuple(map(Axis, sizes, kernel, stride, dilation, padding, padding))
+    return Convolution("forward", batch, channels, filters, 2, axes)
+
+
 @pytest.mark.parametrize("element", library.DATA_TYPES)
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_descriptors_say_what_we_mean(element, channels_last):
     shapes = (2, 6, 17, 13), (4, 3, 3, 2), (2, 4, 8, 5)
-    problem = Convolution("Forward", shapes, element, channels_last, (1, 2), (2, 3), (2, 4), 2)
+    problem = Request(forward(shapes, (1, 2), (2, 3), (2, 4)), element, channels_last)
     d = SimpleNamespace(**problem.descriptors(problem.math))
     data_type = library.DATA_TYPES[element]
     strides = [1326, 1, 78, 6] if channels_last else [1326, 221, 13, 1]
@@ -112,7 +119,7 @@ def array_from(function, *descriptors, count):
     ],
 )
 def test_convolution_descriptors_of_other_ranks(shapes, window, output, channels_last):
-    problem = Convolution("Forward", shapes, "float16", channels_last, *window, 2)
+    problem = Request(forward(shapes, *window), "float16", channels_last)
     d = problem.descriptors(problem.math)
     descriptors = d["convDesc"], d["xDesc"], d["wDesc"]
     found = array_from("cudnnGetConvolutionNdForwardOutputDim", *descriptors, count=len(output))
@@ -129,8 +136,10 @@ def test_convolution_descriptors_of_other_ranks(shapes, window, output, channels
     ],
 )
 def test_pooling_descriptor(shapes, window, output, element):
-    shared = Pooling(MAX, shapes, element, False, *window)._shared
-    descriptors = shared["poolingDesc"], shared["xDesc"]
+    rows = zip(shapes[0][2:], *window, strict=True)
+    axes = [Axis(size, kernel, stride, 1, pad, pad) for size, kernel, pad, stride in rows]
+    pooling = Pooling(MAX, *shapes[0][:2], axes, element, False)
+    descriptors = pooling._shared["poolingDesc"], pooling._pieces[0]["x"][0]
     found = array_from("cudnnGetPoolingNdForwardOutputDim", *descriptors, count=len(output))
     assert found == output
 

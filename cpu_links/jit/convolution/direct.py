@@ -7,16 +7,16 @@ a layer with few channels spends half of its time waiting for memory.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from cpu_links.calls import Array, Call, address, aligned
 from cpu_links.jit.convolution import matmul, patches, records
 from cpu_links.jit.convolution.panels import PackedFilter, Panel, strips
-from cpu_links.jit.convolution.patches import PATCH_BYTES, POINT_BYTES, Axis, Box, Run
+from cpu_links.jit.convolution.patches import PATCH_BYTES, POINT_BYTES, Box, Run
 from cpu_links.jit.convolution.records import Epilogue
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, is_even, share, team_size
+from hetu_bn.kernels.convolution import Convolution
 from hetu_bn.kernels.ir import Expr, minimum, select
 
 _BLOCK = 240  # pixels that are listed at a time
@@ -24,63 +24,42 @@ _PIECES = 16  # of a worker's share, so that its neighbour can take some
 _CACHE_BYTES = 300_000  # for what is used over and over: part of a filter, or a few samples
 
 
-@dataclass(frozen=True)
-class Problem:
-    batch: int
-    axes: tuple[Axis, ...]
-    channels: int
-    filters: int
-    depthwise: bool
-
-    @property
-    def pixels(self) -> int:
-        return self.batch * math.prod(axis.targets for axis in self.axes)
-
-    @property
-    def sample_bytes(self) -> int:
-        return 4 * self.channels * math.prod(axis.sources for axis in self.axes)
-
-    def transposed(self) -> "Problem":
-        """The convolution that gives this one's gradient for its data."""
-        axes = tuple(axis.transposed() for axis in self.axes)
-        return Problem(self.batch, axes, self.filters, self.channels, self.depthwise)
-
-    def filter(self, for_data: bool = False, gradient: bool = False) -> PackedFilter:
-        taps, depthwise = math.prod(axis.kernel for axis in self.axes), self.depthwise
-        sizes = taps, 1 if depthwise else self.channels, self.filters
-        panel = Panel.of(self.filters, depthwise, *[1] * (gradient and depthwise))
-        return PackedFilter(*sizes, panel, for_data and not depthwise)
-
-
 class OverPatches:
     """How a pass is shared among workers, and what each has in its scratch."""
 
-    def __init__(self, problem: Problem, threads: int, block: int, gradient: bool) -> None:
-        self.implementation = "depthwise" if problem.depthwise else "direct"
-        self._problem, self._filter = problem, problem.filter(gradient=gradient)
-        packed, row = self._filter, 4 * self._filter.panel.width
+    def __init__(self, problem: Convolution, threads: int, block: int) -> None:
+        self.implementation = "depthwise" if problem.is_depthwise else "direct"
+        self._problem, self.filter = problem, PackedFilter.of(problem)
+        packed, row, gradient = (
+            self.filter,
+            4 * self.filter.panel.width,
+            problem.direction == "filter",
+        )
         # A filter's gradient has its rows in the order in which it is written out.
         per_channel, per_tap = (packed.taps, 1) if gradient else (1, packed.channels)
-        images = problem.batch, problem.axes, 4 * problem.channels
         rows = Run(packed.channels, 4, row * per_channel), row * per_tap
-        self._table = patches.table(*images, *rows, not (gradient or problem.depthwise))
+        self._table = patches.table(problem, *rows, dense=not (gradient or problem.is_depthwise))
         count = 8 * len(self._table) // PATCH_BYTES
 
-        work = problem.pixels * problem.filters * (8 + packed.rows) // 16
-        self._threads = threads = team_size(work, threads)
+        self._pixels = pixels = math.prod(problem.result_shape) // packed.filters
+        self._source_bytes = 4 * math.prod(problem.source_shape)
+        self._threads = threads = team_size(
+            pixels * packed.filters * (8 + packed.rows) // 16, threads
+        )
         # Threads share the panels, the samples, or each patch's pixels.
-        images_bytes = problem.sample_bytes * problem.batch + 4 * problem.pixels * problem.filters
-        is_small = images_bytes < packed.nbytes * (1 + 3 * gradient)
+        images_bytes = self._source_bytes + 4 * pixels * packed.filters
+        is_small = images_bytes < packed.nbytes * (4 if gradient else 1)
         parts = {"panel_parts": 1, "sample_parts": 1, "pixel_parts": 1}
-        if (is_small or problem.pixels < 32 * threads) and is_even(packed.panels, threads):
+        if (is_small or pixels < 32 * threads) and is_even(packed.panels, threads):
             parts["panel_parts"] = threads
         elif count > 1 and is_even(problem.batch, threads):
             parts["sample_parts"] = threads
         else:
             parts["pixel_parts"] = threads
         self._panels = math.ceil(packed.panels / parts["panel_parts"])
-        # Patches read much the same source, but the fewer the samples, the more tiles are short.
-        group = max(_CACHE_BYTES // problem.sample_bytes, packed.nbytes // 50_000, 1)
+        # A few samples at a time go through all patches, so that their source stays in cache. Too
+        # few would leave many tiles short, and stream a large filter too often.
+        group = max(_CACHE_BYTES * problem.batch // self._source_bytes, packed.nbytes // 50_000, 1)
 
         # Each worker's scratch: the lists of pixels and of taps, a tile, and where prefetching is.
         sizes = [
@@ -95,40 +74,40 @@ class OverPatches:
             **parts,
             **dict(zip(("taps", "tile", "cursors", "stride"), offsets, strict=True)),
             **{"batch": problem.batch, "group": group if count > 1 else problem.batch},
-            **{"filters": problem.filters, "panels": packed.panels, "block": block},
+            **{"filters": packed.filters, "panels": packed.panels, "block": block},
             **{"panel_bytes": packed.panel_bytes, "patches": count, "workers": threads},
         }
 
     def _prefetch(self, steps: float, pixels: int) -> None:
-        """The source is fetched in order, so many pixels ahead, in so many steps for each."""
-        problem, reach, line = self._problem, 0, 4 * self._problem.channels
-        pace = math.ceil(problem.sample_bytes * problem.batch / problem.pixels)
-        is_skipped = self._filter.taps == 1 and pace > line
-        for axis in reversed(problem.axes):
-            reach, line = reach + axis.kernel // 2 * line, line * axis.sources
+        """Has the source prefetched so many pixels ahead, with so many instructions for each."""
+        shape, reach = self._problem.source_shape, 0
+        line, pace = 4 * shape[1], math.ceil(self._source_bytes / self._pixels)
+        is_skipped = self.filter.taps == 1 and pace > line  # a stride leaves most pixels unread
+        for size, kernel in zip(shape[:1:-1], self._problem.kernel[::-1], strict=True):
+            reach, line = reach + kernel // 2 * line, line * size
         self._fields |= {"pace": pace, "lead": reach + max(pixels * pace, 2048)}
         self._fields["source_step"] = 0 if is_skipped else math.ceil(pace / steps)
 
 
 class Convolve(OverPatches):
-    def __init__(self, problem: Problem, threads: int, epilogue: Epilogue) -> None:
-        super().__init__(problem, threads, _BLOCK, gradient=False)
-        packed, self._epilogue = self._filter, epilogue
-        self.writes_once = problem.filters % packed.panel.least == 0
+    def __init__(self, problem: Convolution, threads: int, epilogue: Epilogue) -> None:
+        super().__init__(problem, threads, _BLOCK)
+        packed, self._epilogue = self.filter, epilogue
+        self.writes_once = packed.filters % packed.panel.least == 0
         self._fields["chunk"] = chunk = min(self._panels, _CACHE_BYTES // packed.panel_bytes or 1)
-        steps = chunk * (1 if problem.depthwise else packed.rows) / packed.panel.height
+        steps = chunk * (1 if problem.is_depthwise else packed.rows) / packed.panel.height
         self._prefetch(steps, 2 * packed.panel.height)
         # A small source stays in cache. Then panels go one by one, each while the next is fetched.
         parts = self._threads // self._fields["panel_parts"]
-        source_bytes = problem.sample_bytes * problem.batch / parts
-        is_small = not problem.depthwise and source_bytes < min(_CACHE_BYTES, packed.nbytes)
+        source_bytes = self._source_bytes / parts
+        is_small = not problem.is_depthwise and source_bytes < min(_CACHE_BYTES, packed.nbytes)
         self._fields["fetches_filter"] = is_small
         if is_small:
-            count = math.ceil(problem.pixels / parts / packed.panel.height)
+            count = math.ceil(self._pixels / parts / packed.panel.height)
             step = min(64, math.ceil(4 * packed.panel.width / count))
             self._fields |= {"chunk": 1, "source_step": step}
         pieces = math.ceil(_PIECES * self._fields["chunk"] / self._panels)  # in each chunk
-        block = records.round_up(math.ceil(problem.pixels / parts / pieces), packed.panel.height)
+        block = records.round_up(math.ceil(self._pixels / parts / pieces), packed.panel.height)
         self._fields["block"] = min(block, _BLOCK)
 
     def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
@@ -136,7 +115,7 @@ class Convolve(OverPatches):
         places = {"source": arrays[0], "weight": arrays[1], "scratch": scratch}
         fields = self._fields | {name: address(array) for name, array in places.items()}
         fields["streamed"] = self._epilogue.streams(arrays)
-        launch = self._filter.panel, fields, self._threads, self._epilogue, arrays
+        launch = self.filter.panel, fields, self._threads, self._epilogue, arrays
         return records.bind(_convolve, *launch, table=self._table)
 
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from cpu_links.calls import Array, Call, address, aligned
 from cpu_links.jit.convolution import matmul, records
-from cpu_links.jit.convolution.direct import OverPatches, Problem, each_patch, part
-from cpu_links.jit.convolution.panels import Panel, strips
+from cpu_links.jit.convolution.direct import OverPatches, each_patch, part
+from cpu_links.jit.convolution.panels import PackedFilter, Panel, strips
 from cpu_links.jit.convolution.patches import POINT_BYTES, Box
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, share
+from hetu_bn.kernels.convolution import Convolution
 from hetu_bn.kernels.ir import Expr, maximum, minimum
 
 _PANEL_BYTES = 24_000  # for a block of the result's gradient, in the first level of cache
@@ -32,16 +33,16 @@ class Variant(NamedTuple):
 
 
 class FilterGradient(OverPatches):
-    def __init__(self, problem: Problem, threads: int) -> None:
-        panel = problem.filter(gradient=True).panel
+    def __init__(self, problem: Convolution, threads: int) -> None:
+        panel = PackedFilter.of(problem).panel
         block = min(_BLOCK, _PANEL_BYTES // (4 * panel.width))
-        block = _DEPTHWISE_BLOCK if problem.depthwise else block
-        super().__init__(problem, threads, block, gradient=True)
-        tiles = math.ceil(self._filter.rows / _gradient_height(panel))  # in a panel
+        block = _DEPTHWISE_BLOCK if problem.is_depthwise else block
+        super().__init__(problem, threads, block)
+        tiles = math.ceil(self.filter.rows / _gradient_height(panel))  # in a panel
         steps = self._panels * tiles
         self._prefetch(steps, block)
-        is_wide = self._panels >= _PACKED_PANELS and self._filter.rows >= _PACKED_ROWS
-        packs = is_wide and not problem.depthwise
+        is_wide = self._panels >= _PACKED_PANELS and self.filter.rows >= _PACKED_ROWS
+        packs = is_wide and not problem.is_depthwise
         self._variant = Variant(panel, packs)
         packed_bytes = aligned(4 * block * tiles * panel.height) * packs
         self._fields |= {"packed": self.scratch_bytes, "packed_bytes": packed_bytes}
@@ -50,7 +51,7 @@ class FilterGradient(OverPatches):
         copies = self._threads // self._fields["panel_parts"]
         self._fields |= {"sums": self.scratch_bytes, "copies": copies}
         self._fields["result_step"] = min(64, math.ceil(4 * problem.filters / steps))
-        self.scratch_bytes += copies * self._filter.nbytes
+        self.scratch_bytes += copies * self.filter.nbytes
 
     def bind(self, arrays: Sequence[Array], scratch: Array, wanted: Array = _ALWAYS) -> Call:
         """Binds the source, the result's gradient, and the filter's, which is plain.

@@ -13,6 +13,7 @@ The choice depends on the data alone, so runs stay bit-identical. Sizes are comp
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -83,8 +84,8 @@ def screen(
     *block: Expr,
 ) -> None:
     """For a block whose `peaks` are gathered: lists the results to redo, and notes their masks."""
-    for kind in range(2):
-        code.store(_list(job, own, integer(kind)), integer(0))
+    for each in range(2):
+        code.store(_list(job, own, integer(each)), integer(0))
     for tile, sample, y, x in tiles.each(code, job, *block):
         peak = across(code, code.load(own + job.peaks + tile * 64, "int32", lanes))
         least, fits = code.let(divided(peak, _SPREAD)), code.let(peak < limits.tile)
@@ -105,7 +106,8 @@ def screen(
 
 def _list(job: Any, own: Expr, kind: Expr) -> Expr:
     """A count and its entries. Results in list 0 are zero, and those in list 1 are to be summed."""
-    return own + job.lists + kind * job.list_bytes
+    address: Expr = own + job.lists + kind * job.list_bytes
+    return address
 
 
 def _append(code: Emitter, listed: Expr, words: Sequence[Expr]) -> None:
@@ -116,7 +118,10 @@ def _append(code: Emitter, listed: Expr, words: Sequence[Expr]) -> None:
 
 
 def _pixel(job: Any, sample: Expr, row: Expr, column: Expr) -> Expr:
-    return job.source + ((sample * job.height + row) * job.width + column) * job.channels * 4
+    address: Expr = (
+        job.source + ((sample * job.height + row) * job.width + column) * job.channels * 4
+    )
+    return address
 
 
 def _centre_reaches(
@@ -132,7 +137,7 @@ def _centre_reaches(
         for bit, pixel in enumerate(pixels):
             reaches = magnitude(code.load(pixel + offset, "float32", lanes)) >= least
             channel.carried = [channel.carried[0] | select(reaches, constant(1 << bit, "int32"), 0)]
-    return across(code, channel.carried[0], Expr.__or__).eq(2 ** len(pixels) - 1)
+    return across(code, channel.carried[0], operator.or_).eq(2 ** len(pixels) - 1)
 
 
 def _windows(
@@ -159,7 +164,7 @@ def _windows(
             )
             j.carried = [mask | select(passes, readers, 0) for mask, passes in tests]
         i.carried = j.carried
-    return [code.let(across(code, mask, Expr.__or__).astype("int64")) for mask in i.carried]
+    return [code.let(across(code, mask, operator.or_).astype("int64")) for mask in i.carried]
 
 
 def redo(code: Emitter, job: Any, lanes: int, filter_lanes: int, own: Expr, limits: Limits) -> None:
@@ -207,7 +212,7 @@ def _sum_taps(
             )
             pixel = _pixel(job, sample, y + down, x + along)
             pixels.append(code.let(select(insides[-1], pixel, own + job.zeros)))
-        depth = select(functools.reduce(Expr.__or__, insides), job.channels, 0)
+        depth = select(functools.reduce(operator.or_, insides), job.channels, 0)
         weights = code.let(job.weight + plain_row(job, column, tap.index, integer(0), lanes))
         with code.loop(0, depth * 4, 4, tap.carried) as k:
             factors = [pixel + k.index for pixel in pixels]
@@ -218,4 +223,7 @@ def _sum_taps(
 
 def plain_row(job: Any, column: Expr, tap: Expr, channel: Expr, lanes: int) -> Expr:
     """An offset in the untransformed filter, which lies as (vector, tap, channel, lane)."""
-    return job.plain + ((column * job.taps + tap * lanes) * job.channels + channel * lanes) * 4
+    offset: Expr = (
+        (column * job.taps + tap * lanes) * job.channels + channel * lanes
+    ) * 4 + job.plain
+    return offset

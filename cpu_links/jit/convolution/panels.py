@@ -17,6 +17,7 @@ from cpu_links.jit.convolution import records
 from cpu_links.jit.convolution.patches import POINT_BYTES
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, share, team_size
+from hetu_bn.kernels.convolution import Convolution
 from hetu_bn.kernels.ir import Expr, minimum, select
 
 # By a panel's vectors: as many rows as leave registers for one row of the panel.
@@ -90,6 +91,18 @@ class PackedFilter:
     filters: int
     panel: Panel
     swapped: bool  # for the data's gradient, filters and channels change places
+
+    @classmethod
+    def of(cls, problem: Convolution) -> "PackedFilter":
+        channels, filters = problem.source_shape[1], problem.result_shape[1]
+        taps = math.prod(problem.kernel)
+        if not problem.is_depthwise:
+            return cls(
+                taps, channels, filters, Panel.of(filters, False), problem.direction == "data"
+            )
+        # The gradient's tile holds many taps, and so has registers for only one vector of each.
+        most = 1 if problem.direction == "filter" else max(_HEIGHTS)
+        return cls(taps, 1, filters, Panel.of(filters, True, most), swapped=False)
 
     @property
     def panels(self) -> int:

@@ -13,24 +13,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cpu_links.jit.emitter import Emitter
+from hetu_bn.kernels.convolution import Axis, Convolution
 from hetu_bn.kernels.ir import Expr, maximum, minimum
 
 _LOOPS = 4
 _BOX_WORDS = 4 + 3 * _LOOPS
 PATCH_BYTES = 16 * _BOX_WORDS
 POINT_BYTES = 16
-
-
-class Axis(NamedTuple):
-    sources: int
-    targets: int
-    kernel: int
-    # Each tap that meets the image: its place in the kernel, the sources it reads, their targets.
-    taps: tuple[tuple[int, range, range], ...]
-
-    def transposed(self) -> "Axis":
-        taps = tuple((tap, targets, sources) for tap, sources, targets in self.taps)
-        return Axis(self.targets, self.sources, self.kernel, taps)
 
 
 class Run(NamedTuple):
@@ -47,18 +36,22 @@ class Run(NamedTuple):
         return Run(self.size, *steps, self.source * source, self.target * target)
 
 
-def _segments(axis: Axis) -> Iterator[tuple[Run, Run]]:
-    """Runs of pixels, each with the run of taps that they meet."""
-    source_step, step = next(((at.step, to.step) for _, at, to in axis.taps), (1, 1))
-    phases: list[list[tuple[int, range, range]]] = [[] for _ in range(min(step, axis.targets))]
-    for each in axis.taps:
-        phases[each[2].start % step].append(each)
+def _segments(axis: Axis, transposed: bool) -> Iterator[tuple[Run, Run]]:
+    """Runs of the result's pixels along one axis, each with the run of taps that they meet."""
+    targets = axis.size if transposed else axis.output
+    source_step, step = (1, axis.stride) if transposed else (axis.stride, 1)
+    # For each remainder of a target by the step: the taps, each with its sources and targets.
+    phases: list[list[tuple[int, range, range]]] = [[] for _ in range(min(step, targets))]
+    for tap, outputs, inputs in axis.taps():
+        in_x, in_y = range(axis.size)[inputs], range(axis.output)[outputs]
+        at, to = (in_y, in_x) if transposed else (in_x, in_y)
+        phases[to.start % step].append((tap, at, to))
     for phase, taps in enumerate(phases):
         # From tap to tap the targets move one way, so those that a pixel meets are neighbours.
         spans = [(to[0], to[-1]) for _, _, to in taps]
         falls = spans[:1] > spans[-1:]
         firsts, lasts = (sorted(span[end] for span in spans) for end in (0, 1))
-        spans.append((phase, range(phase, axis.targets, step)[-1]))
+        spans.append((phase, range(phase, targets, step)[-1]))
         cuts = sorted({end for first, last in spans for end in (first, last + step)})
         for first, stop in itertools.pairwise(cuts):
             low, high = bisect.bisect_left(lasts, first), bisect.bisect_right(firsts, first)
@@ -90,23 +83,19 @@ def _box(runs: Sequence[Run], has_depth: bool = False) -> list[int]:
 
 
 @functools.lru_cache(256)
-def table(
-    batch: int, axes: Sequence[Axis], pixel_bytes: int, channels: Run, tap_step: int, dense: bool
-) -> tuple[int, ...]:
+def table(problem: Convolution, channels: Run, tap_step: int, dense: bool) -> tuple[int, ...]:
     """The patches' words. `channels` is the loop within each tap, and with `dense` its depth."""
     per_axis: list[list[tuple[Run, Run]]] = []
-    source, target = pixel_bytes, 1
-    for axis in reversed(axes):
-        scaled = [
-            (p.scaled(source, target), t.scaled(source, tap_step)) for p, t in _segments(axis)
-        ]
-        per_axis.insert(0, scaled)
-        source, target, tap_step = (
-            source * axis.sources,
-            target * axis.targets,
-            tap_step * axis.kernel,
+    source, target = 4 * problem.source_shape[1], 1
+    for index, axis in reversed(list(enumerate(problem.axes, 2))):
+        segments = _segments(axis, transposed=problem.direction == "data")
+        per_axis.insert(
+            0, [(p.scaled(source, target), t.scaled(source, tap_step)) for p, t in segments]
         )
-    samples = Run(batch, source, target)
+        source *= problem.source_shape[index]
+        target *= problem.result_shape[index]
+        tap_step *= axis.kernel
+    samples = Run(problem.batch, source, target)
     words = []
     for parts in itertools.product(*per_axis):
         words += _box([samples, *(pixels for pixels, _ in parts)])

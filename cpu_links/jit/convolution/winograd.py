@@ -8,7 +8,6 @@ tile, and a transformed filter a packed matrix of (depth, filters). All offsets 
 """
 
 import contextlib
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +20,7 @@ from cpu_links.jit.convolution import guard, lines, matmul, records, squares
 from cpu_links.jit.convolution.records import Epilogue, round_up
 from cpu_links.jit.emitter import Emitter
 from cpu_links.jit.team import Team, share, team_size
+from hetu_bn.kernels.convolution import Convolution
 from hetu_bn.kernels.ir import Expr, maximum, minimum
 
 _CACHE_BYTES = 200_000  # for a block's inputs and outputs together
@@ -48,6 +48,11 @@ class TransformedFilter:
     filters: int
     kernel: tuple[int, ...]
     for_data: bool  # the data's gradient is a convolution with the filter turned half a circle
+
+    @classmethod
+    def of(cls, problem: Convolution) -> "TransformedFilter":
+        widths = problem.source_shape[1], problem.result_shape[1]
+        return cls(*widths, problem.kernel, problem.direction == "data")
 
     @property
     def variant(self) -> Variant:
@@ -81,51 +86,40 @@ class TransformedFilter:
         return records.bind(_transform_filter, self.variant, fields, threads)
 
 
-@dataclass(frozen=True)
-class Problem:
-    """In one dimension, the heights are 1."""
+def _sizes(problem: Convolution) -> dict[str, int]:
+    """The images' sizes and the padding, as fields. In one dimension, the heights are 1."""
+    for_data = problem.direction == "data"
+    padding = [axis.kernel - 1 - axis.low if for_data else axis.low for axis in problem.axes]
+    height, width = (1, *problem.source_shape[2:])[-2:]
+    out_height, out_width = (1, *problem.result_shape[2:])[-2:]
+    top, left = (0, *padding)[-2:]
+    tiles = problem.batch * math.ceil(out_height / 4) * math.ceil(out_width / 4)
+    sizes = {"height": height, "width": width, "out_height": out_height, "out_width": out_width}
+    return sizes | {"batch": problem.batch, "top": top, "left": left, "tiles": tiles}
 
-    batch: int
-    height: int
-    width: int
-    channels: int
-    out_height: int
-    out_width: int
-    filters: int
-    top: int  # padding
-    left: int
-    kernel: tuple[int, ...]
 
-    @property
-    def tiles(self) -> int:
-        return self.batch * math.ceil(self.out_height / 4) * math.ceil(self.out_width / 4)
-
-    def transposed(self) -> "Problem":
-        """The convolution that gives this one's gradient for its data."""
-        sizes = self.out_height, self.out_width, self.filters, self.height, self.width
-        rows, columns = (1, *self.kernel)[-2:]
-        padding = rows - 1 - self.top, columns - 1 - self.left
-        return Problem(self.batch, *sizes, self.channels, *padding, self.kernel)
-
-    def filter(self, for_data: bool = False) -> TransformedFilter:
-        return TransformedFilter(self.channels, self.filters, self.kernel, for_data)
-
-    def pays(self, threads: int, gradient: bool = False) -> bool:
-        """Whether this beats direct convolution. A rule, so that every run rounds alike."""
-        if min(self.channels, self.filters) < 8 or max(self.channels, self.filters) < 16:
+def pays(problem: Convolution, threads: int) -> bool:
+    """Whether this applies, and beats direct convolution. A rule, so that all runs round alike."""
+    axes, widths = problem.axes, (problem.channels, problem.filters)
+    if not (problem.kernel == (3, 3) or (len(axes) == 1 and problem.kernel[0] not in (1, 2, 4))):
+        return False
+    if not all(a.stride == a.dilation == 1 and a.low < a.kernel > a.high >= 0 for a in axes):
+        return False
+    if problem.groups > 1 or min(widths) < 8 or max(widths) < 16:
+        return False
+    nbytes, tiles = TransformedFilter.of(problem).matrices_bytes, _sizes(problem)["tiles"]
+    # Each thread streams the whole filter, which is up to four times as large once transformed.
+    side = math.sqrt(nbytes / 144)  # of a 3x3 filter with as many channels as filters
+    least = 32 if side > 128 else 12 if side > 48 else 8
+    if problem.direction == "filter":
+        if threads * nbytes > _SUMS_BYTES:
             return False
-        nbytes, pixels = self.filter().matrices_bytes, self.batch * self.out_height * self.out_width
-        if gradient and threads * nbytes > _SUMS_BYTES:
-            return False
-        # Each thread streams the whole filter, which is up to four times as large once transformed.
-        side = math.sqrt(nbytes / 144)  # of a 3x3 filter with as many channels as filters
-        least = 32 if side > 128 else 12 if side > 48 else 8
-        if gradient:  # it clears its sums and transforms them back, out of cache if they are large
-            least = min(max(32, nbytes // (144 * 1024)), 256)
-        enough = self.tiles >= threads * least
-        if len(self.kernel) == 1:
-            return enough and self.kernel[0] not in (1, 2, 4) and pixels >= 0.85 * 4 * self.tiles
-        return enough and pixels >= 0.55 * 16 * self.tiles
+        # Each thread also clears its sums and transforms them back, out of cache if they are large.
+        least = min(max(32, nbytes // (144 * 1024)), 256)
+    # Tiles that reach past the image waste their products.
+    pixels = problem.batch * math.prod(problem.result_shape[2:])
+    least_pixels = 0.85 * 4 if len(axes) == 1 else 0.55 * 16
+    return tiles >= threads * least and pixels >= least_pixels * tiles
 
 
 class OverTiles:
@@ -133,26 +127,26 @@ class OverTiles:
 
     implementation = "winograd"
 
-    def __init__(self, problem: Problem, threads: int, gradient: bool) -> None:
-        weights, self._threads = problem.filter(), threads
-        self._variant = weights.variant
+    def __init__(self, problem: Convolution, threads: int) -> None:
+        self.filter = weights = TransformedFilter.of(problem)
+        self._variant, self._threads, sizes = weights.variant, threads, _sizes(problem)
         depth, columns = weights.fields["depth"], weights.fields["columns"]
         positions = self._variant.tiles.POSITIONS
         # Tiles that a thread takes at a time.
-        least = 48 if gradient or depth * columns > 64 * 64 else 12
+        least = 48 if problem.direction == "filter" or depth * columns > 64 * 64 else 12
         wanted = max(least, _CACHE_BYTES // (4 * positions * (depth + columns)))
-        each = math.ceil(problem.tiles / threads)
+        each = math.ceil(sizes["tiles"] / threads)
         block = round_up(math.ceil(each / math.ceil(each / wanted)), 6)
         # An odd number of cache lines keeps the planes out of each other's cache sets.
         planes = [aligned(4 * block * size) | 64 for size in (depth, columns)]
         self._fields = {
-            **dataclasses.asdict(problem),
+            **sizes,
             **weights.fields,
             **dict(zip(("input_plane", "output_plane"), planes, strict=True)),
-            **{"tiles": problem.tiles, "block": block, "workers": threads},
+            **{"block": block, "workers": threads},
             "stride": 144 * 16,  # a worker's scratch starts with a half-transformed tile
         }
-        zeros = 24 * max(problem.channels, columns)  # six pixels
+        zeros = 24 * max(weights.channels, columns)  # six pixels
         self._reserve(zeros=zeros, inputs=positions * planes[0], outputs=positions * planes[1])
 
     def _reserve(self, **sizes: int) -> None:
@@ -164,13 +158,13 @@ class OverTiles:
 
 
 class Convolve(OverTiles):
-    def __init__(self, problem: Problem, threads: int, epilogue: Epilogue) -> None:
-        super().__init__(problem, threads, gradient=False)
+    def __init__(self, problem: Convolution, threads: int, epilogue: Epilogue) -> None:
+        super().__init__(problem, threads)
         self._epilogue, block = epilogue, self._fields["block"]
         results = 4 * self._variant.tiles.HEIGHT * block
         self._fields["list_bytes"] = list_bytes = guard.ENTRY_BYTES * (1 + results)
         self._reserve(peaks=64 * block, redone=8 * block, lists=2 * list_bytes)
-        self.writes_once = problem.filters % self._variant.filter_lanes == 0
+        self.writes_once = self.filter.filters % self._variant.filter_lanes == 0
 
     def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
         """The source and the transformed filter come first among the epilogue's arrays."""

@@ -17,7 +17,6 @@ from cpu_links.jit.convolution import direct_gradient, guard, matmul, records
 from cpu_links.jit.convolution.winograd import (
     Block,
     OverTiles,
-    Problem,
     Variant,
     blocks,
     first_touched,
@@ -25,6 +24,7 @@ from cpu_links.jit.convolution.winograd import (
 )
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, share
+from hetu_bn.kernels.convolution import Convolution
 from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 # By the taps of a row: how many times larger than the gradients their sums may be. For random
@@ -35,13 +35,13 @@ _HUGE = 0x7B800000  # the magnitude of 2^120: a larger sum may overflow on the w
 
 class FilterGradient(OverTiles):
     def __init__(
-        self, problem: Problem, threads: int, fallback: direct_gradient.FilterGradient
+        self, problem: Convolution, threads: int, fallback: direct_gradient.FilterGradient
     ) -> None:
-        super().__init__(problem, threads, gradient=True)
+        super().__init__(problem, threads)
         self._fallback, fields = fallback, self._fields
         # For each piece of the filter: each column's largest sum, and its largest gradient by tap.
         peaks = fields["depth"] // problem.channels * _peak_count(self._variant) * fields["columns"]
-        self._reserve(sums=problem.filter().matrices_bytes, peaks=4 * peaks)
+        self._reserve(sums=self.filter.matrices_bytes, peaks=4 * peaks)
         self.scratch_bytes = max(self.scratch_bytes, fallback.scratch_bytes)
 
     def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:

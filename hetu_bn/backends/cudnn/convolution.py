@@ -6,27 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpu_links.cuda import chain
-from gpu_links.cudnn.convolution import Convolution
+from gpu_links.cudnn.convolution import Request
 from gpu_links.cudnn.library import Unsupported
 from hetu_bn.backends.base import NO_KERNEL, require
+from hetu_bn.backends.convolution import convolution_of
 from hetu_bn.backends.cudnn.common import BACKEND, element_of, image_layouts, image_order, rule
 from hetu_bn.backends.cudnn.padding import EvenImage
 from hetu_bn.backends.cupy.common import GENERATOR
 from hetu_bn.backends.cupy.scratch import on_copies
 from hetu_bn.devices import Call
 from hetu_bn.ir import Kernel, Options, Step
+from hetu_bn.kernels.convolution import forward_roles
 from hetu_bn.kernels.ir import HALVES
-from hetu_bn.ops.convolution import Conv2dGradientOfFilterOp, Conv2dOp, ConvolutionPass
-
-
-def _operands(op: ConvolutionPass, inputs: Sequence[Any], out: Any) -> tuple[str, list[Any]]:
-    """The pass, and what stands for the forward pass's input, filter and output."""
-    first, second, *_ = inputs
-    if isinstance(op, Conv2dOp):
-        return "Forward", [first, second, out]
-    if isinstance(op, Conv2dGradientOfFilterOp):
-        return "BackwardFilter", [first, out, second]
-    return "BackwardData", [out, second, first]  # which a transposed convolution is too
+from hetu_bn.ops.convolution import ConvolutionPass
 
 
 def _library_call(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
@@ -35,30 +27,25 @@ def _library_call(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     if tf32 or element in HALVES:
         # Some problems have only channels-first algorithms, which still beat the reference.
         with contextlib.suppress(Unsupported):
-            return _in_layout(op, step, element, tf32, channels_last=True)
-    return _in_layout(op, step, element, tf32, channels_last=False)
+            return _in_layout(step, element, tf32, channels_last=True)
+    return _in_layout(step, element, tf32, channels_last=False)
 
 
-def _in_layout(
-    op: ConvolutionPass, step: Step, element: str, tf32: bool, channels_last: bool
-) -> Kernel:
-    direction, (x, weight, y) = _operands(op, step.inputs, step.outputs[0])
-    axes = op.window.resolve(x.shape, weight.shape[2:])
-    image = EvenImage(x, axes, image_order(x.shape, channels_last))
-    stride, dilation = zip(*((axis.stride, axis.dilation) for axis in axes), strict=True)
-    shapes, window = (image.shape, weight.shape, y.shape), (image.padding, stride, dilation)
-    problem = Convolution(direction, shapes, element, channels_last, *window, op.groups, tf32)
-    algorithm = problem.fastest()
+def _in_layout(step: Step, element: str, tf32: bool, channels_last: bool) -> Kernel:
+    problem = convolution_of(step)
+    x = forward_roles(problem.direction, *step.inputs, *step.outputs)[0]
+    image = EvenImage(x, problem.axes, image_order(x.shape, channels_last))
+    even = dataclasses.replace(problem, axes=image.axes)
+    algorithm = Request(even, element, channels_last, tf32).fastest()
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        _, (source, *others) = _operands(op, inputs, outputs[0])
+        x, weight, y = forward_roles(problem.direction, *inputs, *outputs)
         rest = scratch[image.scratch_bytes :] if image.is_copy else scratch
-        if direction == "BackwardData":
-            source, after = image.writing(source, scratch)
-            before: list[Call] = []
-        else:
-            (source, before), after = image.reading(source, scratch), []
-        return chain([*before, algorithm.bind(source, others[0], others[1], rest), *after])
+        if problem.direction == "data":
+            x, crop = image.writing(x, scratch)
+            return chain([algorithm.bind(x, weight, y, rest), *crop])
+        x, pad = image.reading(x, scratch)
+        return chain([*pad, algorithm.bind(x, weight, y, rest)])
 
     layouts, scratch_bytes = image_layouts(step, channels_last), image.scratch_bytes
     return Kernel(

@@ -1,5 +1,6 @@
 """cuDNN pads both ends of an axis alike. Whatever is uneven goes into a copy of the image."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,25 +8,27 @@ from typing import Any
 from hetu_bn.backends.cupy.scratch import aligned, array_in
 from hetu_bn.devices import Call
 from hetu_bn.ir import Order, Value
-from hetu_bn.ops.window import Axis
+from hetu_bn.kernels.convolution import Axis
 
 
 class EvenImage:
-    """What cuDNN sees of an image: `shape`, with `padding` on both sides of each axis.
+    """What cuDNN sees of an image: `shape`, and `axes` that are padded alike at both ends.
 
     If that takes a copy, it lies in the first `scratch_bytes` of the scratch memory.
     """
 
     def __init__(self, image: Value, axes: Sequence[Axis], order: Order) -> None:
-        self.padding = tuple(a.low if a.is_even else max(min(a.low, a.end), 0) for a in axes)
-        spatial, ours, theirs = [], [], []
-        for axis, even in zip(axes, self.padding, strict=True):
+        evened, ours, theirs = [], [], []
+        for axis in axes:
+            even = axis.low if axis.is_even else max(min(axis.low, axis.end), 0)
             before, after = (0, 0) if axis.is_even else (axis.low - even, axis.end - even)
             shared = max(axis.size + min(after, 0), 0)  # a negative padding crops
-            spatial.append(before + axis.size + after)
+            size = before + axis.size + after
+            evened.append(dataclasses.replace(axis, size=size, low=even, high=even, slack=0))
             ours.append(slice(shared))
             theirs.append(slice(before, before + shared))
-        self.shape = (*image.shape[:2], *spatial)
+        self.axes = tuple(evened)
+        self.shape = (*image.shape[:2], *(axis.size for axis in evened))
         self.is_copy = not all(axis.is_even for axis in axes)
         self.scratch_bytes = aligned(math.prod(self.shape) * image.dtype.itemsize) * self.is_copy
         self._order, self._ours, self._theirs = order, (..., *ours), (..., *theirs)

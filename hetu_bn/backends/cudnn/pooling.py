@@ -33,12 +33,12 @@ class _Problem:
         self.channels_last = step.inputs[0].order == image_order(x.shape, True)
         self.order = image_order(x.shape, self.channels_last)
         self.image = EvenImage(x, self.axes, self.order)
-        self.pooled = (*x.shape[:2], *(axis.output for axis in self.axes))
 
     def pooling(self, mode: int) -> Pooling:
-        kernel, stride = zip(*((axis.kernel, axis.stride) for axis in self.axes), strict=True)
-        tensors = (self.image.shape, self.pooled), element_of(self.step), self.channels_last
-        return Pooling(mode, *tensors, kernel, self.image.padding, stride)
+        batch, channels, *_ = self.image.shape
+        return Pooling(
+            mode, batch, channels, self.image.axes, element_of(self.step), self.channels_last
+        )
 
     def kernel(self, bind: Any, scratch_bytes: int) -> Kernel:
         return Kernel(bind, "", *image_layouts(self.step, self.channels_last), scratch_bytes)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from cpu_links.onednn.convolution import Convolution
 from cpu_links.onednn.elementwise import reorder
 from cpu_links.onednn.library import Arg
 from cpu_links.onednn.memory import Desc
@@ -21,6 +20,7 @@ from hetu_bn.backends.onednn.common import kernel, require_fast
 from hetu_bn.devices import Call, Host
 from hetu_bn.dtypes import FLOAT32, Array
 from hetu_bn.ir import Kernel, Opaque
+from hetu_bn.kernels.convolution import Convolution
 
 _INFINITY, _SIGN = 0x7F80, 0x8000  # as bits; NaN is whatever is greater
 _CACHED = 2**18  # elements that a second pass still finds in the cache
@@ -30,9 +30,9 @@ def require_filter_gradient(problem: Convolution) -> None:
     """Declines what oneDNN 3.2 gets wrong even for finite operands."""
     # On rows longer than about 32, it adds up memory that it never wrote.
     require(max(problem.dilation) == 1, "a dilated filter needs float32")
-    require(problem.source_shape[-1] >= problem.stride[-1], "short rows need float32")
+    require(problem.x_shape[-1] >= problem.stride[-1], "short rows need float32")
     # It fails if the filter is deeper than the volume.
-    require(len(problem.source_shape) < 5, "a 3-D filter needs float32")
+    require(len(problem.axes) < 3, "a 3-D filter needs float32")
 
 
 def convolution(
@@ -41,7 +41,7 @@ def convolution(
     """The primitive's kernel, checked against NaN. `in_float32` makes the one to fall back on."""
     require_fast(primitive)
     name = primitive.implementation
-    thin = problem.groups > 1 and problem.filter_shape[1] < 8
+    thin = problem.groups > 1 and problem.weight_shape[1] < 8
     require(not thin or "_dw" in name, "its groups are too thin")
     fast = kernel(primitive)
     if problem.is_depthwise:  # which adds one product at a time
@@ -51,7 +51,7 @@ def convolution(
         # Release 3.2 crashes on some dilations, and gets some strides wrong.
         require(max(*problem.stride, *problem.dilation) == 1, "a stride or dilation needs float32")
         # With an even size, some kernels read memory that they never wrote.
-        require(all(size % 2 for size in problem.filter_shape[2:]), "an even size needs float32")
+        require(all(size % 2 for size in problem.kernel), "an even size needs float32")
     wide = functools.cache(in_float32)
     return checked(
         fast, lambda outputs, inputs: _recompute(primitive, *wide(), [*inputs, *outputs])

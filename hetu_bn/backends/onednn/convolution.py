@@ -2,20 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cpu_links.calls import address, chain
-from cpu_links.onednn import library
-from cpu_links.onednn.convolution import Convolution
+from cpu_links.onednn import convolution, library
 from cpu_links.onednn.elementwise import binary, reorder
 from cpu_links.onednn.library import Algorithm, Arg
 from cpu_links.onednn.memory import Desc, dense
-from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import NO_KERNEL, Declined, require
+from hetu_bn.backends.convolution import convolution_of
 from hetu_bn.backends.onednn import bfloat16
 from hetu_bn.backends.onednn.common import (
     BACKEND,
@@ -28,6 +27,7 @@ from hetu_bn.backends.onednn.common import (
 from hetu_bn.devices import Call, Host
 from hetu_bn.dtypes import FLOAT32
 from hetu_bn.ir import Kernel, Layout, Opaque, Options, Order, Step, Value
+from hetu_bn.kernels.convolution import Convolution
 from hetu_bn.ops.arithmetic import AddOp
 from hetu_bn.ops.convolution import (
     Conv2dGradientOfDataOp,
@@ -43,44 +43,30 @@ from hetu_bn.ops.window import channels_last
 _NO_POST_OPS = "it has no post-ops for this epilogue"
 
 
-def _problem(op: ConvolutionPass, x: Value, weight: Value, y: Value) -> Convolution:
-    """x and y are what the forward convolution would read and write."""
-    axes = op.window.resolve(x.shape, weight.shape[2:])
-    require(all(axis.high >= 0 for axis in axes), "output_padding exceeds stride and padding")
-    window = zip(*((a.stride, a.dilation, a.low, a.high) for a in axes), strict=True)
-    stride, dilation, low, high = window
-    return Convolution(
-        x.shape, y.shape, weight.shape, stride, dilation, low, high, op.groups, x.dtype.name
-    )
-
-
 def _images(x: Value) -> Order:
     return channels_last(len(x.shape))
 
 
 def _multiplies_padding(problem: Convolution, implementation: str) -> bool:
-    padded = any((*problem.low, *problem.high))
     if "brg" in implementation:  # after release 3.2, these also fill the gaps between strides
-        return library.version() >= (3, 3) and (padded or max(problem.stride) > 1)
-    return padded and "gemm" in implementation
+        return library.version() >= (3, 3) and (problem.is_padded or max(problem.stride) > 1)
+    return problem.is_padded and "gemm" in implementation
 
 
-def _kernel(
-    problem: Convolution, make: Callable[[Convolution], Primitive], filter_arg: Arg
-) -> tuple[Kernel, Opaque]:
-    """The kernel of the primitive that `make` gives, and the layout of its filter."""
-    primitive = make(problem)
-    desc = primitive.desc(filter_arg)
-    layout = Opaque("blocked", desc.nbytes, (desc, problem.grouped_filter_shape))
-    if problem.dtype != "float32":
-        wide = dataclasses.replace(problem, dtype="float32")
-        in_float32 = functools.partial(_kernel, wide, make, filter_arg)
+def _kernel(problem: Convolution, dtype: str, **post_ops: Any) -> tuple[Kernel, Opaque]:
+    """The kernel of this pass, and the layout that oneDNN chose for its filter."""
+    require(all(a.high >= 0 for a in problem.axes), "output_padding exceeds stride and padding")
+    primitive = convolution.primitive(problem, dtype, **post_ops)
+    desc = primitive.desc(Arg.DIFF_WEIGHTS if problem.direction == "filter" else Arg.WEIGHTS)
+    layout = Opaque("blocked", desc.nbytes, (desc, convolution.grouped_shape(problem)))
+    if dtype != "float32":
+        in_float32 = functools.partial(_kernel, problem, "float32", **post_ops)
         return bfloat16.convolution(problem, primitive, in_float32), layout
     result = kernel(primitive)
     if not _multiplies_padding(problem, primitive.implementation):
         return result, layout
     # Zeros of padding times inf or NaN would give NaN, where other kernels skip the padding.
-    careful = kernel(make(dataclasses.replace(problem, reference_filter=desc)))
+    careful = kernel(convolution.primitive(problem, dtype, reference_filter=desc, **post_ops))
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         fast, factor = result.bind(inputs, outputs, scratch), inputs[1].view(FLOAT32)
@@ -133,10 +119,9 @@ BACKEND.fused = fused
 @rule(Conv2dOp, checks_types=True)
 def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
     require_multipliable(step)
-    problem = _problem(op, step.inputs[0], step.inputs[1], step.outputs[0])
     (residual, slope), images = _post_ops(step), _images(step.outputs[0])
-    settings = "bias" in op.roles, residual is not None, slope
-    result, blocked = _kernel(problem, lambda each: each.forward(*settings), Arg.WEIGHTS)
+    post_ops = {"bias": "bias" in op.roles, "accumulate": residual is not None, "slope": slope}
+    result, blocked = _kernel(convolution_of(step), step.inputs[0].dtype.name, **post_ops)
     layouts: dict[int, Layout] = {0: images, 1: blocked}
     result.input_layouts, result.output_layouts = layouts, {0: images}
     if residual is None:
@@ -151,18 +136,17 @@ def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
         return chain([Host().copier(outputs[0], inputs[position]), convolve])
 
     layouts[position] = images
-    donors = [position] if position else []  # the source is read around each pixel too
+    donors = [position] if position else []  # never x, which later windows still read
     return dataclasses.replace(result, bind=bind, overwrites={0: donors}, pointer_setters={})
 
 
 @rule(Conv2dGradientOfDataOp, ConvTransposeOp, checks_types=True)
 def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     require_multipliable(step)
-    (grad, weight, *bias), out = step.inputs, step.outputs[0]
-    problem = _problem(op, out, weight, grad)
+    bias, out = step.inputs[2:], step.outputs[0]
     if isinstance(op, ConvTransposeOp):
         require(out.dtype == FLOAT32, "it would round to bfloat16 before adding a bias")
-    result, blocked = _kernel(problem, Convolution.backward_data, Arg.WEIGHTS)
+    result, blocked = _kernel(convolution_of(step), out.dtype.name)
     result.input_layouts, result.output_layouts = {0: _images(out), 1: blocked}, {0: _images(out)}
     if not bias:
         return result
@@ -181,11 +165,10 @@ def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
 @rule(Conv2dGradientOfFilterOp, checks_types=True)
 def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) -> Kernel:
     require_multipliable(step)
-    x, grad = step.inputs
-    problem = _problem(op, x, step.outputs[0], grad)
+    x, problem = step.inputs[0], convolution_of(step)
     if x.dtype != FLOAT32:
         bfloat16.require_filter_gradient(problem)
-    result, blocked = _kernel(problem, Convolution.backward_filter, Arg.DIFF_WEIGHTS)
+    result, blocked = _kernel(problem, x.dtype.name)
     result.input_layouts, result.output_layouts = {0: _images(x), 1: _images(x)}, {0: blocked}
     return result
 

@@ -25,6 +25,7 @@ from hetu_bn.backends.onednn.common import (
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import Array
 from hetu_bn.ir import Kernel, Options, Step, Value, plain
+from hetu_bn.kernels.convolution import Axis
 from hetu_bn.ops.pooling import (
     AdaptiveAvgPoolOp,
     AdaptivePoolingPass,
@@ -38,7 +39,7 @@ from hetu_bn.ops.pooling import (
     counts,
 )
 from hetu_bn.ops.reduction import ReduceMeanOp, SpreadOp
-from hetu_bn.ops.window import Axis, channels_last
+from hetu_bn.ops.window import channels_last
 
 _LOWEST, _LARGEST = np.finfo(np.float32).min, float(np.finfo(np.float32).max)
 
