@@ -4,8 +4,7 @@ import ctypes
 import functools
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 _NAMES = ("libgomp.so.1", "libomp.dylib", "libomp.so", "libiomp5.so")
@@ -78,16 +77,6 @@ def set_threads(count: int) -> int:
         library.omp_set_dynamic(count < 0)
         library.omp_set_num_threads(abs(count))
     return previous
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """For making oneDNN primitives that each thread of a team will run on its own."""
-    previous = set_threads(1)
-    try:
-        yield
-    finally:
-        set_threads(previous)
 
 
 def note_fork() -> None:

@@ -14,7 +14,6 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.placement import Context
 
 Order = tuple[int, ...]  # the axes as they lie in memory, outermost first
-CHANNELS_LAST: Order = (0, 2, 3, 1)
 
 
 @dataclass(frozen=True)

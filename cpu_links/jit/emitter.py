@@ -2,6 +2,9 @@
 
 An expression is written out where it is first needed, and is known for the rest of that block.
 It is a vector if any of its arguments is one. Addresses are int64.
+
+A helper that "yields in a loop" is a generator. It writes the head of a loop, yields once so that
+the body of the caller's `for` statement writes the loop's body, and then closes the loop.
 """
 
 import contextlib

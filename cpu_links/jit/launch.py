@@ -43,14 +43,16 @@ class _Job(NamedTuple):
 
 
 class Launch:
-    """The tasks must not depend on each other."""
+    """Runs a program over tasks that do not depend on each other."""
 
     def __init__(self, program: Program, tasks: Sequence[Task], threads: int) -> None:
         nests = [(task, loops.nest(task)) for task in tasks]
         self._program, self.scratch_bytes = program, 0
         self._threads = tiling.threads_for(program, sum(n.size for _, n in nests), threads)
         self._jobs: defaultdict[Variant, list[_Job]] = defaultdict(list)
-        self._siblings: set[Variant] = set()  # for the same tasks at other sizes
+        self._siblings: set[Variant] = (
+            set()
+        )  # that other sizes would use; compiled now, not mid-run
         self._places: defaultdict[int, list[tuple[Array, int, int]]] = defaultdict(list)
         for task, nest in nests:
             if not nest.batch_size * nest.channels.size:

@@ -14,7 +14,8 @@ from hetu_bn.kernels.ir import Expr
 from hetu_bn.kernels.take import Extents, Move
 
 _ARRAYS = 4  # the table, the rows, the positions and the weights
-_CACHED_BYTES, _AHEAD = 2**21, 12
+_CACHED_BYTES = 2**21  # the rows of a larger table are prefetched
+_AHEAD = 12  # by so many rows
 
 
 class _Kernel:

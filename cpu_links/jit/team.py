@@ -41,8 +41,9 @@ def share(count: Expr, part: Expr, parts: Operand) -> tuple[Expr, Expr]:
 class Team:
     """Inside a function: this thread's number, and how many there are.
 
-    Cores are seldom equally fast, so a thread that is done may take pieces of its neighbour's
-    share. Both walk through that share in the same order, and a counter says how far it is taken.
+    Cores are seldom equally fast, so there is work stealing: a thread that is done takes pieces of
+    the next thread's share. Both go through that share in the same order, and an atomic counter in
+    the record says how many of its pieces have been taken.
     """
 
     def __init__(self, code: Emitter) -> None:
@@ -71,7 +72,7 @@ class Team:
 
     @contextlib.contextmanager
     def piece(self) -> Iterator[None]:
-        """Among `owners`: runs the block, unless the other thread came to it first.
+        """Inside the loop of `owners`: runs the block, unless the other thread has taken it.
 
         No result may depend on which of them does. The function must end with `finish`.
         """
@@ -85,7 +86,7 @@ class Team:
             yield
 
     def finish(self) -> None:
-        """The later of a counter's two threads clears it for the next launch."""
+        """Resets each counter for the next launch, in the later of the two threads that use it."""
         code = self._code
         for _ in self.owners():
             with (

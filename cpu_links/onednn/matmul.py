@@ -9,7 +9,7 @@ def matmul(
     left: Desc, right: Desc, bias: Desc | None, result: Desc, accumulate: bool = False
 ) -> Primitive:
     """Binds left, right, bias if there is one, result."""
-    args = [Arg.SRC, Arg.WEIGHTS, *[Arg.BIAS] * (bias is not None), Arg.DST]
+    args = [Arg.SRC, Arg.WEIGHTS, *([] if bias is None else [Arg.BIAS]), Arg.DST]
     return Primitive(
         describe("matmul", left, right, bias, result, attrs=attributes(accumulate)), args
     )

@@ -74,16 +74,6 @@ class Primitive:
         call.__dict__["memories"] = self._memories
         return call
 
-    def execute_arguments(self) -> tuple[int, int, int, int]:
-        """What native code passes to dnnl_primitive_execute to run the latest binding."""
-        primitive, stream, count, table = self._execute.args
-        return (
-            primitive._as_parameter_.value,
-            stream._as_parameter_.value,
-            count,
-            ctypes.addressof(table),
-        )
-
     def pointer_setters(self) -> list[PointerSetter]:
         """For each array that `bind` takes."""
         point = load().dnnl_memory_set_data_handle

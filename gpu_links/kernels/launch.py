@@ -93,7 +93,7 @@ class Launch:
     def _variant(self, job: _Job) -> Variant:
         nest = job.nest
         accesses = loops.accesses(self._program, nest.inner if nest.planes else nest.channels)
-        others = [*nest.batch, *nest.outer, nest.rows, *[nest.channels] * nest.planes]
+        others = [*nest.batch, *nest.outer, nest.rows, *([nest.channels] if nest.planes else [])]
 
         def is_aligned(operand: int) -> bool:
             alignment = min(16, PACK * ir.size_of(self._program.types[operand]))

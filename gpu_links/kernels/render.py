@@ -33,7 +33,7 @@ def phases(program: Program) -> list[int]:
     """The numbers of the phases that have work, in order."""
     passes = [2 * d for d, stage in enumerate(program.stages) if stage.pass_roots]
     by_channel = [2 * d + 1 for d in range(len(program.stages) - 1)]
-    return sorted(passes + (by_channel or [1] * bool(program.stages[0].channel_stores)))
+    return sorted(passes + (by_channel or ([1] if program.stages[0].channel_stores else [])))
 
 
 def render(program: Program, variant: Variant) -> str:
@@ -47,7 +47,7 @@ def render(program: Program, variant: Variant) -> str:
         lines += [f"if ({phase} < launch.last) __syncthreads();", "}"]
     jobs = "const Job* jobs; Index count;" if variant.table else "Job job;"
     job = "job_of_block(launch.jobs, launch.count)" if variant.table else "launch.job"
-    numbers = f"double parameters[{len(program.parameters)}];" * bool(program.parameters)
+    numbers = f"double parameters[{len(program.parameters)}];" if program.parameters else ""
     return "\n".join(
         [
             *(f"#define {name} {value}" for name, value in sizes.items()),

@@ -29,7 +29,7 @@ class Backend:
         self.device_kind = device_kind
         # The one rule that is offered fused steps.
         self.fused: Rule | None = None
-        # Whether it takes every described op, and any fusion of them, so that nobody need ask.
+        # Whether it takes every described op, and any fusion of them, so the planner need not ask.
         self.generates = False
         self._rules: dict[type, Rule] = {}
 

@@ -52,7 +52,7 @@ class Space(NamedTuple):
 
 
 def memory_order(step: Step, shape: Shape) -> Order:
-    """That of an input of this rank, so that a fast layout passes through."""
+    """The order for an output: that of the largest input of its rank, so that none is copied."""
     likes = (part.like for part in step.unfused if part.like)
     models = [x for x in (*step.inputs, *likes) if len(x.shape) == len(shape)]
     best = max(models, key=lambda x: (x.size, not x.has_layout(plain(x.shape))), default=None)
@@ -110,7 +110,7 @@ class Composer:
 
     def finish(self, step: Step) -> Composition:
         program, (shape, reduced) = Program(self.stores), self.space
-        # One that nothing reads must not keep loops from being joined.
+        # An unused operand gets strides of 0, or it could keep loops from being merged.
         operands = [
             operand if index in program.types else operand._replace(strides=(0,) * len(shape))
             for index, operand in enumerate(self.operands)
@@ -127,7 +127,7 @@ class Composer:
         return self.space.axes(domain, form) == long_axes(self.space.shape)
 
     def _layout(self, value: Value, is_cropped: bool) -> Order:
-        """What covers the whole space lies as the space is walked."""
+        """The value's order in memory. One of full size gets the order of the kernel's loops."""
         if value.shape == self.space.shape or (is_cropped and len(value.shape) == len(self.order)):
             return self.layouts.setdefault(value, self.order)
         return self.layouts.setdefault(value, value.order)

@@ -130,7 +130,8 @@ class Generator:
             for start, stop in (0, part.start), (part.stop, out.shape[axis]):
                 shape = (*x.shape[:axis], stop - start, *out.shape[axis + 1 :])
                 target = _operand(1, out, order, [*(p.start for p in inside[:axis]), start])
-                margins += [Task(shape, plain(shape), order, [target])] * (start < stop)
+                if start < stop:
+                    margins.append(Task(shape, plain(shape), order, [target]))
         fill = Program([Store(0, ir.number(op.fill, out.dtype.name))])
         return self._place(step, [[part.start for part in inside]], [(fill, margins)], options)
 

@@ -10,9 +10,12 @@ _T = TypeVar("_T")
 
 
 def once(make: Callable[[Step, Options], _T], step: Step, options: Options) -> _T:
-    """`make(step, options)`, or what it gave for an equal step. That must go by positions alone."""
+    """`make(step, options)`, or what it gave for an equal step.
+
+    So the result must refer to inputs and outputs by their positions, and hold no `Value`.
+    """
     key = make, _signature(step)
-    if key not in options.memo:  # the step stays alive, since its settings may go by address
+    if key not in options.memo:  # the step is kept, since a key may hold an array's `id`
         options.memo[key] = make(step, options), step
     made: _T = options.memo[key][0]
     return made

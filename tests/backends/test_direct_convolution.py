@@ -6,7 +6,8 @@ from convolution_checks import assert_within_windows, exact, three_passes
 from support import error, quick_first, run, slots
 
 import hetu_bn as ht
-from cpu_links.jit.convolution import direct_gradient, records
+from cpu_links.jit.convolution import epilogue, records
+from cpu_links.jit.convolution.direct import gradient
 
 WIDTHS = [1, 3, 12, 16, 24, 40, 64, 72, 200]
 
@@ -55,11 +56,11 @@ def test_three_passes_with_and_without_special_values(seed):
 @pytest.mark.parametrize("seed", quick_first([seed for seed in range(48) if seed % 4], 3))
 def test_a_filter_gradient_from_a_packed_source(seed, monkeypatch):
     bind, variants = records.bind, []
-    monkeypatch.setattr(direct_gradient, "_PACKED_PANELS", 1)
-    monkeypatch.setattr(direct_gradient, "_PACKED_ROWS", 1)
+    monkeypatch.setattr(gradient, "_PACKED_PANELS", 1)
+    monkeypatch.setattr(gradient, "_PACKED_ROWS", 1)
     monkeypatch.setattr(records, "bind", lambda *a, **k: variants.append(a[1]) or bind(*a, **k))
     check_three_passes(seed)
-    assert any(isinstance(each, direct_gradient.Variant) and each.packs for each in variants)
+    assert any(isinstance(each, gradient.Variant) and each.packs for each in variants)
 
 
 @pytest.mark.parametrize(("filters", "groups"), [(64, 1), (24, 1), (32, 32)])
@@ -93,10 +94,10 @@ def test_a_filter_whose_axes_lie_in_another_order():
 
 def test_a_result_that_is_written_past_the_cache(monkeypatch):
     rng, answers = np.random.default_rng(0), []
-    streams = records.Epilogue.streams
-    monkeypatch.setattr(records, "_STREAM_BYTES", 0)
+    streams = epilogue.Epilogue.streams
+    monkeypatch.setattr(epilogue, "_STREAM_BYTES", 0)
     monkeypatch.setattr(
-        records.Epilogue, "streams", lambda *args: answers.append(streams(*args)) or answers[-1]
+        epilogue.Epilogue, "streams", lambda *args: answers.append(streams(*args)) or answers[-1]
     )
     for filters in (64, 24):  # only whole cache lines can be
         arrays = [rng.standard_normal(s, np.float32) for s in [(2, 3, 9, 7), (filters, 3, 2, 2)]]

@@ -8,7 +8,7 @@ import pytest
 from support import run, slots
 
 import hetu_bn as ht
-from cpu_links.jit.convolution import patches
+from cpu_links.jit.convolution.direct import patches
 from hetu_bn.kernels.convolution import Axis
 
 

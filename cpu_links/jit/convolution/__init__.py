@@ -1,1 +1,1 @@
-"""Convolutions on channels-last float32 images, with any map applied to the result in registers."""
+"""The CPU's convolution kernels. `direct` and `winograd` each begin by drawing their loops."""

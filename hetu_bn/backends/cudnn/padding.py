@@ -30,7 +30,9 @@ class EvenImage:
         self.axes = tuple(evened)
         self.shape = (*image.shape[:2], *(axis.size for axis in evened))
         self.is_copy = not all(axis.is_even for axis in axes)
-        self.scratch_bytes = aligned(math.prod(self.shape) * image.dtype.itemsize) * self.is_copy
+        self.scratch_bytes = (
+            aligned(math.prod(self.shape) * image.dtype.itemsize) if self.is_copy else 0
+        )
         self._order, self._ours, self._theirs = order, (..., *ours), (..., *theirs)
 
     def reading(self, image: Any, scratch: Any, fill: float = 0) -> tuple[Any, list[Call]]:

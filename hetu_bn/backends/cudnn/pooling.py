@@ -97,4 +97,6 @@ def average(op: AvgPoolingPass, step: Step, options: Options) -> Kernel:
 
     if is_forward:
         return problem.kernel(forward, image.scratch_bytes)
-    return problem.kernel(backward, image.scratch_bytes + step.inputs[0].nbytes * corrects)
+    return problem.kernel(
+        backward, image.scratch_bytes + (step.inputs[0].nbytes if corrects else 0)
+    )

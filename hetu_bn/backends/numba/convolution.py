@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cpu_links.jit.convolution import (
-    direct,
-    direct_gradient,
-    panels,
-    winograd,
-    winograd_gradient,
-)
-from cpu_links.jit.convolution.records import RESULT, Epilogue
+from cpu_links.jit.convolution.direct import convolve as direct
+from cpu_links.jit.convolution.direct import gradient as direct_gradient
+from cpu_links.jit.convolution.direct.panels import PackedFilter
+from cpu_links.jit.convolution.epilogue import RESULT, Epilogue
+from cpu_links.jit.convolution.winograd import convolve as winograd
+from cpu_links.jit.convolution.winograd import gradient as winograd_gradient
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import NO_KERNEL, Declined, require
 from hetu_bn.backends.compose import epilogue
@@ -76,7 +74,7 @@ def reorder(op: ReorderOp, step: Step, options: Options) -> Kernel:
     (x,), (out,) = step.inputs, step.outputs
     if isinstance(out.layout, Opaque):
         packed = out.layout.details
-        if not isinstance(packed, winograd.TransformedFilter | panels.PackedFilter):
+        if not isinstance(packed, winograd.TransformedFilter | PackedFilter):
             raise Declined(NO_KERNEL)
         return Kernel(lambda i, o, _: packed.bind(i[0], o[0], options.threads), out.layout.name)
     # oneDNN knows its own formats, and transposes in blocks as long as its offsets fit in 32 bits.

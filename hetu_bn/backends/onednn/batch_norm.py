@@ -117,7 +117,7 @@ def forward(op: BatchNormOp, step: Step, options: Options) -> Kernel:
         if y is not None:
             bias = _vector(given, "bias", 0) + 0.0  # never -0, like the reference
             _require_factors(gain, bias)
-            if not op.settings.training:  # otherwise the statistics have vouched for x
+            if not op.settings.training:  # in training, the check of the statistics has covered x
                 require_within(_LIMIT, x)
             primitives.affine(x, y, mean, gain, bias, scratch)
 

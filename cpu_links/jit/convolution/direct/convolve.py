@@ -1,7 +1,7 @@
-"""Direct convolution, dense or depthwise, as products of `patches` and `panels`.
+"""The forward pass and the data's gradient of a direct convolution.
 
-Channels lie last. While a tile is summed, what later tiles will read is prefetched: without that,
-a layer with few channels spends half of its time waiting for memory.
+While a tile is summed, what later tiles will read is prefetched: without that, a layer with few
+channels spends half of its time waiting for memory.
 """
 
 import itertools
@@ -10,17 +10,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cpu_links.calls import Array, Call, address, aligned
-from cpu_links.jit.convolution import matmul, patches, records
-from cpu_links.jit.convolution.panels import PackedFilter, Panel, strips
-from cpu_links.jit.convolution.patches import PATCH_BYTES, POINT_BYTES, Box, Run
-from cpu_links.jit.convolution.records import Epilogue
+from cpu_links.jit.convolution import matmul, records
+from cpu_links.jit.convolution.direct import patches
+from cpu_links.jit.convolution.direct.panels import PackedFilter, Panel, strips
+from cpu_links.jit.convolution.direct.patches import PATCH_BYTES, POINT_BYTES, Box, Run
+from cpu_links.jit.convolution.epilogue import Epilogue
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, is_even, share, team_size
 from hetu_bn.kernels.convolution import Convolution
 from hetu_bn.kernels.ir import Expr, minimum, select
 
 _BLOCK = 240  # pixels that are listed at a time
-_PIECES = 16  # of a worker's share, so that its neighbour can take some
+_PIECES = 16  # in a worker's share, so that an idle thread can take some over
 _CACHE_BYTES = 300_000  # for what is used over and over: part of a filter, or a few samples
 
 
@@ -61,7 +62,7 @@ class OverPatches:
         # few would leave many tiles short, and stream a large filter too often.
         group = max(_CACHE_BYTES * problem.batch // self._source_bytes, packed.nbytes // 50_000, 1)
 
-        # Each worker's scratch: the lists of pixels and of taps, a tile, and where prefetching is.
+        # Each worker's scratch: the lists of pixels and of taps, a tile, and prefetch cursors.
         sizes = [
             POINT_BYTES * block,
             POINT_BYTES * packed.rows,
@@ -181,7 +182,7 @@ def _sum_tile(
     taps: Box,
     ahead: Expr,
 ) -> list[Expr]:
-    """The tile's vectors by rows, and last how far the source is prefetched."""
+    """The tile's sums, pixel after pixel, and then the address up to which it has prefetched."""
     if panel.depthwise:
         records.fetch(code, ahead, job.source_step)
         ahead += job.source_step
@@ -213,15 +214,19 @@ def _finish_tile(
     index: Expr,
     sums: Sequence[Expr],
 ) -> None:
-    """A short epilogue takes whole vectors from their registers. The rest go by way of memory."""
+    """Applies the epilogue and stores the tile.
+
+    A short epilogue is applied in registers. For a long one, and for a vector that overlaps, the
+    sums go to memory first, so that one loop can hold the epilogue's code.
+    """
     tile, (first, last) = code.let(own + job.tile), panel.columns(code, index, job.filters)
     pixels, streamed, rest = [code.load(at + 8) for at in points], job.streamed.ne(0), first
-    if panel.written == panel.lanes and job.writer.is_short:
+    if panel.written == panel.lanes and job.epilogue.is_short:
         for j in range(panel.vectors):
             channel = code.let(first + j * panel.lanes)
             with code.when(channel + panel.lanes <= last):
                 rows = list(zip(sums[j :: panel.vectors], pixels, strict=True))
-                job.writer.finish(rows, channel, streamed)
+                job.epilogue.finish(rows, channel, streamed)
         if panel.depthwise:
             return
         rest = code.let(last - (last - first) % panel.lanes)
@@ -234,4 +239,4 @@ def _finish_tile(
                 tile + (row * panel.width + channel - first) * 4 for row in range(len(pixels))
             )
             vectors = [code.load(at, "float32", panel.written) for at in starts]
-            job.writer.finish(list(zip(vectors, pixels, strict=True)), channel, streamed)
+            job.epilogue.finish(list(zip(vectors, pixels, strict=True)), channel, streamed)

@@ -1,4 +1,4 @@
-"""The filter's gradient of a `winograd` convolution. Each worker sums its tiles in a fixed order.
+"""The filter's gradient of a Winograd convolution. Each worker sums its tiles in a fixed order.
 
 The transformed sums hold products of pixels that no tap brings together. Those cancel when the
 sums are transformed back, and leave their rounding behind. So if all of a channel's or a filter's
@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from cpu_links.calls import Array, Call, address, chain
-from cpu_links.jit.convolution import direct_gradient, guard, matmul, records
-from cpu_links.jit.convolution.winograd import (
+from cpu_links.jit.convolution import matmul, records
+from cpu_links.jit.convolution.direct import gradient as direct
+from cpu_links.jit.convolution.winograd import guard
+from cpu_links.jit.convolution.winograd.convolve import (
     Block,
     OverTiles,
     Variant,
@@ -34,9 +36,7 @@ _HUGE = 0x7B800000  # the magnitude of 2^120: a larger sum may overflow on the w
 
 
 class FilterGradient(OverTiles):
-    def __init__(
-        self, problem: Convolution, threads: int, fallback: direct_gradient.FilterGradient
-    ) -> None:
+    def __init__(self, problem: Convolution, threads: int, fallback: direct.FilterGradient) -> None:
         super().__init__(problem, threads)
         self._fallback, fields = fallback, self._fields
         # For each piece of the filter: each column's largest sum, and its largest gradient by tap.

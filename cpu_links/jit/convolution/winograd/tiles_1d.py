@@ -7,12 +7,14 @@ The last piece may overlap the one before it, and then has zeros for the taps th
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cpu_links.jit.convolution import guard, records, transforms
+from cpu_links.jit.convolution import records
+from cpu_links.jit.convolution.winograd import guard, transforms
 from cpu_links.jit.emitter import Emitter, integer
 from hetu_bn.kernels.ir import Expr, minimum, select
 
 POSITIONS = 6
-HEIGHT, FILTER_ROWS, CENTRAL_ROWS = 1, 1, (0,)  # the first counts rows of results
+HEIGHT, FILTER_ROWS = 1, 1  # the rows of a tile's results, and of the filter
+CENTRAL_ROWS = (0,)  # of a tile's pixels: each result's window has one of them
 
 
 def each(code: Emitter, job: Any, first: Expr, count: Expr) -> Iterator[Sequence[Expr]]:
@@ -79,7 +81,7 @@ def scatter(code: Emitter, job: Any, lanes: int, own: Expr, first: Expr, count: 
             values = [code.load(start + job.output_plane * i, "float32", lanes) for i in range(6)]
             for k, value in enumerate(map(code.let, transforms.to_output(*values))):
                 with code.when((skipped & 1 << k).eq(0)):
-                    job.writer.finish([(value, sample * job.out_width + x + k)], channel)
+                    job.epilogue.finish([(value, sample * job.out_width + x + k)], channel)
 
 
 def _taps(job: Any, row: Expr) -> list[tuple[Expr, Expr]]:

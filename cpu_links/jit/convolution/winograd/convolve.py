@@ -1,7 +1,4 @@
-"""Convolution at stride 1 by Winograd's F(4, 3): 3x3 filters on `squares`, 1-D ones on `lines`.
-
-Each thread transforms a block of tiles, multiplies it while it is in cache, and transforms the
-product back. `guard` picks the results that must be computed directly instead.
+"""The forward pass and the data's gradient of a Winograd convolution.
 
 Transformed data has a plane of (tiles in a block, depth) for each position in a
 tile, and a transformed filter a packed matrix of (depth, filters). All offsets here are in bytes.
@@ -16,8 +13,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from cpu_links.calls import Array, Call, address, aligned
-from cpu_links.jit.convolution import guard, lines, matmul, records, squares
-from cpu_links.jit.convolution.records import Epilogue, round_up
+from cpu_links.jit.convolution import matmul, records
+from cpu_links.jit.convolution.epilogue import Epilogue
+from cpu_links.jit.convolution.records import round_up
+from cpu_links.jit.convolution.winograd import guard, tiles_1d, tiles_2d
 from cpu_links.jit.emitter import Emitter
 from cpu_links.jit.team import Team, share, team_size
 from hetu_bn.kernels.convolution import Convolution
@@ -33,7 +32,7 @@ class Variant(NamedTuple):
     tiles: ModuleType
     channel_lanes: int
     filter_lanes: int
-    lanes: int  # in products
+    lanes: int  # in the matrix products, whose columns are padded to whole vectors
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,9 @@ class TransformedFilter:
     @property
     def variant(self) -> Variant:
         widths = self.channels, self.filters, 2 * self.filters - 1
-        return Variant(lines if len(self.kernel) == 1 else squares, *map(records.lanes_for, widths))
+        return Variant(
+            tiles_1d if len(self.kernel) == 1 else tiles_2d, *map(records.lanes_for, widths)
+        )
 
     @property
     def fields(self) -> dict[str, int]:
@@ -227,9 +228,9 @@ def blocks(code: Emitter, job: Any, worker: Expr) -> Iterator[Block]:
 def first_touched(
     job: Any, block: Block, start: Expr, pixel_bytes: Expr, of_result: bool
 ) -> tuple[Expr, Expr]:
-    """About where the memory that a block is the first to touch starts, and its size.
+    """The address and size, roughly, of the part of an image that no earlier block has touched.
 
-    It ends with the share: to prefetch further would take lines from the core that writes them.
+    It ends with the worker's share: to prefetch further would take lines from another core.
     """
     height, width = (job.out_height, job.out_width) if of_result else (job.height, job.width)
     pace = job.batch * height * width * pixel_bytes // job.tiles
@@ -294,7 +295,7 @@ def _convolve(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
 
 
 def _multiply_block(code: Emitter, job: Any, variant: Variant, own: Expr, block: Block) -> None:
-    ahead = [first_touched(job, block, at, size, True) for at, size in job.writer.images]
+    ahead = [first_touched(job, block, at, size, True) for at, size in job.epilogue.images]
     ahead.append(first_touched(job, block.following, job.source, job.channels * 4, False))
     inputs, outputs = own + job.inputs, own + job.outputs
     products(

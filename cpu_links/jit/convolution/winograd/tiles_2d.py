@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cpu_links.jit.convolution import guard, matmul, records, transforms
+from cpu_links.jit.convolution import matmul, records
+from cpu_links.jit.convolution.winograd import guard, transforms
 from cpu_links.jit.emitter import Emitter, integer
 from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 POSITIONS = 36
-HEIGHT, FILTER_ROWS, CENTRAL_ROWS = 4, 3, (2, 3)  # the first counts rows of results
+HEIGHT, FILTER_ROWS = 4, 3  # the rows of a tile's results, and of the filter
+CENTRAL_ROWS = (2, 3)  # of a tile's pixels: each result's window has one of them
 
 Transform = Callable[..., Sequence[Expr]]
 
@@ -106,7 +108,7 @@ def scatter(code: Emitter, job: Any, lanes: int, own: Expr, first: Expr, count: 
                 for k, value in enumerate(map(code.let, transforms.to_output(*row))):
                     with code.when((skipped >> line.index * 4 & 1 << k).eq(0)):
                         pixel = corner + line.index * job.out_width + k
-                        job.writer.finish([(value, pixel)], channel)
+                        job.epilogue.finish([(value, pixel)], channel)
 
 
 def from_filter(job: Any, row: Expr, tap: Callable[[int, Expr], Expr]) -> Sequence[Expr]:

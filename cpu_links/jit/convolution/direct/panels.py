@@ -14,7 +14,7 @@ import numpy as np
 from cpu_links.calls import Array, Call, address
 from cpu_links.jit import compiler
 from cpu_links.jit.convolution import records
-from cpu_links.jit.convolution.patches import POINT_BYTES
+from cpu_links.jit.convolution.direct.patches import POINT_BYTES
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, share, team_size
 from hetu_bn.kernels.convolution import Convolution
@@ -22,13 +22,13 @@ from hetu_bn.kernels.ir import Expr, minimum, select
 
 # By a panel's vectors: as many rows as leave registers for one row of the panel.
 _HEIGHTS = {4: 6, 3: 8, 5: 5, 2: 8, 1: 8} if compiler.LANES == 16 else {2: 6, 3: 4, 1: 8}
-# Narrow panels take more loads for each product: what that costs, in vectors.
+# Narrow panels take more loads for each product. This is the cost, counted in extra vectors.
 _HANDICAPS = {1: 0.5, 2: 0.1} if compiler.LANES == 16 else {1: 0.5}
 _SHORT = 2  # the height of a tile for the last few rows
 
 
 class Panel(NamedTuple):
-    """All that the kernels' code depends on."""
+    """The filters that a tile covers. The kernels are compiled once for each of these."""
 
     lanes: int
     vectors: int
@@ -37,7 +37,7 @@ class Panel(NamedTuple):
 
     @classmethod
     def of(cls, filters: int, depthwise: bool, most: int = max(_HEIGHTS)) -> "Panel":
-        """The one that wastes least, of at `most` so many vectors."""
+        """The panel that wastes the fewest lanes, among those of at `most` so many vectors."""
         written = records.lanes_for(filters)
         lanes = written if depthwise else compiler.LANES
         # A depthwise panel reads as many channels as it is wide.
@@ -73,7 +73,10 @@ class Panel(NamedTuple):
 
 
 def strips(code: Emitter, points: Expr, count: Expr, height: int) -> Iterator[Sequence[Expr]]:
-    """Yields in a loop for each height of tile: where its rows are listed. The last may repeat."""
+    """Yields in a loop over tiles: the addresses of their rows' entries in the list at `points`.
+
+    There is a loop for full tiles and one for short ones. Past the end, the last row is repeated.
+    """
     rest = count % height
     middle = code.let(select(rest > height // 2, count, count - rest))
     for first, last, rows in (integer(0), middle, height), (middle, count, _SHORT):

@@ -1,4 +1,4 @@
-"""The filter's gradient of a `direct` convolution. Each worker sums its pixels in a fixed order."""
+"""The filter's gradient of a direct convolution. Each worker sums its pixels in a fixed order."""
 
 import itertools
 import math
@@ -9,9 +9,9 @@ import numpy as np
 
 from cpu_links.calls import Array, Call, address, aligned
 from cpu_links.jit.convolution import matmul, records
-from cpu_links.jit.convolution.direct import OverPatches, each_patch, part
-from cpu_links.jit.convolution.panels import PackedFilter, Panel, strips
-from cpu_links.jit.convolution.patches import POINT_BYTES, Box
+from cpu_links.jit.convolution.direct.convolve import OverPatches, each_patch, part
+from cpu_links.jit.convolution.direct.panels import PackedFilter, Panel, strips
+from cpu_links.jit.convolution.direct.patches import POINT_BYTES, Box
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.team import Team, share
 from hetu_bn.kernels.convolution import Convolution
@@ -44,7 +44,7 @@ class FilterGradient(OverPatches):
         is_wide = self._panels >= _PACKED_PANELS and self.filter.rows >= _PACKED_ROWS
         packs = is_wide and not problem.is_depthwise
         self._variant = Variant(panel, packs)
-        packed_bytes = aligned(4 * block * tiles * panel.height) * packs
+        packed_bytes = aligned(4 * block * tiles * panel.height) if packs else 0
         self._fields |= {"packed": self.scratch_bytes, "packed_bytes": packed_bytes}
         self._fields["fetched"] = math.ceil(block / tiles)
         self.scratch_bytes += self._threads * packed_bytes
@@ -115,8 +115,8 @@ def _sum_copies(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
                 for row, points in _strips(code, job, panel, own, taps):
                     if variant.packs:
                         _fetch_panel(code, job, panel, own, count, row, columns[1])
-                    origin = packed + row * count * 4 if variant.packs else columns[0] * 4
-                    _add_tile(code, job, variant, own, points, count, origin, totals)
+                    strip = packed + row * count * 4 if variant.packs else None
+                    _add_tile(code, job, panel, own, points, count, columns[0] * 4, strip, totals)
 
 
 def _strips(
@@ -130,9 +130,10 @@ def _strips(
 def _pack_strip(
     code: Emitter, own: Expr, points: Sequence[Expr], count: Expr, target: Expr
 ) -> None:
-    """Lays side by side what a strip reads: in the source, each pixel of it costs a cache line."""
+    """Copies what a strip of rows reads into one run. In the source, each pixel is a cache line."""
     rows, height = list(map(code.load, points)), len(points)
-    # The rows rise, but for the last, which may repeat.
+    # The offsets increase, so the two ends tell whether they are neighbours. The exception is a
+    # short strip, which repeats its last row.
     is_dense = code.let((rows[-1] - rows[0]).eq(4 * (height - 1)) & rows[-1].ne(rows[-2]))
     for dense in (True, False):
         with code.when(is_dense if dense else ~is_dense), code.loop(0, count) as pixel:
@@ -158,7 +159,7 @@ def _fetch_panel(
 def _copy_panel(
     code: Emitter, job: Any, panel: Panel, own: Expr, count: Expr, first: Expr, last: Expr
 ) -> None:
-    """Side by side, the pixels of the result's gradient stay in the first level of cache."""
+    """Copies one panel of the block's dy into one run, which stays in the first level of cache."""
     with code.loop(0, count) as pixel:
         source = job.result + code.load(own + pixel.index * POINT_BYTES + 8) * job.filters * 4
         target = own + job.tile + (pixel.index * panel.width - first) * 4
@@ -170,28 +171,28 @@ def _copy_panel(
 def _add_tile(
     code: Emitter,
     job: Any,
-    variant: Variant,
+    panel: Panel,
     own: Expr,
     points: Sequence[Expr],
     count: Expr,
-    origin: Expr,
+    column: Expr,
+    packed: Expr | None,
     totals: Expr,
 ) -> None:
     """Adds a block of pixels to a tile of the filter's gradient.
 
-    `origin` is the address of the packed strip or, without one, the offset of the panel in a pixel.
+    `column` is the offset of the panel in a pixel, and `packed` the address of any packed strip.
     """
-    panel, packs = variant
-    rows = [code.let(code.load(at) + origin * int(panel.depthwise)) for at in points]
+    rows = [code.let(code.load(at) + (column if panel.depthwise else 0)) for at in points]
     places = itertools.product([totals + code.load(at + 8) for at in points], range(panel.vectors))
     targets = [row + 4 * panel.lanes * j for row, j in places]
     with code.block():
         for at in targets:
             code.prefetch(at, 2)
     cursors, pitch = [own + job.cursors + 8 * i for i in range(2)], code.let(job.filters * 4)
-    start = job.result + origin if panel.depthwise else own + job.tile
+    start = job.result + column if panel.depthwise else own + job.tile
     zeros = matmul.zeros(code, len(targets), panel.lanes)
-    carried = [*map(code.load, cursors), start, origin, *zeros]
+    carried = [*map(code.load, cursors), start, packed or integer(0), *zeros]
     with code.loop(own, own + count * POINT_BYTES, POINT_BYTES, carried) as pixel:
         source_ahead, result_ahead, vectors, strip, *sums = pixel.carried
         code.prefetch(result_ahead, 2)
@@ -202,7 +203,7 @@ def _add_tile(
             code.prefetch(source_ahead, 2)
             following = vectors + 4 * panel.width
         source = code.load(pixel.index)
-        factors = [strip + 4 * i if packs else source + row for i, row in enumerate(rows)]
+        factors = [strip + 4 * i if packed else source + row for i, row in enumerate(rows)]
         sums = matmul.multiply_add(code, sums, factors, vectors, panel.depthwise)
         ahead = source_ahead + job.source_step, result_ahead + job.result_step
         pixel.carried = [*ahead, following, strip + 4 * len(rows), *sums]

@@ -188,7 +188,7 @@ def redo(code: Emitter, job: Any, lanes: int, filter_lanes: int, own: Expr, limi
                 pixel = code.let((sample * job.out_height + y) * job.out_width + x)
                 for channel in records.vectors(code, job.filters, filter_lanes):
                     value = code.load(entry.carried[0] + channel * 4, "float32", filter_lanes)
-                    job.writer.finish([(value, pixel)], channel)
+                    job.epilogue.finish([(value, pixel)], channel)
                 entry.carried = [entry.carried[0] + job.columns * 4]
 
 

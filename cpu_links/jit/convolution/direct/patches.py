@@ -64,7 +64,11 @@ def _segments(axis: Axis, transposed: bool) -> Iterator[tuple[Run, Run]]:
 
 
 def _box(runs: Sequence[Run], has_depth: bool = False) -> list[int]:
-    """Its count of points, depth, first offsets, and loops. The depth is an innermost dense run."""
+    """A box as words: its count of points, its depth, its first two offsets, and its loops.
+
+    Loops that continue each other are merged. With `has_depth`, the innermost one is not listed as
+    points: the kernel runs through it itself.
+    """
     *outer, last = runs
     loops = [last]
     for run in reversed([run for run in outer if run.size != 1]):
