@@ -9,7 +9,7 @@ import sys
 from hetu_bn.backends import probe
 from hetu_bn.backends.probe import Finding
 from hetu_bn.debug.dot import INSTALL
-from hetu_bn.planner.table import Table
+from hetu_bn.tables import Table
 
 _PACKAGES = {
     "hetu_bn": "",

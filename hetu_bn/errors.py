@@ -18,7 +18,7 @@ class ShapeError(GraphError):
 
     def __str__(self) -> str:
         text = super().__str__()
-        hint = "ht.debug.summary(nodes, feed_shapes, strict=False) shows the shapes up to here"
+        hint = "ht.debug.summary(nodes, feed_shapes) shows the shapes up to here"
         # Only an error that quotes a defining line is about a node of a graph.
         return f"{text}\n  {hint}" if "defined at " in text and hint not in text else text
 

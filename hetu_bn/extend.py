@@ -16,8 +16,8 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.ir import Options, Order, Step, Value, plain
+from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
 from hetu_bn.ops.planned import PlannedOp
-from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
 from hetu_bn.placement import KINDS
 from hetu_bn.planner.table import subject
 

@@ -208,7 +208,6 @@ GenHeNormal = _giving("GenHeNormal", he_normal)
 GenHeUniform = _giving("GenHeUniform", he_uniform)
 GenLecunNormal = _giving("GenLecunNormal", lecun_normal)
 GenLecunUniform = _giving("GenLecunUniform", lecun_uniform)
-GenRandomNormal, GenRandomUniform = GenNormal, GenUniform
 
 
 def constant(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from hetu_bn.devices import Call
+from hetu_bn.devices import Call, Reader
 from hetu_bn.dtypes import DType
+from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.placement import Context
@@ -132,6 +133,29 @@ class Kernel:
     # By position among the inputs and then the outputs: what points the bound call at another array
     # on the host, given its address. That costs far less than binding again.
     pointer_setters: Mapping[int, PointerSetter] = field(default_factory=dict)
+    # For a kernel that cannot raise: what checks a host copy of its first input. The runtime calls
+    # it before the run writes any variable.
+    input_check: Reader | None = None
+
+
+# The reason of a back end that leaves a step to a later one at no cost.
+NO_KERNEL = "no kernel for this op"
+NOT_INSTALLED = "not installed"
+
+
+class Refusal(NamedTuple):
+    """Why a back end did not take a step. Without a back end, why its whole device did not."""
+
+    backend: str | None
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.backend}: {self.reason}" if self.backend else self.reason
+
+
+def in_words(refusals: Iterable[Refusal]) -> str:
+    """All of them on one line."""
+    return "; ".join(map(str, refusals))
 
 
 @dataclass(eq=False, slots=True)
@@ -144,14 +168,15 @@ class Step:
     device: Context
     nodes: list[Op]  # the user's nodes that this computes
     like: Value | None = None  # a shape-only input, whose layout suits the output
-    derived: bool = False  # from weights alone, it may run once per change of them
+    # Whether it may be prepared: run once for each change of the weights, if it reads only those.
+    preparable: bool = False
     # For a fused step, the steps that it stands for, in order. `op` is then that of the main one.
     parts: list[Step] = field(default_factory=list)
     needed: list[bool] = field(default_factory=list)  # by output
     # "prepare" runs when variables have changed; "commit" writes them, after all of "run".
     phase: Literal["prepare", "run", "commit"] = "run"
     backend: str = ""
-    fallback_reason: str | None = None
+    refusals: Sequence[Refusal] = ()  # of the back ends that were asked before that one
     kernel: Kernel | None = None
     scratch: Value | None = None
 
@@ -167,6 +192,21 @@ class Step:
     def implementation(self) -> str:
         """Which of its back end's kernels runs it."""
         return self.kernel.implementation if self.kernel else ""
+
+    @property
+    def fallback_reason(self) -> str | None:
+        """Why the back ends that were asked first did not take it; None if none was."""
+        return in_words(self.refusals) or None
+
+    @property
+    def part(self) -> str:
+        """The part of the run that it belongs to: "forward", "gradient" or "update"."""
+        return self.op.origin.part
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        """The inputs that are variables, whose new values are its first outputs."""
+        return self.op.writes if isinstance(self.op, Builtin) else ()
 
     @property
     def unfused(self) -> list[Step]:

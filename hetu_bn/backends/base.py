@@ -7,8 +7,6 @@ from hetu_bn.ir import Kernel, Options, Step
 
 Rule = Callable[[Any, Step, Options], Kernel]
 _Rule = TypeVar("_Rule", bound=Rule)
-# The reason of a back end that leaves a step to a later one at no cost.
-NO_KERNEL = "no kernel for this op"
 
 
 class Declined(Exception):

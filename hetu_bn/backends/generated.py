@@ -7,14 +7,25 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from hetu_bn.backends import foreach
-from hetu_bn.backends.base import NO_KERNEL, Backend, Rule, require
+from hetu_bn.backends.base import Backend, Rule, require
 from hetu_bn.backends.compose import compose, epilogue, memory_order
 from hetu_bn.backends.memo import once
 from hetu_bn.devices import Call
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Kernel, Opaque, Options, Order, PointerSetter, Step, Value, plain, strides
+from hetu_bn.ir import (
+    NO_KERNEL,
+    Kernel,
+    Opaque,
+    Options,
+    Order,
+    PointerSetter,
+    Step,
+    Value,
+    plain,
+    strides,
+)
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.program import Program, Store

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from hetu_bn.backends import copies
-from hetu_bn.backends.base import NO_KERNEL, Backend, Declined
+from hetu_bn.backends.base import Backend, Declined
 from hetu_bn.errors import BackendError, BackendWarning
-from hetu_bn.ir import Kernel, Options, Step
+from hetu_bn.ir import NO_KERNEL, NOT_INSTALLED, Kernel, Options, Refusal, Step, in_words
 from hetu_bn.ops.described import DescribedOp
 from hetu_bn.placement import Context
 
@@ -67,7 +67,7 @@ def warn_about_missing(device_kinds: set[str]) -> None:
 class NoKernel(BackendError):
     """No back end for the step's device takes it."""
 
-    reasons: Sequence[str] = ()  # one from each back end that was asked
+    refusals: Sequence[Refusal] = ()  # one from each back end that was asked
 
 
 def _candidates(device: Context, names: Sequence[str]) -> Iterator[tuple[str, Backend | None]]:
@@ -84,7 +84,7 @@ def _candidates(device: Context, names: Sequence[str]) -> Iterator[tuple[str, Ba
         return
     on_gpu = device.kind == "gpu"
     # Whichever back ends were named, a built-in op stays on its GPU.
-    for name in dict.fromkeys([*names, *["cupy"] * on_gpu]):
+    for name in dict.fromkeys([*names, "cupy"] if on_gpu else names):
         if DEFAULTS.get(name, device.kind) == device.kind:
             backend = load(name)
             if isinstance(backend, ImportError):
@@ -107,27 +107,22 @@ def _why_no_rule(backend: Backend, step: Step, options: Options) -> str:
     return NO_KERNEL
 
 
-def _first_offer(step: Step, options: Options) -> tuple[Kernel, str, list[str]]:
-    reasons = []
+def choose(step: Step, options: Options) -> tuple[Kernel, str, list[Refusal]]:
+    """The first back end's kernel, that back end's name, and why those before it declined."""
+    refusals = []
     for name, backend in _candidates(step.device, options.backends):
         if backend is None:
-            reasons.append(f"{name}: not installed")
+            refusals.append(Refusal(name, NOT_INSTALLED))
         elif (rule := backend.rule_for(step)) is None:
-            reasons.append(f"{name}: {_why_no_rule(backend, step, options)}")
+            refusals.append(Refusal(name, _why_no_rule(backend, step, options)))
         else:
             try:
-                return rule(step.op, step, options), name, reasons
+                return rule(step.op, step, options), name, refusals
             except Declined as declined:
-                reasons.append(f"{name}: {declined}")
-    error = step.op.error(NoKernel, "; ".join(reasons) or f"no back end runs on {step.device}")
-    error.reasons = reasons
+                refusals.append(Refusal(name, str(declined)))
+    error = step.op.error(NoKernel, in_words(refusals) or f"no back end runs on {step.device}")
+    error.refusals = refusals
     raise error
-
-
-def choose(step: Step, options: Options) -> tuple[Kernel, str, str | None]:
-    """The first back end's kernel, that back end's name, and why those before it declined."""
-    kernel, name, reasons = _first_offer(step, options)
-    return kernel, name, "; ".join(reasons) or None
 
 
 def first_choice(step: Step, options: Options) -> Backend | None:
@@ -144,6 +139,6 @@ def first_choice(step: Step, options: Options) -> Backend | None:
 def rank(step: Step, options: Options) -> float:
     """How far down the order of preference this step has to go."""
     try:
-        return len(_first_offer(step, options)[2])
+        return len(choose(step, options)[2])
     except NoKernel:
         return math.inf

@@ -11,9 +11,9 @@ from hetu_bn.debug.tables import FeedShapes, in_creation_order, infer_shapes
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import Leaf, VariableOp
 from hetu_bn.ir import Step, Value
-from hetu_bn.ops.foreach import EffectOp, ForEachOp
+from hetu_bn.ops.base.writes import EffectOp
+from hetu_bn.ops.foreach import ForEachOp
 from hetu_bn.planner.plan import Plan
-from hetu_bn.planner.rewrite import writes_of
 from hetu_bn.planner.table import fused_nodes, subject
 
 
@@ -44,12 +44,10 @@ def _box(node: Op, scopes: Scopes, op_type: str | None, shape: str) -> Box:
     return Box(kind, origin.part, scopes[node], lines, shape, tooltip, op_type)
 
 
-def graph_boxes(
-    nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None, strict: bool
-) -> list[Box]:
+def graph_boxes(nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None) -> list[Box]:
     """A box for each node, except an optimizer's own state."""
     order = in_creation_order(nodes)
-    shapes, faults = infer_shapes(order, feed_shapes, strict)
+    shapes, faults = infer_shapes(order, feed_shapes)
     scopes = Scopes(order)
     boxes: dict[Op, Box] = {}
     for node in order:
@@ -79,13 +77,13 @@ def plan_boxes(plan: Plan) -> list[Box]:
         return boxes[key]
 
     for step in (*plan.prepare, *plan.steps):
-        shape = str(step.results[0].shape) if step.results and not writes_of(step) else ""
+        shape = str(step.results[0].shape) if step.results and not step.writes else ""
         box = _box(subject(step), scopes, step.op_type, shape)
         box.lines += [f"+ {node.name}" for node in fused_nodes(step)]
         box.backends[step.backend] += 1
         details = box.tooltip, step.backend, step.implementation, step.fallback_reason
         box.tooltip = ", ".join(filter(None, details))
-        written = set(writes_of(step))
+        written = set(step.writes)
         box.sources = [source(value) for i, value in enumerate(step.inputs) if i not in written]
         for value in step.inputs:  # a copy of a weight belongs with the step that asked for it
             if isinstance(value.node, VariableOp) and value.producer and not value.producer.nodes:
@@ -126,7 +124,7 @@ def collapsed(boxes: Sequence[Box], depth: int, expand: Collection[Scope], unit:
         group.tooltip = ", ".join(f"{count} {op}" for op, count in counts.most_common())
         if group.part == "forward":
             main = [f"{count} {op}" for op, count in counts.most_common() if op != "Reorder"]
-            group.lines.append(", ".join(main[:2] + ["..."] * (len(main) > 2)))
+            group.lines.append(", ".join([*main[:2], "..."] if len(main) > 2 else main))
     # Weights are read again by the gradient and the update; those edges would hide the rest.
     read = {source for box in boxes if box.part == "forward" for source in box.sources}
     for box in boxes:

@@ -13,7 +13,7 @@ from hetu_bn.errors import HetuError
 from hetu_bn.graph.node import Op
 from hetu_bn.ops.arguments import bad_argument, integer
 from hetu_bn.planner.plan import Plan
-from hetu_bn.planner.table import printable
+from hetu_bn.tables import printable
 
 if TYPE_CHECKING:  # only drawing imports it, so that the other tools work without it
     import graphviz
@@ -122,7 +122,6 @@ def to_dot(
     depth: int | None = None,
     expand: Sequence[str] = (),
     feed_shapes: FeedShapes | None = None,
-    strict: bool = True,
 ) -> str:
     """The picture that `draw` would render, as text in Graphviz's DOT language.
 
@@ -133,7 +132,7 @@ def to_dot(
     if isinstance(nodes_or_plan, Plan):
         boxes = _shown(plan_boxes(nodes_or_plan), depth, expand, "step")
     else:
-        boxes = _shown(graph_boxes(nodes_or_plan, feed_shapes, strict), depth, expand, "node")
+        boxes = _shown(graph_boxes(nodes_or_plan, feed_shapes), depth, expand, "node")
     spare = itertools.cycle(_OTHER_BACKENDS)
     used = sorted({name for box in boxes for name in box.backends})
     colours = {name: _BACKENDS.get(name) or next(spare) for name in used}
@@ -179,7 +178,6 @@ def draw(
     depth: int | None = None,
     expand: Sequence[str] = (),
     feed_shapes: FeedShapes | None = None,
-    strict: bool = True,
 ) -> Picture:
     """Draws a graph or a plan with Graphviz, and returns a picture that a notebook shows.
 
@@ -191,15 +189,14 @@ def draw(
         path: A file to write, which ends in .svg or .png.
         depth: How many levels of scopes stay open. By default, as many as fit in 60 boxes.
         expand: Scopes to open whatever the depth, such as "stage1/block2".
-        feed_shapes: For nodes, a shape for each placeholder.
-        strict: Whether shapes that do not fit raise `ShapeError`. If False, that node is red.
+        feed_shapes: For nodes, a shape for each placeholder. A node whose shapes do not fit is red.
     """
     import graphviz
 
     kind = "svg" if path is None else Path(path).suffix[1:].lower()
     if kind not in ("svg", "png"):
         raise bad_argument("path", "a file name that ends in .svg or .png", path)
-    text = to_dot(nodes_or_plan, depth=depth, expand=expand, feed_shapes=feed_shapes, strict=strict)
+    text = to_dot(nodes_or_plan, depth=depth, expand=expand, feed_shapes=feed_shapes)
     try:
         data = graphviz.pipe("dot", kind, text.encode(), quiet=True)
     except graphviz.ExecutableNotFound:

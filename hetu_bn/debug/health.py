@@ -16,8 +16,8 @@ from hetu_bn.ops.arithmetic import AddOp
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.unary import LeakyReluOp, ReluOp
-from hetu_bn.planner.table import Table
 from hetu_bn.runtime.executor import Executor
+from hetu_bn.tables import Table
 
 _FEWEST_VALUES = 16
 _REMEDIES = {

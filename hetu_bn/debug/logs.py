@@ -44,7 +44,7 @@ def _paths(order: Sequence[Op]) -> dict[Op, str]:
 def _graph(paths: Mapping[Op, str]) -> bytes:
     from tensorboard.compat.proto.graph_pb2 import GraphDef
 
-    graph, (shapes, _) = GraphDef(), infer_shapes(list(paths), None, strict=False)
+    graph, (shapes, _) = GraphDef(), infer_shapes(list(paths), None)
     for node, path in paths.items():
         inputs = [paths[source] for source in node.value_inputs]
         entry = graph.node.add(name=path, op=node.op_type, input=inputs)

@@ -10,8 +10,8 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, is_known
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Leaf, as_shape, known_shape, parameters
-from hetu_bn.planner.table import Table
 from hetu_bn.runtime.feeds import require_slots
+from hetu_bn.tables import Table
 
 FeedShapes = Mapping[Op, Sequence[int | None]]
 _MOST_INPUTS = 3
@@ -35,7 +35,7 @@ def _output_shapes(node: Op, shapes: Mapping[Op, tuple[Shape, ...]]) -> tuple[Sh
 
 
 def infer_shapes(
-    order: Sequence[Op], feed_shapes: FeedShapes | None, strict: bool = True
+    order: Sequence[Op], feed_shapes: FeedShapes | None
 ) -> tuple[dict[Op, str], dict[Op, str]]:
     """Each node's shape as text ("?" if unknown), and the message of each that has a fault."""
     shapes: dict[Op, tuple[Shape, ...]] = {}
@@ -49,8 +49,6 @@ def infer_shapes(
                 raise node.error(ShapeError, f"expected shape {node.static_shape}, got {fed[node]}")
         # A user's shape rule may fail in any of these ways.
         except (ValueError, AssertionError, TypeError, IndexError) as error:
-            if strict:
-                raise
             is_ours = isinstance(error, GraphError)
             faults[node] = str(error).split("\n")[0] if is_ours else f"{node.name}: {error!r}"
         else:
@@ -71,27 +69,25 @@ def _attributes(attributes: Mapping[str, object]) -> Iterator[str]:
             yield f"{key}={value}"
 
 
-def summary(
-    nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None = None, *, strict: bool = True
-) -> Table:
+def summary(nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None = None) -> Table:
     """A table of these nodes and all that they depend on, in the order they were defined.
+
+    If shapes do not fit, it has those up to the fault, "ERROR" there, and the error below.
 
     Args:
         nodes: One node or several.
         feed_shapes: A shape for each placeholder; it fills in the shapes that would show as "?".
-        strict: Whether shapes that do not fit raise `ShapeError`. If False, the table shows the
-            shapes up to the fault, marks the node with "ERROR", and gives the error below.
 
     >>> import hetu_bn as ht
     >>> x = ht.placeholder_op("x")
     >>> y = ht.matmul_op(x, ht.init.ones((4, 5)))
     >>> "(3, 5)" in ht.debug.summary(y, {x: (3, 4)})
     True
-    >>> "ERROR" in ht.debug.summary(y, {x: (3, 7)}, strict=False)
+    >>> "ERROR" in ht.debug.summary(y, {x: (3, 7)})
     True
     """
     order = in_creation_order(nodes)
-    shapes, faults = infer_shapes(order, feed_shapes, strict)
+    shapes, faults = infer_shapes(order, feed_shapes)
     counts: dict[Op, int] = {v: math.prod(known_shape(v) or ()) for v in parameters(order)}
     rows = []
     for node in order:

@@ -18,9 +18,10 @@ from hetu_bn.ops.arguments import integer
 from hetu_bn.placement import HOST, Context
 from hetu_bn.planner.fallbacks import flops
 from hetu_bn.planner.plan import Plan
-from hetu_bn.planner.table import Table, fused_nodes, subject
+from hetu_bn.planner.table import fused_nodes, subject
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.replay import keep_original
+from hetu_bn.tables import Table
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,12 @@ class Profile:
         """The time of all steps of one run."""
         return sum(step.seconds for step in self.steps)
 
-    def write_trace(self, path: str | os.PathLike[str], *, memory: bool = False) -> None:
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes every timed run in Chrome's trace event format, which Perfetto opens.
 
-        With `memory`, each device gets a track of the bytes that are in use during each step.
+        Each device also gets a track of the bytes that are in use during each step.
         """
-        events = [event for event in self._events if memory or event["ph"] == "X"]
-        trace = {"traceEvents": events, "displayTimeUnit": "ms"}
+        trace = {"traceEvents": self._events, "displayTimeUnit": "ms"}
         Path(path).write_text(json.dumps(trace), encoding="utf-8")
 
     def __repr__(self) -> str:
@@ -135,7 +135,7 @@ def _events(
         "origin": str(subject(step).origin),
     }
     times = {"ph": "X", "ts": start * 1e6, "dur": (end - start) * 1e6, "pid": 1, "tid": 1}
-    yield {"name": subject(step).name, "cat": step.op.origin.part, **times, "args": details}
+    yield {"name": subject(step).name, "cat": step.part, **times, "args": details}
     for device, nbytes in memory.items():
         counter = {"ph": "C", "ts": start * 1e6, "pid": 1, "args": {"bytes": nbytes}}
         yield {"name": f"memory on {device}", **counter}

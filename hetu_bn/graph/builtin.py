@@ -1,12 +1,13 @@
 """The base of the ops that ship with hetu_bn."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
+from hetu_bn.dtypes import Array
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.origin import is_deriving
 from hetu_bn.graph.shapes import Shape
@@ -31,6 +32,16 @@ class Builtin(Op):
     always_runs: ClassVar[bool] = False
     # Whether a back end may be able to apply maps to the output in the same step.
     takes_epilogue: ClassVar[bool] = False
+    # Whether inference may compute it once for all runs, if it reads only weights.
+    preparable: ClassVar[bool] = False
+    # Whether it only passes a value on, so that views of a plan need not name it.
+    is_passive: ClassVar[bool] = False
+    # Whether NumPy is so slow at it that a fallback is worth a warning, though it has no `flops`.
+    is_heavy: ClassVar[bool] = False
+    # Whether what it writes comes from other variables, so that it goes before their updates.
+    reads_variables: ClassVar[bool] = False
+    # Whether what it writes is a layer's own state, which a run that only inspects leaves alone.
+    keeps_layer_state: ClassVar[bool] = False
     # Names for the inputs of an op that has optional ones.
     roles: tuple[str, ...] = ()
 
@@ -80,6 +91,19 @@ class Builtin(Op):
     def updates(self) -> "Builtin | None":
         """The write to variables that goes with computing this (resolved) node."""
         return None
+
+    def flops(self, input_shapes: Sequence[Shape], shape: Shape) -> int:
+        """The multiplications and additions of a product or a convolution; 0 for other ops."""
+        return 0
+
+    @property
+    def reports(self) -> Sequence[int]:
+        """The outputs that say what to warn about. `warnings` reads one that is not all zeros."""
+        return ()
+
+    def warnings(self, report: Array) -> Iterable[tuple[Warning, bool]]:
+        """What to tell the user, and for each whether once is enough."""
+        return ()
 
     # The NumPy reference: a method `evaluate(out, *inputs)`, without the shape-only inputs.
     evaluate: Callable[..., None]

@@ -1,7 +1,7 @@
 """The leaves of a graph: variables, feed slots, and values that an executor draws for each run."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,6 +100,11 @@ class Draw:
 class DrawnOp(Leaf):
     """A feed slot that fills itself."""
 
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """What the ranks of a data-parallel job must agree on."""
+        return self.attributes
+
     def draw(self, run: Draw) -> Array:
         """The node's value for this run."""
         raise NotImplementedError
@@ -118,6 +123,8 @@ class VariableOp(Leaf):
     owner: "VariableOp | None" = None
     # For a sum of gradients, which each rank keeps for itself: the variable that counts them.
     terms: "VariableOp | None" = None
+    # Whether it is the factor by which a float16 loss is scaled.
+    scales_loss: bool = False
     # For older stored state: the variable that stood for this one too, and whether this one has
     # since been split or frozen.
     split_from: "VariableOp | None" = None

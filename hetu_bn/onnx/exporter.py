@@ -22,7 +22,8 @@ from hetu_bn.graph.variables import Draw, Leaf, VariableOp
 from hetu_bn.onnx.export_rules import OPSET, rule_for, unsupported
 from hetu_bn.onnx.writer import UnsupportedType, Writer, element_type
 from hetu_bn.ops.arguments import bad_argument
-from hetu_bn.ops.basic import IdentityOp, ModeSwitchOp
+from hetu_bn.ops.base.structure import IdentityOp
+from hetu_bn.ops.basic import ModeSwitchOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.composed import ComposedOp
 from hetu_bn.ops.dropout import DropoutOp

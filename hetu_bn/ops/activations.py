@@ -9,10 +9,10 @@ from hetu_bn.graph.shapes import Shape, is_one
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 from hetu_bn.ops.arithmetic import where_op
+from hetu_bn.ops.base.views import ReshapeOp
 from hetu_bn.ops.basic import zeroslike_op
 from hetu_bn.ops.constants import is_integral
 from hetu_bn.ops.elementwise import ElementwiseOp, row
-from hetu_bn.ops.reshaping import ReshapeOp
 from hetu_bn.ops.unary import clamp_op, exp_op, sigmoid_op, tanh_op
 from hetu_bn.placement import Ctx
 

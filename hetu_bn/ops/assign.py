@@ -9,19 +9,11 @@ from hetu_bn.graph.variables import VariableOp
 from hetu_bn.kernels.ir import Expr
 from hetu_bn.kernels.optimizers import moving_average
 from hetu_bn.ops.arguments import bad_argument
+from hetu_bn.ops.base.writes import EffectOp, WriteOp
 from hetu_bn.ops.basic import ConstantOp
-from hetu_bn.ops.foreach import EffectOp, ForEachOp, Job, Pass, counting
+from hetu_bn.ops.foreach import ForEachOp, Job, Pass, counting
 from hetu_bn.ops.reduction import broadcastto_op
 from hetu_bn.placement import Ctx, context
-
-
-class WriteOp(ForEachOp):
-    """Inputs: a variable, and its new value, of that shape and any type."""
-
-    writes = (0,)
-
-    def passes(self) -> Sequence[Pass]:
-        return [Pass(lambda both: [both[1].astype(both[0].dtype)], [Job([0, 1], [], [0])])]
 
 
 class AssignOp(EffectOp):
@@ -31,6 +23,7 @@ class AssignOp(EffectOp):
 class AverageOp(ForEachOp):
     """Inputs: some averages, the number of updates so far, and each average's variable."""
 
+    reads_variables = True
     decay: float | None
 
     def passes(self) -> Sequence[Pass]:

@@ -8,25 +8,12 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.kernels.ir import Expr, number
+from hetu_bn.ops.base.structure import (
+    IdentityOp,
+    SameShapeOp,
+)
 from hetu_bn.ops.described import DescribedOp
 from hetu_bn.placement import Ctx
-
-
-class SameShapeOp(Builtin):
-    """The output has the shape of the first input."""
-
-    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
-        return input_shapes[0]
-
-
-class IdentityOp(SameShapeOp):
-    """Its input. It costs no kernel and no copy."""
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [output_grad]
-
-    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        return self.inputs[0]
 
 
 class StopGradientOp(IdentityOp):
@@ -39,6 +26,7 @@ class StopGradientOp(IdentityOp):
 class CastOp(SameShapeOp, DescribedOp):
     """The input converted to the type `to`."""
 
+    preparable = True
     to: DType
 
     def output_dtypes(self) -> tuple[DType, ...]:
@@ -87,6 +75,7 @@ class FullOp(DescribedOp):
 class ConstantOp(Builtin):
     """An array that appeared in an expression. Unlike a variable it is no part of the state."""
 
+    preparable = True
     value: Array
 
     def output_dtypes(self) -> tuple[DType, ...]:
@@ -97,52 +86,6 @@ class ConstantOp(Builtin):
 
     def evaluate(self, out: Array) -> None:
         out[...] = self.value
-
-
-class SelectOp(Builtin):
-    """One output of a node that has several. It costs no kernel and no copy.
-
-    A subclass sets `output_index`. A second input gives the shape to hand the output back in.
-    """
-
-    shape_inputs = (1,)
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (self.inputs[0].dtypes[self.output_index],)
-
-    def static_input_shapes(self) -> list[Shape] | None:
-        shapes, source = super().static_input_shapes(), self.inputs[0].static_shapes
-        if shapes is None or source is None:
-            return None
-        return [source[self.output_index], *shapes[1:]]
-
-    def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
-        return input_shapes[-1]
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [output_grad, None][: len(self.inputs)]
-
-
-class SecondOutputOp(SelectOp):
-    """Output 1 of its input."""
-
-    output_index = 1
-
-
-class ThirdOutputOp(SelectOp):
-    """Output 2 of its input."""
-
-    output_index = 2
-
-
-class BundleOp(Builtin):
-    """Its inputs as its outputs, with no kernel: what an op with several outputs can resolve to."""
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return tuple(node.dtype for node in self.inputs)
-
-    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
-        return tuple(input_shapes)
 
 
 class ModeSwitchOp(SameShapeOp):

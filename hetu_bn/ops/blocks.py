@@ -22,10 +22,12 @@ from hetu_bn.kernels import normalization
 from hetu_bn.kernels.ir import Expr, parameter, select
 from hetu_bn.kernels.normalization import SMALL_UNIT, Statistics
 from hetu_bn.ops.arithmetic import where_op
-from hetu_bn.ops.basic import ConstantOp, FillOp, SecondOutputOp, cast_op, oneslike_op
+from hetu_bn.ops.base.structure import SecondOutputOp
+from hetu_bn.ops.base.views import ReshapeLikeOp, ReshapeOp
+from hetu_bn.ops.basic import ConstantOp, FillOp, cast_op, oneslike_op
 from hetu_bn.ops.described import DescribedOp, Domain, per_channel
 from hetu_bn.ops.reduction import SumToOp, broadcastto_op
-from hetu_bn.ops.reshaping import AlongAxisOp, ReshapeLikeOp, ReshapeOp
+from hetu_bn.ops.reshaping import AlongAxisOp
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from hetu_bn.dtypes import HALVES, Array, DType, floating
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.ops.arguments import bad_argument
-from hetu_bn.ops.basic import SameShapeOp
+from hetu_bn.ops.base.structure import SameShapeOp
 from hetu_bn.ops.planned import PlannedOp
 from hetu_bn.placement import Ctx
 

@@ -49,6 +49,9 @@ class ConvolutionPass(Builtin):
         axes = tuple(self.window.resolve(x, weight[2:]))
         return Convolution(self.direction, x[0], x[1], y[1], self.groups, axes)
 
+    def flops(self, input_shapes: Sequence[Shape], shape: Shape) -> int:
+        return self.problem(input_shapes[0], input_shapes[1], shape).flops
+
     def sibling(self, kind: type["ConvolutionPass"], *inputs: Op) -> Op:
         """A node of another kind, with the same window and groups."""
         return kind(*inputs, window=self.window, groups=self.groups)

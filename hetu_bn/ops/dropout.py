@@ -9,7 +9,8 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, axis_indices
 from hetu_bn.ops.arguments import bad_argument, integers, number
-from hetu_bn.ops.basic import SameShapeOp, cast_op
+from hetu_bn.ops.base.structure import SameShapeOp
+from hetu_bn.ops.basic import cast_op
 from hetu_bn.ops.described import per_channel
 from hetu_bn.ops.sampling import AdvanceKeyOp, random_key
 from hetu_bn.placement import Ctx

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from hetu_bn.dtypes import DType
 from hetu_bn.graph.builtin import Builtin
-from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.interpret import evaluate
@@ -69,21 +68,3 @@ class ForEachOp(Builtin):
                         outputs[index][...] = value
                     else:
                         outputs[index][job.element] = value.reshape(())
-
-
-class EffectOp(Builtin):
-    """A node without a value. Fetching it runs those of its inputs that write variables."""
-
-    def __init__(self, *inputs: Op, **attributes: Any) -> None:
-        super().__init__(*inputs, shape_inputs=tuple(range(len(inputs))), **attributes)
-
-    @property
-    def writers(self) -> list[Op]:
-        """The inputs that write variables."""
-        return [node for node in self.inputs if isinstance(node, Builtin) and node.writes]
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return ()
-
-    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
-        return ()

@@ -13,10 +13,12 @@ from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.kernels.ir import real_type
 from hetu_bn.ops import blocks
 from hetu_bn.ops.arguments import integer, number
-from hetu_bn.ops.basic import BundleOp, SecondOutputOp, ThirdOutputOp, cast_op, oneslike_op
+from hetu_bn.ops.base.structure import BundleOp, SecondOutputOp, ThirdOutputOp
+from hetu_bn.ops.base.views import ReshapeLikeOp
+from hetu_bn.ops.basic import cast_op, oneslike_op
 from hetu_bn.ops.constants import is_integral
 from hetu_bn.ops.reduction import SumToOp
-from hetu_bn.ops.reshaping import AlongAxisOp, ReshapeLikeOp
+from hetu_bn.ops.reshaping import AlongAxisOp
 from hetu_bn.ops.unary import rsqrt_op
 from hetu_bn.placement import Ctx
 

@@ -18,6 +18,7 @@ from hetu_bn.graph.shapes import axis_indices
 from hetu_bn.ops import unary
 from hetu_bn.ops.arguments import bad_argument, flag, integer, integers, number
 from hetu_bn.ops.arithmetic import MaximumOp, MinimumOp, where_op
+from hetu_bn.ops.base.views import ReshapeLikeOp, ReshapeOp
 from hetu_bn.ops.basic import (
     ConstantOp,
     FullOp,
@@ -41,7 +42,7 @@ from hetu_bn.ops.reduction import (
     reduce_mean_op,
     reduce_sum_op,
 )
-from hetu_bn.ops.reshaping import MatchTargetOp, ReshapeLikeOp, ReshapeOp
+from hetu_bn.ops.reshaping import MatchTargetOp
 from hetu_bn.ops.sampling import uniform_sample_op
 from hetu_bn.placement import Ctx, context, get_current_context
 

@@ -12,9 +12,9 @@ from hetu_bn.errors import ShapeError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape, axis_index
 from hetu_bn.ops.arguments import bad_argument, integer
+from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
 from hetu_bn.ops.basic import ConstantOp
 from hetu_bn.ops.linear_map import LinearMapOp
-from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
 from hetu_bn.ops.slicing import SliceOp
 from hetu_bn.ops.take import PositionsOp, TakeOp, take, with_size
 from hetu_bn.placement import Ctx

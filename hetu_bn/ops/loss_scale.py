@@ -45,7 +45,7 @@ def loss_scale(losses: Sequence[Op]) -> LossScale | None:
     if not any(map(computes_in_float16, topo_sort(losses))):
         return None
 
-    def variable(name: str, start: float) -> VariableOp:
+    def variable(name: str, start: float, scales_loss: bool = False) -> VariableOp:
         return VariableOp(
             name=name,
             kind="slot",
@@ -53,10 +53,13 @@ def loss_scale(losses: Sequence[Op]) -> LossScale | None:
             declared_shape=(1,),
             element_type=FLOAT64,
             sample=ConstantSampler(start),
+            scales_loss=scales_loss,
         )
 
     with losses[0].deriving("update"):
-        return LossScale(variable("loss_scale", _FIRST_SCALE), variable("loss_scale_streak", 0))
+        return LossScale(
+            variable("loss_scale", _FIRST_SCALE, scales_loss=True), variable("loss_scale_streak", 0)
+        )
 
 
 def with_scaled_loss(

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,6 +34,9 @@ class BatchMatMulOp(Builtin):
         if bias:
             require_broadcasts_to(bias[0], shape, "bias")
         return shape
+
+    def flops(self, input_shapes: Sequence[Shape], shape: Shape) -> int:
+        return 2 * math.prod(shape) * input_shapes[0][-2 if self.trans_A else -1]
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         a, b = self.inputs[:2]

@@ -9,8 +9,8 @@ from hetu_bn.dtypes import DType
 from hetu_bn.errors import UnsupportedError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape
-from hetu_bn.ops.assign import WriteOp
-from hetu_bn.ops.basic import IdentityOp, ModeSwitchOp, SameShapeOp, cast_op, zeroslike_op
+from hetu_bn.ops.base.structure import IdentityOp
+from hetu_bn.ops.basic import ModeSwitchOp, cast_op, zeroslike_op
 
 
 def _only(training: bool, grad: Op, node: Op) -> Op:
@@ -57,27 +57,6 @@ class EnterBranchOp(IdentityOp):
         return [_only(self.training, output_grad, self.inputs[0])]
 
 
-class ForwardWriteOp(WriteOp):
-    """A write by a module's forward pass. Later updates of the variable in that run build on it."""
-
-
-class WriteInModeOp(SameShapeOp):
-    """Sets the first input, a variable, to the second. Runs of the other mode leave it out."""
-
-    training: bool
-
-    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        return ForwardWriteOp(*self.inputs) if training == self.training else self.inputs[0]
-
-
-class LatestOp(IdentityOp):
-    """A variable, or what the last `WriteInModeOp` before this node in the run gives it."""
-
-
-class KeepUpdatesOp(IdentityOp):
-    """In runs of this mode, its input updates its state even if nothing reads its result."""
-
-    training: bool
 
 
 class OverwriteOp(IdentityOp):

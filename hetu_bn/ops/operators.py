@@ -10,6 +10,7 @@ import numpy as np
 from hetu_bn.dtypes import FLOAT32, FLOAT64, limits
 from hetu_bn.graph.node import Op, builders
 from hetu_bn.ops import arithmetic, basic, comparison, division, integers
+from hetu_bn.ops.base.structure import IdentityOp
 from hetu_bn.ops.constants import as_node, is_integral
 from hetu_bn.ops.matmul import batch_matmul_op
 from hetu_bn.ops.reduction import broadcastto_op
@@ -110,6 +111,6 @@ builders.update(
         "seed": _seed,
         "zeros": basic.zeroslike_op,
         "cast": basic.cast_op,
-        "identity": basic.IdentityOp,
+        "identity": IdentityOp,
     }
 )

@@ -1,6 +1,6 @@
 """The nodes that an optimizer builds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,19 @@ from hetu_bn.graph.variables import Draw, DrawnOp, VariableOp
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import Expr
 from hetu_bn.kernels.optimizers import SETTINGS, UpdateRule, clip_factor
+from hetu_bn.ops.base.writes import EffectOp
 from hetu_bn.ops.described import DescribedOp
-from hetu_bn.ops.foreach import EffectOp, ForEachOp, Job, Pass
+from hetu_bn.ops.foreach import ForEachOp, Job, Pass
 
 
 class SettingsOp(DrawnOp):
     """The optimizer's learning rate and other `SETTINGS`, read anew for each run."""
 
     optimizer: Any
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return {**self.attributes, "optimizer": self.optimizer._numbers()}
 
     def draw(self, run: Draw) -> Array:
         return np.array(self.optimizer._numbers(), FLOAT64)
@@ -80,7 +85,7 @@ class UpdateOp(ForEachOp):
         scalars = {name: (last, SETTINGS.index(name)) for name in self.rule.settings}
         if self.rule.counts_steps:
             scalars["steps"] = steps
-        factor = [self.gradient_inputs.stop] * isinstance(self, ClippedUpdateOp)
+        factor = [self.gradient_inputs.stop] if isinstance(self, ClippedUpdateOp) else []
         scalars.update(zip(["factor"], factor, strict=False))
 
         def update(operands: Sequence[Expr]) -> list[Expr]:
@@ -146,8 +151,11 @@ class ClipFactorOp(DescribedOp):
         warns = skipped & (scale[0] <= 1) if scale else skipped
         return [clip_factor(squares, self.limit, *scale), warns]
 
+    @property
+    def reports(self) -> Sequence[int]:
+        return [1]
+
     def warnings(self, skipped: Array) -> Iterator[tuple[Warning, bool]]:
-        """What to tell the user, and whether once is enough."""
         problem = "a gradient holds inf or NaN, so this update is skipped"
         yield self.error(RuntimeWarning, problem), False
 
@@ -179,8 +187,6 @@ class OptimizerOp(EffectOp):
     of `counter`, the number of gradients in the sums, decides which.
     """
 
-    optimizers: tuple[Any, ...]
-    groups: tuple[tuple[VariableOp, ...], ...]  # each optimizer's variables
     accumulate: int = 1
     counter: VariableOp | None = None
     accumulating: tuple[Op, ...] = ()
@@ -191,7 +197,9 @@ class OptimizerOp(EffectOp):
         """The optimizer, or that of the first group."""
         return self.optimizers[0]
 
+    def accumulates(self, stored: Mapping[VariableOp, Any]) -> bool:
+        return self.counter is not None and stored[self.counter][0] + 1 < self.accumulate
+
     def left_out(self, accumulates: bool) -> Sequence[Op]:
-        """The writers that take no part in a run that only accumulates, or in one that updates."""
         adding = set(self.accumulating)
         return [node for node in self.writers if (node in adding) != accumulates]

@@ -49,6 +49,7 @@ def _require_pixels(x: Shape) -> None:
 class PoolingPass(_Pooling):
     """The base of pooling with a sliding window, and of its gradients."""
 
+    is_heavy = True
     window: Window
     kernel: Shape
 

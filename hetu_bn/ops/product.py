@@ -6,10 +6,10 @@ from hetu_bn.dtypes import FLOAT64, FLOATS, DType, summed
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.kernels.ir import Expr, reduce
+from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
 from hetu_bn.ops.basic import cast_op
 from hetu_bn.ops.composed import ComposedOp
 from hetu_bn.ops.reduction import Reduction
-from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
 from hetu_bn.ops.slicing import pad_op
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from hetu_bn.errors import ShapeError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, axis_index
+from hetu_bn.ops.base.views import ReshapeOp
 from hetu_bn.ops.linear_map import LinearMapOp
-from hetu_bn.ops.reshaping import ReshapeOp
 from hetu_bn.ops.slicing import SliceOp
 from hetu_bn.ops.take import take, with_size
 

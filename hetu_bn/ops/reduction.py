@@ -11,8 +11,9 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, axis_index, axis_indices, require_broadcasts_to
 from hetu_bn.kernels.ir import Expr, arithmetic_type, parameter, reduce, total
 from hetu_bn.ops.arguments import bad_argument, integer, integers
+from hetu_bn.ops.base.views import ReshapeOp
 from hetu_bn.ops.described import DescribedOp, Domain, per_channel
-from hetu_bn.ops.reshaping import AlongAxisOp, ReshapeOp
+from hetu_bn.ops.reshaping import AlongAxisOp
 from hetu_bn.placement import Ctx
 
 
@@ -170,6 +171,7 @@ class SumToOp(Builtin):
     """Undoes broadcasting: the first input, summed down to the shape of the second."""
 
     shape_inputs = (1,)
+    is_passive = True
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         require_broadcasts_to(input_shapes[1], input_shapes[0], self.inputs[1].name)

@@ -14,9 +14,10 @@ from hetu_bn.graph.variables import VariableOp, key_sampler
 from hetu_bn.kernels import sampling
 from hetu_bn.kernels.ir import Expr, arithmetic_type, minimum
 from hetu_bn.ops.arguments import bad_argument, integer, integers, number
-from hetu_bn.ops.basic import ConstantOp, SameShapeOp
+from hetu_bn.ops.base.structure import SameShapeOp
+from hetu_bn.ops.base.views import ReshapeOp
+from hetu_bn.ops.basic import ConstantOp
 from hetu_bn.ops.described import DescribedOp
-from hetu_bn.ops.reshaping import ReshapeOp
 from hetu_bn.placement import Ctx
 
 _INT64: DType = np.dtype(np.int64)

@@ -6,9 +6,9 @@ import numpy as np
 
 from hetu_bn.dtypes import FLOATS, Array, DType, summed, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.ops.basic import SameShapeOp
+from hetu_bn.ops.base.structure import SameShapeOp
+from hetu_bn.ops.base.views import ReshapeLikeOp
 from hetu_bn.ops.reduction import broadcastto_op
-from hetu_bn.ops.reshaping import ReshapeLikeOp
 from hetu_bn.ops.slicing import concatenate_op
 from hetu_bn.ops.take import POSITION, ScatterAddOp, TakeOp
 

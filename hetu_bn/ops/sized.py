@@ -13,11 +13,11 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape, broadcast
 from hetu_bn.graph.sizes import Size, evaluate, terms
 from hetu_bn.graph.variables import PlaceholderOp
+from hetu_bn.ops.base.views import ReshapeLikeOp, ReshapeOp
 from hetu_bn.ops.basic import ConstantOp
 from hetu_bn.ops.indexing import index
 from hetu_bn.ops.linear_map import LinearMapOp
 from hetu_bn.ops.reduction import BroadcastToOp, SumToOp
-from hetu_bn.ops.reshaping import ReshapeLikeOp, ReshapeOp
 
 
 class InputOp(PlaceholderOp):

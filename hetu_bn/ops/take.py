@@ -18,7 +18,8 @@ from hetu_bn.errors import LabelError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-from hetu_bn.ops.basic import ConstantOp, SameShapeOp, cast_op
+from hetu_bn.ops.base.structure import SameShapeOp
+from hetu_bn.ops.basic import ConstantOp, cast_op
 from hetu_bn.ops.planned import PlannedOp
 
 POSITION: DType = np.dtype(np.int64)

@@ -13,7 +13,7 @@ from hetu_bn.graph.origin import current_origin, with_origin
 from hetu_bn.graph.variables import ConstantSampler, VariableOp, slot
 from hetu_bn.kernels.optimizers import SETTINGS, SLOTS
 from hetu_bn.ops.arithmetic import sum_op
-from hetu_bn.ops.assign import WriteOp
+from hetu_bn.ops.base.writes import WriteOp
 from hetu_bn.ops.basic import ModeSwitchOp, StopGradientOp, zeroslike_op
 from hetu_bn.ops.loss_scale import RescaleOp
 from hetu_bn.ops.optimizer import (

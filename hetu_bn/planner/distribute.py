@@ -23,7 +23,7 @@ from hetu_bn.ops.optimizer import ClippedUpdateOp, SquaredNormsOp, UpdateOp
 from hetu_bn.ops.sampling import RandomValuesOp
 from hetu_bn.placement import HOST
 from hetu_bn.planner.plan import Plan
-from hetu_bn.planner.rewrite import Rewriter, writes_of
+from hetu_bn.planner.rewrite import Rewriter
 
 # A bucket closes at a quarter of the gradients, so that most are under way before backward ends;
 # but not so small that latency outweighs the bytes, nor so large that the last one takes long.
@@ -51,7 +51,7 @@ def distribute(plan: Plan) -> None:
 
 def _average_gradients(graph: Rewriter) -> None:
     steps = graph.plan.steps
-    computing = [step for step in steps if not writes_of(step)]  # they come first
+    computing = [step for step in steps if not step.writes]  # they come first
     owners = [step.nodes[0].id for step in computing]  # rising, since lowering goes by id
     buckets = [(update, bucket) for update in graph.each(UpdateOp) for bucket in _buckets(update)]
     waits: dict[Step, list[Step]] = {update: [] for update, _ in buckets}

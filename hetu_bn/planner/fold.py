@@ -1,13 +1,18 @@
 """Folds a frozen batch norm into the convolution before it."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
 from hetu_bn.dtypes import HALVES
 from hetu_bn.graph.builtin import present
 from hetu_bn.ir import Step, Value, plain
+from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
 from hetu_bn.ops.basic import CastOp, ConstantOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.convolution import ConvolutionLayer
-from hetu_bn.ops.planned import FoldBatchNormOp
-from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
+from hetu_bn.ops.planned import PlannedOp
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import Rewriter
 
@@ -56,6 +61,25 @@ def _fold(graph: Rewriter, step: Step) -> None:
     graph.replace(step)
     graph.replace(
         conv,
-        Step(op, list(sources.values()), [weight, bias], x.device, [], derived=True),
+        Step(op, list(sources.values()), [weight, bias], x.device, [], preparable=True),
         Step(folded, [old["x"], weight, bias], step.outputs[:1], x.device, nodes),
     )
+
+
+class FoldBatchNormOp(PlannedOp):
+    """The filter and bias of a convolution that has a frozen batch norm folded in."""
+
+    eps: float
+    filter_outputs: tuple[int, int]  # as `ConvolutionLayer.filter_outputs` gives them
+
+    def evaluate_all(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        given = self.by_role(inputs)
+        weight = given.pop("weight")
+        vectors = {role: value.astype(np.float64).ravel() for role, value in given.items()}
+        gain = vectors.get("scale", 1) / np.sqrt(vectors["var"] + self.eps)
+        axis, groups = self.filter_outputs
+        grouped = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+        spread = [size if i in (0, axis + 1) else 1 for i, size in enumerate(grouped.shape)]
+        outputs[0][...] = (grouped * gain.reshape(spread)).reshape(weight.shape)
+        shifted = vectors.get("conv_bias", 0) - vectors["mean"]
+        outputs[1][...] = shifted * gain + vectors.get("bias", 0)

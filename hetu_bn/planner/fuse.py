@@ -82,7 +82,7 @@ def _fused(grouping: Grouping, leader: Step, parts: Sequence[Step]) -> Step:
 def _add_epilogue(
     grouping: Grouping, call: Step, steps: dict[Step, list[Step]], owner: dict[Step, Step]
 ) -> None:
-    """The longest chain of maps after the call that leaves it on as fast a back end."""
+    """Fuses as many of the maps after the call as it can take without changing its back end."""
     options, out = grouping.plan.options, call.outputs[0]
     chain, ours = [call], registry.first_choice(call, options)
     while len(chain) < _LONGEST_CHAIN and out not in grouping.kept:

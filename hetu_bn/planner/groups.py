@@ -10,7 +10,6 @@ from hetu_bn.backends.compose import Space, domain_of
 from hetu_bn.ir import Step, Value
 from hetu_bn.ops.described import DescribedOp, Domain
 from hetu_bn.planner.plan import Plan
-from hetu_bn.planner.rewrite import writes_of
 
 # Longer kernels take long to compile, run out of registers, and have few passes left to save.
 _MOST_STEPS = 32
@@ -21,10 +20,10 @@ class Group:
     steps: list[Step]
     space: Space | None = None  # None: nothing can join it
     backend: Backend | None = None
-    leader: Step | None = None
+    leader: Step | None = None  # the one step whose op `leads`
     # The steps outside that read its values, as far as the walk has come.
     readers: dict[Step, None] = field(default_factory=dict)
-    # The large values that it reads or recomputes, each with what stands for it there.
+    # For each large value that it reads or recomputes: the value itself, or its recomputed copy.
     at_hand: dict[Value, Value] = field(default_factory=dict)
 
 
@@ -44,7 +43,7 @@ class Grouping:
             sources = [self.group_of[x.producer] for x in step.inputs if x.producer]
             for source in sources:
                 source.readers[step] = None
-            if isinstance(step.op, DescribedOp) and not writes_of(step):
+            if isinstance(step.op, DescribedOp) and not step.writes:
                 self.domains[step] = domain_of(step)
                 group.space, group.leader = (
                     Space.of(self.domains[step]),
@@ -69,8 +68,8 @@ class Grouping:
     def _join(self, early: Group, late: Group) -> None:
         if early.backend is not late.backend or (early.leader and late.leader):
             return
-        if early.leader and early.leader.op.origin.part != late.steps[-1].op.origin.part:
-            return  # a gradient's maps are better off with the gradient's own leader
+        if early.leader and early.leader.part != late.steps[-1].part:
+            return  # maps of the backward pass fuse with its own reductions, not the forward one's
         if len(early.steps) + len(late.steps) > _MOST_STEPS:
             return
         if early.steps[0].device != late.steps[0].device:

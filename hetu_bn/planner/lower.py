@@ -10,18 +10,14 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import Leaf, VariableOp
 from hetu_bn.ir import Options, Step, Value, plain
-from hetu_bn.ops.assign import AverageOp, WriteOp
-from hetu_bn.ops.basic import BundleOp, CastOp, ConstantOp, SelectOp
-from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
-from hetu_bn.ops.foreach import EffectOp
-from hetu_bn.ops.modes import KeepUpdatesOp, LatestOp, WriteInModeOp
-from hetu_bn.ops.optimizer import ClipFactorOp, OptimizerOp
-from hetu_bn.ops.reshaping import ReshapeOp
+from hetu_bn.ops.base.structure import BundleOp, SelectOp
+from hetu_bn.ops.base.views import ReshapeOp
+from hetu_bn.ops.base.writes import EffectOp, KeepUpdatesOp, LatestOp, WriteInModeOp, WriteOp
 from hetu_bn.placement import Context, device_of
 from hetu_bn.planner.memory import require_fits
 from hetu_bn.planner.mode import is_training, only_inspects
 from hetu_bn.planner.plan import Plan
-from hetu_bn.planner.rewrite import prune, writes_of
+from hetu_bn.planner.rewrite import prune
 
 
 def lower(
@@ -31,8 +27,8 @@ def lower(
     order = topo_sort(fetches, shapes.__contains__)
     plan = Plan(options, is_training(order, inference))
     lowering = _Lowering(plan, shapes, only_inspects(order, inference))
-    optimizers = (node for node in fetches if isinstance(node, OptimizerOp))
-    left_out = {w for node in optimizers for w in node.left_out(node in options.accumulating)}
+    effects = (node for node in fetches if isinstance(node, EffectOp))
+    left_out = {w for node in effects for w in node.left_out(node in options.accumulating)}
     for node in sorted(order, key=lambda node: node.id):
         if node in left_out:
             lowering.check_shapes(node)
@@ -93,32 +89,33 @@ class _Lowering:
     def add_updates(self) -> None:
         """Adds the writes that go with the live steps, and chains writes to the same variable."""
         plan = self.plan
-        writers = {step: step.op.id for step in plan.steps if writes_of(step)}
+        writers = {step: step.op.id for step in plan.steps if step.writes}
         plan.steps = prune(plan.steps, [*plan.kept_values(), *self.updating])
         for step in list(plan.steps):
-            if isinstance(step.op, ClipFactorOp):
-                plan.reports.append(step.outputs[1])
             if isinstance(step.op, Builtin):
                 with step.op.deriving("update"):
                     update = step.op.updates()
-                if isinstance(update, RunningStatisticsOp) and self.inspects:
+                if update is not None and update.keeps_layer_state and self.inspects:
                     plan.spared += [self.values[update.inputs[i]][0] for i in update.writes]
                 elif update is not None:
                     self._add_subgraph(update, update)
                     writers[plan.steps[-1]] = step.op.id
         # What reads other variables goes first, so that it can write in place before they change.
         last = sorted(
-            writers, key=lambda s: (not isinstance(s.op, AverageOp | WriteOp), writers[s])
+            writers,
+            key=lambda s: (not (isinstance(s.op, Builtin) and s.op.reads_variables), writers[s]),
         )
         plan.steps = [*(step for step in plan.steps if step not in writers), *last]
         for step in last:
-            for index, output in zip(writes_of(step), step.outputs, strict=False):
+            for index, output in zip(step.writes, step.outputs, strict=False):
                 variable = step.inputs[index]
                 if variable in plan.writes:
                     _refuse_after_assignment(variable, plan.writes[variable], step)
                 step.inputs[index] = plan.writes.get(variable, variable)
                 plan.writes[variable] = output
-            plan.reports += step.outputs[len(writes_of(step)) :]
+        for step in plan.steps:
+            if isinstance(step.op, Builtin):
+                plan.reports += [step.outputs[index] for index in step.op.reports]
         plan.steps = prune(plan.steps, plan.kept_values())
 
     def _add_subgraph(self, root: Op, owner: Op) -> list[Value]:
@@ -176,8 +173,10 @@ class _Lowering:
         self.values[node] = [value]
 
     def _credit(self, value: Value, owner: Op) -> None:
+        """Lists the node among those that the value's step computes."""
         step = value.producer
-        if step and step.nodes[-1] is not owner and not isinstance(owner, RunningStatisticsOp):
+        is_the_users = not (isinstance(owner, Builtin) and owner.keeps_layer_state)
+        if step and step.nodes[-1] is not owner and is_the_users:
             step.nodes.append(owner)
 
     def _emit(self, op: Op, inputs: list[Value], shapes: Sequence[Shape], owner: Op) -> list[Value]:
@@ -188,7 +187,7 @@ class _Lowering:
         require_fits(step.outputs[0])
         models = (op.inputs[i] for i in op.shape_inputs if i < len(op.inputs))
         step.like = next((self.values[node][0] for node in models), None)
-        step.derived = isinstance(op, CastOp | ConstantOp)
+        step.preparable = isinstance(op, Builtin) and op.preparable
         self.plan.steps.append(step)
         return step.outputs
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from hetu_bn.graph.autodiff import derivation
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ops.batch_norm.nodes import BatchNormGradientOfBiasOp, BatchNormGradientOfScaleOp
-from hetu_bn.ops.foreach import EffectOp
+from hetu_bn.ops.base.structure import SelectOp
+from hetu_bn.ops.base.writes import EffectOp
 
 
 def is_training(order: Sequence[Op], inference: bool | None) -> bool:
@@ -27,7 +27,6 @@ def only_inspects(order: Sequence[Op], inference: bool | None) -> bool:
 def _is_a_weights_gradient(node: Op) -> bool:
     if (found := derivation(node)) is not None:
         return found.variable.trainable
-    # Hetu's scripts can build these two by hand.
-    if isinstance(node, BatchNormGradientOfScaleOp | BatchNormGradientOfBiasOp):
+    if isinstance(node, SelectOp) and node.is_gradient:
         return isinstance(weight := node.inputs[1], VariableOp) and weight.trainable
     return False

@@ -16,7 +16,8 @@ class Block:
     last: int
 
 
-# A stack can come free from its top in only one direction of time, so no order suits every plan.
+# Ways to order the blocks of the fullest step. Those that die first should lie at the top, but so
+# should those that are born last. No order gives both in every plan, so each is tried.
 _ORDERS: tuple[Callable[[Block], tuple[int, ...]], ...] = (
     lambda block: (-block.last, block.first),
     lambda block: (block.first, -block.last),

@@ -25,7 +25,7 @@ from hetu_bn.planner.widen import widen
 
 @contextlib.contextmanager
 def _no_collections() -> Iterator[None]:
-    """A plan is many objects and no garbage: looking for some takes a third of the time."""
+    """Pauses the garbage collector, which would take a third of the time and find nothing."""
     if not gc.isenabled():  # whoever turned it off, perhaps in another thread, turns it on again
         yield
         return

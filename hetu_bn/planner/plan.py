@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from hetu_bn.graph.node import Op
 from hetu_bn.ir import Options, Step, Value
 from hetu_bn.placement import Context
-from hetu_bn.planner.table import Table, plan_table
+from hetu_bn.planner.table import plan_table
+from hetu_bn.tables import Table
 
 
 @dataclass(eq=False, repr=False)

@@ -6,7 +6,6 @@ from hetu_bn.backends.compose import Space
 from hetu_bn.ir import Step, Value
 from hetu_bn.ops.described import DescribedOp
 from hetu_bn.planner.groups import Group, Grouping, inputs_of
-from hetu_bn.planner.rewrite import writes_of
 
 _MOST_RECOMPUTED = 8  # steps
 
@@ -29,9 +28,10 @@ def recompute(grouping: Grouping, group: Group) -> None:
 
 
 def restore(grouping: Grouping, groups: Sequence[Group]) -> list[Group]:
-    """An activation that only a filter's gradient still needs is not kept for it.
+    """Frees activations that only a library call of the backward pass still needs.
 
-    The gradient of the batch norm before it writes it again, and the filter's comes after that.
+    A filter's gradient, say, needs the layer's input. The gradient of the norm before that layer
+    can compute the input again from what it reads anyway, so the filter's is moved after it.
     """
     grouping.find_readers(groups)
     moved = set[Group]()
@@ -39,8 +39,8 @@ def restore(grouping: Grouping, groups: Sequence[Group]) -> list[Group]:
         end = grouping.place_of(group)
         for value in _followers(grouping, group):
             assert value.producer is not None
-            part = value.producer.op.origin.part
-            late = [step for step in grouping.readers[value] if step.op.origin.part != part]
+            part = value.producer.part
+            late = [step for step in grouping.readers[value] if step.part != part]
             can_wait = all(_can_wait(grouping, step, end) for step in late)
             if not late or value in grouping.kept or not can_wait:
                 continue
@@ -61,20 +61,21 @@ def _followers(grouping: Grouping, group: Group) -> list[Value]:
     """What an earlier pass computed, element by element, from the group's large inputs."""
     assert group.leader is not None
     found = [x for x, stand_in in group.at_hand.items() if x is stand_in]
-    count, part = len(found), group.leader.op.origin.part
-    for value in found:  # which grows
+    count, part = len(found), group.leader.part
+    for value in found:  # a breadth-first search: the list grows meanwhile
         for step in grouping.readers[value]:
-            is_earlier = step in grouping.domains and step.op.origin.part != part
+            is_earlier = step in grouping.domains and step.part != part
             if is_earlier and grouping.place[step] < grouping.place[group.leader]:
                 out = step.outputs[0]
                 is_new = out.shape == value.shape and out not in found
-                found += [out] * (is_new and len(found) < count + _MOST_RECOMPUTED)
+                if is_new and len(found) < count + _MOST_RECOMPUTED:
+                    found.append(out)
     return found[count:]
 
 
 def _can_wait(grouping: Grouping, step: Step, end: int) -> bool:
     """Whether this is a library call whose results nothing needs up to that place."""
-    if step in grouping.domains or step not in grouping.place or writes_of(step):
+    if step in grouping.domains or step not in grouping.place or step.writes:
         return False
     readers = (reader for value in step.outputs for reader in grouping.readers[value])
     return all(

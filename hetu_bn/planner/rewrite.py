@@ -8,16 +8,12 @@ from hetu_bn.ir import Step, Value
 from hetu_bn.planner.plan import Plan
 
 
-def writes_of(step: Step) -> tuple[int, ...]:
-    return step.op.writes if isinstance(step.op, Builtin) else ()
-
-
 def prune(steps: Sequence[Step], kept: Iterable[Value]) -> list[Step]:
     """The steps that matter, each told which of its outputs are needed."""
     needed = set(kept)
     live = []
     for step in reversed(steps):
-        writes = bool(writes_of(step))
+        writes = bool(step.writes)
         step.needed = [writes or value in needed for value in step.outputs]
         if any(step.needed) or (isinstance(step.op, Builtin) and step.op.always_runs):
             live.append(step)

@@ -3,13 +3,22 @@
 from hetu_bn.backends.registry import NoKernel, choose
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Layout, Opaque, Options, Step, Value, plain, reshaped_order
+from hetu_bn.ir import (
+    NO_KERNEL,
+    Layout,
+    Opaque,
+    Options,
+    Refusal,
+    Step,
+    Value,
+    plain,
+    reshaped_order,
+)
+from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
 from hetu_bn.ops.planned import ReorderOp, TransferOp
-from hetu_bn.ops.reshaping import ReshapeOp, TransposeOp
 from hetu_bn.placement import HOST, Context
 from hetu_bn.planner.memory import is_small
 from hetu_bn.planner.plan import Plan
-from hetu_bn.planner.rewrite import writes_of
 
 
 def select(plan: Plan) -> None:
@@ -18,8 +27,8 @@ def select(plan: Plan) -> None:
     for step in steps:
         if isinstance(step.op, ReshapeOp | TransposeOp):
             selector.add_view(step)
-        elif reason := _needs_the_host(step, plan.options):
-            selector.add_on_host(step, reason)
+        elif refusals := _needs_the_host(step, plan.options):
+            selector.add_on_host(step, refusals)
         else:
             selector.add(step)
     plan.results = [value and selector.as_result(value) for value in plan.results]
@@ -29,17 +38,17 @@ def select(plan: Plan) -> None:
         _write_variables_in_place(plan)
 
 
-def _needs_the_host(step: Step, options: Options) -> str | None:
+def _needs_the_host(step: Step, options: Options) -> list[Refusal]:
     """Why the step's own device cannot run it. The CPU runs every op, and a GPU every built-in."""
     if step.device == HOST or (step.device.kind == "gpu" and isinstance(step.op, Builtin)):
-        return None
+        return []
     try:
         choose(step, options)
     except NoKernel as error:
-        declined = [reason for reason in error.reasons if "no kernel for this op" not in reason]
+        declined = [refusal for refusal in error.refusals if refusal.reason != NO_KERNEL]
         outcome = f"no back end runs this op on {step.device}, so it runs on the CPU"
-        return "; ".join([outcome, *declined])
-    return None
+        return [Refusal(None, outcome), *declined]
+    return []
 
 
 class _Selector:
@@ -53,7 +62,7 @@ class _Selector:
         if not is_copy:
             for index, value in enumerate(step.inputs):
                 step.set_input(index, self.convert(value, value.order, step.device))
-        step.kernel, step.backend, step.fallback_reason = choose(step, self.plan.options)
+        step.kernel, step.backend, step.refusals = choose(step, self.plan.options)
         if not is_copy:
             for index, layout in step.kernel.input_layouts.items():
                 step.set_input(index, self.convert(step.inputs[index], layout, step.device))
@@ -64,27 +73,26 @@ class _Selector:
                 if value.shape == step.outputs[0].shape:
                     value.layout = step.outputs[0].order
         from_weights = all(value.root.storage in ("variable", "prepared") for value in step.inputs)
-        if self.prepares and step.derived and from_weights:
+        if self.prepares and step.preparable and from_weights:
             step.phase = "prepare"
             for value in step.outputs:
                 value.storage = "prepared"
         (self.plan.prepare if step.phase == "prepare" else self.plan.steps).append(step)
 
-    def add_on_host(self, step: Step, reason: str) -> None:
+    def add_on_host(self, step: Step, refusals: list[Refusal]) -> None:
         step.device = HOST
         for value in step.outputs:
             value.device = HOST
         self.add(step)
-        step.fallback_reason = reason
+        step.refusals = refusals
 
     def add_view(self, step: Step) -> None:
         (source,), (view,) = step.inputs, step.outputs
+        source = self.convert(source, source.order, step.device)
         if isinstance(step.op, TransposeOp):
-            source = self.convert(source, source.order, step.device)
             permutation = step.op.permutation(len(view.shape))
             view.layout = tuple(permutation.index(axis) for axis in source.order)
         else:
-            source = self.convert(source, source.order, step.device)
             if (order := reshaped_order(source, view.shape)) is None:
                 source = self.convert(source, plain(source.shape), step.device)
             view.layout = order or plain(view.shape)
@@ -112,7 +120,7 @@ class _Selector:
         if is_small(value):
             return value
         if value.root.storage != "arena":
-            value = self._copy(ReorderOp, value, value.layout, value.device, derived=False)
+            value = self._copy(ReorderOp, value, value.layout, value.device, preparable=False)
         value.root.storage = "result"
         return value
 
@@ -121,18 +129,18 @@ class _Selector:
         for copy in copies:
             if copy.device == device and copy.has_layout(layout):
                 return copy
-        copies.append(self._copy(kind, value, layout, device, derived=True))
+        copies.append(self._copy(kind, value, layout, device, preparable=True))
         return copies[-1]
 
     def _copy(
-        self, kind: type, value: Value, layout: Layout, device: Context, derived: bool
+        self, kind: type, value: Value, layout: Layout, device: Context, preparable: bool
     ) -> Value:
         copy = value.sibling(layout, device)
         with value.node.deriving():
             op = kind(name=value.node.name)
-        # A transfer is the business of whichever side is not the CPU.
+        # A transfer runs on whichever of its two devices is not the CPU.
         runs_on = value.device if device.kind == "cpu" else device
-        copy.producer = Step(op, [value], [copy], runs_on, [], derived=derived)
+        copy.producer = Step(op, [value], [copy], runs_on, [], preparable=preparable)
         self.add(copy.producer)
         return copy
 
@@ -142,7 +150,7 @@ def _write_variables_in_place(plan: Plan) -> None:
     variable_of = {value: variable for variable, value in plan.writes.items()}
     changed: set[Value] = set()  # by the commit so far; staged values are copied at its very end
     for step in plan.steps:
-        written = set(writes_of(step))
+        written = set(step.writes)
         if not (written and step.kernel and step.kernel.atomic):
             continue
         if not all(value in variable_of for value in step.outputs):

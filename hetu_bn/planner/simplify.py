@@ -5,11 +5,11 @@ from hetu_bn.graph.builtin import Builtin, settings_of
 from hetu_bn.graph.shapes import broadcast
 from hetu_bn.ir import Step, Value
 from hetu_bn.ops.arithmetic import AddOp, MulOp, ScaleShiftOp
+from hetu_bn.ops.base.views import ReshapeOp
 from hetu_bn.ops.basic import FillOp
 from hetu_bn.ops.collective import CollectiveOp
 from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.reduction import BroadcastToOp, SpreadOp
-from hetu_bn.ops.reshaping import ReshapeOp
 from hetu_bn.planner.pieces import join_pieces
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.rewrite import prune
@@ -40,7 +40,7 @@ def simplify(plan: Plan) -> None:
 
 
 def _key(step: Step) -> tuple[object, ...] | None:
-    """Equal for steps that compute the same. A random op reads a key of its own, so none is."""
+    """Equal for steps that compute the same. Each random op has its own key as an input."""
     op = step.op
     if not isinstance(op, Builtin) or op.writes or op.always_runs or isinstance(op, CollectiveOp):
         return None

@@ -5,17 +5,19 @@ then fuse into their neighbours.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 from hetu_bn.backends import registry
-from hetu_bn.dtypes import FLOAT32, HALVES
+from hetu_bn.dtypes import FLOAT32, HALVES, DType
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.ir import Options, Step, Value, plain
+from hetu_bn.kernels.ir import Expr
 from hetu_bn.ops.basic import CastOp
 from hetu_bn.ops.described import DescribedOp
-from hetu_bn.ops.planned import RoundOp
+from hetu_bn.ops.planned import PlannedOp
 from hetu_bn.placement import HOST
 from hetu_bn.planner.plan import Plan
-from hetu_bn.planner.rewrite import Rewriter, writes_of
+from hetu_bn.planner.rewrite import Rewriter
 
 
 def widen(plan: Plan) -> None:
@@ -45,7 +47,7 @@ def _gains(step: Step, options: Options) -> bool:
 
     if step.device != HOST or not isinstance(step.op, Builtin) or isinstance(step.op, DescribedOp):
         return False
-    if writes_of(step) or not any(value.dtype in HALVES for value in step.inputs):
+    if step.writes or not any(value.dtype in HALVES for value in step.inputs):
         return False
     return on_numpy(step) and not on_numpy(_in_float32(step))
 
@@ -67,10 +69,19 @@ def _widening(value: Value, target: Value) -> Step:
     # As one step, a weight's two casts can be made once for all runs of inference.
     with value.node.deriving():
         op = RoundOp(name=value.node.name, to=value.dtype)
-    return Step(op, list(maker.inputs), [target], HOST, list(maker.nodes), derived=True)
+    return Step(op, list(maker.inputs), [target], HOST, list(maker.nodes), preparable=True)
 
 
 def _cast(source: Value, target: Value) -> Step:
     with source.node.deriving():
         op = CastOp(source.node, name=source.node.name, to=target.dtype)
     return Step(op, [source], [target], HOST, [])
+
+
+class RoundOp(PlannedOp, DescribedOp):
+    """Rounds to the nearest value of the type `to`, but stores it in the input's own type."""
+
+    to: DType
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return [inputs[0].astype(self.to.name)]

@@ -11,8 +11,7 @@ import numpy as np
 from hetu_bn.dataloader import Dataloader
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.variables import PlaceholderOp, VariableOp
-from hetu_bn.ops.optimizer import SettingsOp
+from hetu_bn.graph.variables import DrawnOp, PlaceholderOp, VariableOp
 
 
 def graph_text(order: Iterable[Op], groups: Mapping[str, Iterable[Op]]) -> list[str]:
@@ -34,8 +33,8 @@ def _node(node: Op, index: Mapping[Op, int]) -> str:
     elif isinstance(node, VariableOp):
         details["name"] = node.name
         details.pop("sample")
-    elif isinstance(node, SettingsOp):
-        details["optimizer"] = node.optimizer._numbers()
+    elif isinstance(node, DrawnOp):
+        details = dict(node.settings)
     parts = [_value(source, index) for source in node.inputs]
     parts += [f"{key}={_value(value, index)}" for key, value in details.items()]
     return f"{node.op_type}({', '.join(parts)})"

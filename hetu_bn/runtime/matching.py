@@ -12,7 +12,7 @@ from hetu_bn.errors import StateError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ops.optimizer import OptimizerOp
+from hetu_bn.ops.base.writes import EffectOp
 
 Lists = Mapping[str, Sequence[Op]]  # an executor's nodes, by name
 Entry = Mapping[str, Any]
@@ -70,7 +70,7 @@ def swapped(
 def describe_optimizers(lists: Lists, names: Mapping[VariableOp, str]) -> dict[Any, Entry]:
     """What a checkpoint holds of each optimizer, in the order in which the lists lead to them."""
     order = topo_sort(node for nodes in lists.values() for node in nodes)
-    updates = [node for node in order if isinstance(node, OptimizerOp)]
+    updates = [node for node in order if isinstance(node, EffectOp)]
     reached, entries = _lists_by_node(lists), dict[Any, dict[str, Any]]()
     for optimizer in (each for node in updates for each in node.optimizers):
         entries[optimizer] = _describe(optimizer)

@@ -11,12 +11,11 @@ from hetu_bn.errors import NumericsError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ir import Opaque, Step, Value
-from hetu_bn.ops.optimizer import AccumulateOp, UpdateOp
 from hetu_bn.placement import HOST
-from hetu_bn.planner.rewrite import writes_of
-from hetu_bn.planner.table import fused_nodes, printable, subject
+from hetu_bn.planner.table import fused_nodes, subject
 from hetu_bn.runtime.replay import each_part, host_copy, keep_original, overwritten
 from hetu_bn.runtime.store import Store
+from hetu_bn.tables import printable
 
 
 class Guard:
@@ -33,15 +32,14 @@ class Guard:
     def learn(self, order: Sequence[Op]) -> None:
         """Takes note of the scaled losses among nodes that are about to run."""
         scales = self._scales
-        scales.update(
-            (n.scale.id, n.scale) for n in order if isinstance(n, UpdateOp) and n.scale is not None
-        )
+        scales.update((n.id, n) for n in order if isinstance(n, VariableOp) and n.scales_loss)
         for node in order:
             found = (scales[source.id] for source in node.value_inputs if source.id in scales)
             if (scale := next(found, None)) is not None:
                 scales[node.id] = scale
-                if isinstance(node, AccumulateOp):  # its sums keep an overflow until the update
-                    scales.update((node.inputs[i].id, scale) for i in node.writes)
+                # A sum of gradients that it adds to keeps an overflow until the update.
+                sums = (n for n in node.inputs if isinstance(n, VariableOp) and n.terms is not None)
+                scales.update((each.id, scale) for each in sums)
 
     def __call__(
         self, step: Step, inputs: Sequence[Any], outputs: Sequence[Any], call: Call
@@ -100,8 +98,8 @@ def _bad_output(
     """`part` is the step itself, or the one at fault among those that it stands for."""
     node, what = subject(part), "its output"
     operands = [(v.node, x) for v, x in zip(part.inputs, inputs, strict=True)]
-    if index < len(writes_of(step)):
-        what = f"the new value of {_full_name(step.inputs[writes_of(step)[index]].node)}"
+    if index < len(step.writes):
+        what = f"the new value of {_full_name(step.inputs[step.writes[index]].node)}"
         # An optimizer reads every weight and gradient of the model.
         operands = [(n, x) for n, x in operands if x.shape == output.shape or x.size == 1]
     lines = [str(node.error(NumericsError, f"{what} is not finite: {_describe(output)}"))]

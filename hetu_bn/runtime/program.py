@@ -7,12 +7,10 @@ from typing import Any
 from hetu_bn.devices import BYTE, Call, open_device
 from hetu_bn.dtypes import Array
 from hetu_bn.errors import HetuError, OutOfMemoryError
+from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ir import Opaque, PointerSetter, Step, Value, strides
-from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
-from hetu_bn.ops.losses import OneHotOp
-from hetu_bn.ops.optimizer import ClipFactorOp
 from hetu_bn.placement import HOST, Context
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime.buffers import Arenas, ResultPool
@@ -23,7 +21,6 @@ from hetu_bn.runtime.store import Store
 Observer = Callable[[Step, Sequence[Any], Sequence[Any], Call], None]
 # warn(warning, whether once is enough)
 Warn = Callable[[Warning, bool], None]
-_REPORTING = RunningStatisticsOp, ClipFactorOp
 _PER_RUN = ("feed", "result")
 
 
@@ -94,12 +91,11 @@ class Program:
             (open_device(device), values, [self.array(value) for value in values])
             for device, values in reports.items()
         ]
-        self._fed_labels = [
-            step
+        # A check of a feed is made before the run, and any other when its step has been queued.
+        self._feed_checks = [
+            (fed, step.kernel.input_check)
             for step in self._steps
-            if isinstance(step.op, OneHotOp)
-            and step.device.kind == "gpu"
-            and step.inputs[0].root.node in plan.feeds
+            if step.kernel and step.kernel.input_check and (fed := self._feed_of(step))
         ]
 
     def array(self, value: Value) -> Any:
@@ -134,8 +130,6 @@ class Program:
         """Returns the results, and changes no variable. Call `release` afterwards."""
         for device in self._accelerators:
             device.deliver_reports()
-        if self._fed_labels:
-            self._check_labels(feeds)
         buffers = self._buffers
         for node, value in self.plan.feeds.items():
             if value.storage == "feed":
@@ -153,6 +147,8 @@ class Program:
         self._to_bind = self._rebound
         store = self._store
         try:
+            if self._feed_checks:
+                self._check_feeds(feeds)
             if self._prepared and (
                 self._prepared_at != store.version or store.prepared.being_written
             ):
@@ -209,13 +205,18 @@ class Program:
 
         return array.copy if value.device == HOST else copy
 
-    def _check_labels(self, feeds: Mapping[Op, Any]) -> None:
-        """A GPU tells of a bad label only after the run, so try the host's copy of them first."""
-        for step in self._fed_labels:
-            assert isinstance(step.op, OneHotOp)
-            fed = self.plan.feeds[step.inputs[0].root.node]
-            if (labels := open_device(fed.device).host_source(feeds[fed.node])) is not None:
-                step.op.check(labels, step.outputs[0].shape[-1])
+    def _feed_of(self, step: Step) -> Value | None:
+        """The feed that the step's first input is, or is a view or a copy of."""
+        return self.plan.feeds.get(step.inputs[0].root.node)
+
+    def _check_feeds(self, feeds: Mapping[Op, Any]) -> None:
+        """Where the host still has the values, it need not wait for the device."""
+        for fed, check in self._feed_checks:
+            device, array = open_device(fed.device), feeds[fed.node]
+            if (source := device.host_source(array)) is not None:
+                check([source])
+            else:
+                device.check([array], check)
 
     def _arrays(self, step: Step) -> tuple[list[Any], list[Any]]:
         pairs = zip(step.outputs, step.needed, strict=True)
@@ -225,8 +226,17 @@ class Program:
     def _bind(self, step: Step) -> Call:
         assert step.kernel is not None
         device, scratch = open_device(step.device), step.scratch and self.array(step.scratch)
+        inputs, outputs = self._arrays(step)
         with device.current():
-            return device.confine(step.kernel.bind(*self._arrays(step), scratch))
+            call = device.confine(step.kernel.bind(inputs, outputs, scratch))
+        if (check := step.kernel.input_check) is None or self._feed_of(step):
+            return call
+
+        def checked() -> None:
+            call()
+            device.check(inputs[:1], check)
+
+        return checked
 
     def _run(self, start: int, stop: int, observer: Observer | None) -> None:
         calls, index = self._calls, start
@@ -252,6 +262,6 @@ class Program:
 def _read_reports(values: Sequence[Value], warn: Warn, reports: Sequence[Array]) -> None:
     for value, report in zip(values, reports, strict=True):
         if report.tobytes().strip(b"\0"):
-            assert isinstance(value.node, _REPORTING)
+            assert isinstance(value.node, Builtin)
             for warning, once in value.node.warnings(report):
                 warn(warning, once)

@@ -15,7 +15,7 @@ from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ir import Options
 from hetu_bn.ndarray import accept
 from hetu_bn.ops.arguments import bad_argument
-from hetu_bn.ops.optimizer import UpdateOp
+from hetu_bn.ops.base.writes import EffectOp
 from hetu_bn.runtime.graph_text import graph_text
 from hetu_bn.runtime.store import Store
 
@@ -82,7 +82,7 @@ class Replica:
             rank=self.world.rank,
             ranks=self.world.size,
             threads=threads,
-            backends=(*options.backends, *[collectives.NCCL.name] * uses_nccl),
+            backends=(*options.backends, collectives.NCCL.name) if uses_nccl else options.backends,
         )
 
     def synchronize(self, order: Sequence[Op], groups: Mapping[str, Iterable[Op]]) -> None:
@@ -104,7 +104,9 @@ class Replica:
 
     def synchronize_if_training(self, order: Sequence[Op]) -> None:
         """`synchronize` for nodes that come later. Without an optimizer, a rank may run alone."""
-        if self._unshared(order) and any(isinstance(node, UpdateOp) for node in order):
+        if self._unshared(order) and any(
+            isinstance(node, EffectOp) and node.optimizers for node in order
+        ):
             self.synchronize(order, {})
 
     @contextmanager

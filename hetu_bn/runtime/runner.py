@@ -16,8 +16,8 @@ from hetu_bn.errors import BatchNormWarning, HetuError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.ir import Options, Value
-from hetu_bn.ops.batch_norm.inplace import NotInvertible
-from hetu_bn.ops.optimizer import OptimizerOp
+from hetu_bn.ops.base.writes import EffectOp
+from hetu_bn.ops.planned import NotInvertible
 from hetu_bn.placement import Context
 from hetu_bn.planner.pipeline import make_plan
 from hetu_bn.planner.plan import Plan
@@ -51,7 +51,8 @@ def _too_many(entries: Collection[_Entry]) -> bool:
 def _warn(said: set[str], warning: Warning, once: bool) -> None:
     if str(warning) not in said:
         warnings.warn(warning, stacklevel=9)  # on the CPU, the caller of Executor.run
-        said.update([str(warning)] * once)
+        if once:
+            said.add(str(warning))
 
 
 class Runner:
@@ -138,12 +139,8 @@ class Runner:
             return _Entry(make_plan(fetches, known, inference, options))
 
         arrays = self.store.arrays
-        updates = [node for node in fetches if isinstance(node, OptimizerOp)]
-        accumulating = frozenset(
-            node
-            for node in updates
-            if node.counter is not None and arrays[node.counter][0] + 1 < node.accumulate
-        )
+        updates = [node for node in fetches if isinstance(node, EffectOp)]
+        accumulating = frozenset(node for node in updates if node.accumulates(arrays))
         rules = tuple(optimizer._rule for node in updates for optimizer in node.optimizers)
         key = fetches, tuple(shapes.items()), inference, staged, accumulating, rules, len(arrays)
         return self._entries.get(key, make)

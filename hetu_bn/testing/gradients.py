@@ -17,7 +17,7 @@ from hetu_bn.graph.node import Op, rewired
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.graph.variables import Variable, VariableOp
 from hetu_bn.ops.arguments import bad_argument, integer, number
-from hetu_bn.ops.basic import IdentityOp, SelectOp
+from hetu_bn.ops.base.structure import IdentityOp, SelectOp
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.replay import widest
 

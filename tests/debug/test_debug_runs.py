@@ -209,6 +209,7 @@ def test_profile_counts_the_work_and_writes_a_trace(tmp_path):
 
     profile.write_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    events = [event for event in events if event["name"] != "memory on cpu:0"]
     assert [event["name"] for event in events] == [step.name for step in profile.steps] * 2
     assert all(event["ph"] == "X" and {"pid", "tid"} <= set(event) for event in events)
     assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in zip(events, events[1:], strict=False))

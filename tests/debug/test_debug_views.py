@@ -79,13 +79,10 @@ def test_a_planted_shape_error_names_its_node_and_line():
     planted = ht.matmul_op(good, ht.init.ones((6, 2)))  # the planted line
     out = ht.relu_op(planted)
     assert rows_of(ht.debug.summary(out))[-1]["shape"] == "?"
-    for attempt in [
-        lambda: ht.debug.summary(out, {x: (3, 4)}),
-        lambda: ht.debug.to_dot(out, feed_shapes={x: (None, 4)}),
-        lambda: ht.Executor([out]).run(feed_dict={x: np.ones((3, 4))}),
-    ]:
-        with pytest.raises(ht.ShapeError, match=rf"(?s)^{planted.name}: .*# the planted line"):
-            attempt()
+    assert f"ERROR {planted.name}" in ht.debug.summary(out, {x: (3, 4)})
+    assert "ERROR" in ht.debug.to_dot(out, feed_shapes={x: (None, 4)})
+    with pytest.raises(ht.ShapeError, match=rf"(?s)^{planted.name}: .*# the planted line"):
+        ht.Executor([out]).run(feed_dict={x: np.ones((3, 4))})
 
 
 def faulty_network():
@@ -110,19 +107,19 @@ def test_a_shape_error_names_the_scope_the_calling_lines_and_a_way_to_look():
         "# the wrong call",
         "= faulty_network()",
         "'second'",
-        "strict=False",
+        "ht.debug.summary(",
     ):
         assert text.count(part) == 1
     assert "pytest" not in text.replace(__file__, "")
 
 
-def test_views_that_are_not_strict_show_the_shapes_up_to_the_fault():
+def test_views_show_the_shapes_up_to_the_fault():
     x, y = faulty_network()
-    table = ht.debug.summary(y, {x: (3, 4)}, strict=False)
+    table = ht.debug.summary(y, {x: (3, 4)})
     shapes = [row["shape"] for row in rows_of(table)[:7]]
     assert shapes == ["(3, 4)", "(4, 5)", "(3, 5)", "(3, 5)", "(6, 5)", "ERROR", "?"]
     assert "expected equal inner sizes" in table and "# the wrong call" in table
-    dot = ht.debug.to_dot(y, feed_shapes={x: (3, 4)}, depth=0, strict=False)
+    dot = ht.debug.to_dot(y, feed_shapes={x: (3, 4)}, depth=0)
     (marked,) = (line for line in dot.splitlines() if "ERROR" in line)
     assert y.inputs[0].name in marked and "#ffb3b3" in marked
 

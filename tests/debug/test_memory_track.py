@@ -14,7 +14,7 @@ def test_memory_rises_with_the_activations_and_falls_with_the_gradients(tmp_path
     executor = ht.Executor([ht.optim.SGDOptimizer().minimize(ht.reduce_mean_op(y, None))])
     feeds = {x: np.zeros((1024, 16), np.float32)}
     profile = ht.debug.profile(executor, feed_dict=feeds, runs=2)
-    profile.write_trace(tmp_path / "trace.json", memory=True)
+    profile.write_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     track = [event for event in events if event["ph"] == "C"]
     assert [e["ts"] for e in track] == [e["ts"] for e in events if e["ph"] == "X"]

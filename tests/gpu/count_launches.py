@@ -39,7 +39,7 @@ def count(name, dtype, batch, show_plan):
     executor = ht.Executor([loss, ht.optim.MomentumOptimizer(0.1).minimize(loss)], ctx=GPU)
     feeds = {
         x: ht.empty((batch, *network.shape[1:]), GPU),
-        labels: ht.array(np.zeros((batch, *network.shape[2:] * network.per_pixel)), GPU, np.int64),
+        labels: np.zeros((batch, *network.shape[2:] * network.per_pixel), np.int64),
     }
     compiler._kernel.cache_clear()
     executor.run(feed_dict=feeds)

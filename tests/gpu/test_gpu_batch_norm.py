@@ -11,7 +11,7 @@ from batch_norm_problems import problem, subsets
 from support import backends_of, error, run, slots
 
 import hetu_bn as ht
-from hetu_bn.ops.basic import SecondOutputOp
+from hetu_bn.ops.base.structure import SecondOutputOp
 from hetu_bn.ops.batch_norm.settings import Settings
 
 GPU = ht.gpu(0)

@@ -105,11 +105,14 @@ def test_a_step_does_not_wait_for_the_device(simulated):
     del pool
     waits = simulated.state.waits
     losses = [model.step() for _ in range(2)]
-    model.feeds = on_device
+    model.feeds[model.x] = on_device[model.x]
     losses.append(model.step())
     assert simulated.state.waits == waits
     assert float(losses[0]) > float(losses[-1])
     assert simulated.state.waits == waits + 2
+    model.feeds = on_device  # labels that only the device has are checked before the commit
+    model.step()
+    assert simulated.state.waits == waits + 3
 
 
 @pytest.mark.real_gpu
@@ -265,27 +268,16 @@ def test_a_bad_label_from_the_host_fails_its_run_and_changes_nothing(gpu_at_any_
     assert all((value == before[key]).all() for key, value in model.executor.state_dict().items())
 
 
-def test_a_bad_label_on_the_device_is_raised_on_reading_and_counts_as_ignored(gpu_at_any_pace):
-    ignored, bad = Training(ctx=GPU), Training(ctx=GPU)
-    for model, label in [(ignored, -1), (bad, 2.5)]:
-        model.feeds[model.labels] = ht.array([0, 1, 2, label, 4, 5, 6, 7], GPU)
-    want = float(ignored.step())
-    loss = bad.step()
+@pytest.mark.parametrize("computed", [False, True], ids=["fed", "computed"])
+def test_a_bad_label_on_the_device_fails_its_run_and_changes_nothing(gpu_at_any_pace, computed):
+    labels, logits = ht.placeholder_op("labels"), ht.Variable("logits", np.eye(3))
+    loss = ht.cross_entropy_op(logits, ht.relu_op(labels) if computed else labels)
+    executor = ht.Executor([ht.optim.SGDOptimizer(1).minimize(loss)], ctx=GPU)
     with pytest.raises(ht.LabelError, match=r"got 2\.5"):
-        float(loss)
-    assert float(loss) == pytest.approx(want, rel=1e-5)
-    assert error(bad.predict(), ignored.predict()) < 1e-5
-
-
-def test_a_report_that_has_arrived_stops_the_next_run_before_it_starts(gpu_at_any_pace):
-    once, bad = Training(ctx=GPU), Training(ctx=GPU)
-    for model, label in [(once, -1), (bad, 10)]:
-        model.feeds[model.labels] = ht.array([0, 1, 2, label, 4, 5, 6, 7], GPU)
-        model.step()
-    gpu_at_any_pace.cupy.cuda.runtime.deviceSynchronize()
-    with pytest.raises(ht.LabelError, match="got 10"):
-        bad.step()
-    assert error(bad.predict(), once.predict()) < 1e-5
+        executor.run(feed_dict={labels: ht.array([0, 1, 2.5], GPU)})
+    assert (executor.state_dict()["logits"] == np.eye(3)).all()
+    executor.run(feed_dict={labels: ht.array([0, 1, 2], GPU)})
+    assert (executor.state_dict()["logits"].diagonal() > 1).all()
 
 
 @pytest.mark.parametrize("dtype", [F32, np.float64])

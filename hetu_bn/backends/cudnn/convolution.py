@@ -8,14 +8,14 @@ from typing import Any
 from gpu_links.cuda import chain
 from gpu_links.cudnn.convolution import Request
 from gpu_links.cudnn.library import Unsupported
-from hetu_bn.backends.base import NO_KERNEL, require
+from hetu_bn.backends.base import require
 from hetu_bn.backends.convolution import convolution_of
 from hetu_bn.backends.cudnn.common import BACKEND, element_of, image_layouts, image_order, rule
 from hetu_bn.backends.cudnn.padding import EvenImage
 from hetu_bn.backends.cupy.common import GENERATOR
 from hetu_bn.backends.cupy.scratch import on_copies
 from hetu_bn.devices import Call
-from hetu_bn.ir import Kernel, Options, Step
+from hetu_bn.ir import NO_KERNEL, Kernel, Options, Step
 from hetu_bn.kernels.convolution import forward_roles
 from hetu_bn.kernels.ir import HALVES
 from hetu_bn.ops.convolution import ConvolutionPass

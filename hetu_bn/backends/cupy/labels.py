@@ -1,6 +1,5 @@
 """Class indices as one-hot rows."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from gpu_links import cuda
 from gpu_links.kernels.launch import Launch
 from hetu_bn.backends.cupy.common import BACKEND, plain_inputs
-from hetu_bn.devices import Call, open_device
+from hetu_bn.devices import Call
 from hetu_bn.dtypes import Array
 from hetu_bn.ir import Kernel, Options, Step
 from hetu_bn.kernels import ir
@@ -20,7 +19,7 @@ from hetu_bn.ops.losses import OneHotOp
 
 @BACKEND.rule(OneHotOp)
 def one_hot(op: OneHotOp, step: Step, options: Options) -> Kernel:
-    """A bad label gives a row of zeros. The host finds it later, in a copy of the labels."""
+    """A bad label gives a row of zeros, and the host finds it in a copy of the labels."""
     (labels,), (out,) = step.inputs, step.outputs
     classes, size = out.shape[-1], out.dtype.itemsize
     numbers = np.arange(classes, dtype=np.float64)
@@ -34,8 +33,6 @@ def one_hot(op: OneHotOp, step: Step, options: Options) -> Kernel:
         op.check(arrays[0], classes)
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        encode = launch.bind([*inputs, *outputs, cuda.cupy().asarray(numbers)], None)
-        report = functools.partial(open_device(step.device).report, inputs, judge)
-        return cuda.chain([*encode, report])
+        return cuda.chain(launch.bind([*inputs, *outputs, cuda.cupy().asarray(numbers)], None))
 
-    return Kernel(bind, "one-hot", plain_inputs(step))
+    return Kernel(bind, "one-hot", plain_inputs(step), input_check=judge)

@@ -10,7 +10,7 @@ from cpu_links.jit.convolution.epilogue import RESULT, Epilogue
 from cpu_links.jit.convolution.winograd import convolve as winograd
 from cpu_links.jit.convolution.winograd import gradient as winograd_gradient
 from hetu_bn.backends import registry
-from hetu_bn.backends.base import NO_KERNEL, Declined, require
+from hetu_bn.backends.base import Declined, require
 from hetu_bn.backends.compose import epilogue
 from hetu_bn.backends.convolution import convolution_of
 from hetu_bn.backends.memo import once
@@ -18,7 +18,7 @@ from hetu_bn.backends.numba.common import BACKEND, GENERATOR
 from hetu_bn.devices import Call
 from hetu_bn.dtypes import FLOAT32
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Kernel, Layout, Opaque, Options, Step
+from hetu_bn.ir import NO_KERNEL, Kernel, Layout, Opaque, Options, Step
 from hetu_bn.ops.convolution import ConvolutionPass
 from hetu_bn.ops.planned import ReorderOp
 from hetu_bn.ops.window import channels_last

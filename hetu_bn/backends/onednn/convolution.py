@@ -13,7 +13,7 @@ from cpu_links.onednn.elementwise import binary, reorder
 from cpu_links.onednn.library import Algorithm, Arg
 from cpu_links.onednn.memory import Desc, dense
 from hetu_bn.backends import registry
-from hetu_bn.backends.base import NO_KERNEL, Declined, require
+from hetu_bn.backends.base import Declined, require
 from hetu_bn.backends.convolution import convolution_of
 from hetu_bn.backends.onednn import bfloat16
 from hetu_bn.backends.onednn.common import (
@@ -26,7 +26,7 @@ from hetu_bn.backends.onednn.common import (
 )
 from hetu_bn.devices import Call, Host
 from hetu_bn.dtypes import FLOAT32
-from hetu_bn.ir import Kernel, Layout, Opaque, Options, Order, Step, Value
+from hetu_bn.ir import NO_KERNEL, Kernel, Layout, Opaque, Options, Order, Step, Value
 from hetu_bn.kernels.convolution import Convolution
 from hetu_bn.ops.arithmetic import AddOp
 from hetu_bn.ops.convolution import (

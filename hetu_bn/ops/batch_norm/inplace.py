@@ -9,17 +9,7 @@ from hetu_bn.dtypes import FLOAT32, HALVES, DType, is_bfloat16
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
-
-
-class NotInvertible(Exception):
-    """Asks the executor to run again, with this batch norm keeping its input."""
-
-    def __init__(self, layer: Op, channel: int) -> None:
-        super().__init__(
-            f"the scale of channel {channel} is too close to 0 to recover x from y, "
-            "so inplace=True is ignored for this layer from now on"
-        )
-        self.layer = layer
+from hetu_bn.ops.planned import NotInvertible
 
 
 class CheckInvertibleOp(Builtin):

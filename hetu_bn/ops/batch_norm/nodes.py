@@ -20,12 +20,14 @@ from hetu_bn.kernels import normalization
 from hetu_bn.kernels.ir import Expr, constant, parameter
 from hetu_bn.kernels.normalization import Statistics
 from hetu_bn.ops import blocks
-from hetu_bn.ops.basic import BundleOp, SecondOutputOp, SelectOp, ThirdOutputOp, cast_op
+from hetu_bn.ops.base.structure import BundleOp, SecondOutputOp, SelectOp, ThirdOutputOp
+from hetu_bn.ops.base.views import ReshapeLikeOp
+from hetu_bn.ops.basic import cast_op
 from hetu_bn.ops.batch_norm import decomposition, ghost, reference
 from hetu_bn.ops.batch_norm.running import RunningStatisticsOp
 from hetu_bn.ops.batch_norm.settings import ARGUMENT_NAMES, FULL_SIZE_ROLES, Settings
 from hetu_bn.ops.described import DescribedOp, Domain, per_channel
-from hetu_bn.ops.reshaping import ReshapeLikeOp, array_reshape_op
+from hetu_bn.ops.reshaping import array_reshape_op
 from hetu_bn.ops.slicing import slice_op
 
 _RUNNING_ROLES = ("mean", "var", "mean_batches", "var_batches")
@@ -42,7 +44,7 @@ class _made_once(functools.cached_property[_Node]):
 class BatchNormPass(DescribedOp):
     """The base of batch norm and its first two derivatives."""
 
-    leads = reduces = True
+    leads = reduces = is_heavy = True
     settings: Settings
     output_roles: ClassVar[tuple[str, ...]]
     decompose: ClassVar[Callable[[Settings, Mapping[str, Op]], list[Op | None]]]
@@ -265,8 +267,9 @@ class BatchNormOp(BatchNormPass):
 class BatchNormGradientOp(BatchNormPass):
     """Batch norm's backward pass. Outputs: dx, dscale, dbias, dy again, and the float64 sums.
 
-    No plan needs the fourth, but back ends count on its place. With `inverted`, role x holds the
-    forward output, which had `bias`. Given `sums`, dx uses those in place of the node's own.
+    The fourth is never needed: it keeps the sums where other devices' rules expect them. With
+    `inverted`, role x holds the forward output, which had `bias`. Given `sums`, dx uses those in
+    place of the node's own.
     """
 
     output_roles = ("dx", "dscale", "dbias", "dy", "sums")
@@ -363,13 +366,13 @@ class BatchNormGradientOfDataOp(_GradientSelector):
 class BatchNormGradientOfScaleOp(_GradientSelector):
     """The scale's gradient, from a `BatchNormGradientOp`."""
 
-    output_index = 1
+    output_index, is_gradient = 1, True
 
 
 class BatchNormGradientOfBiasOp(_GradientSelector):
     """The bias's gradient, from a `BatchNormGradientOp`."""
 
-    output_index = 2
+    output_index, is_gradient = 2, True
 
 
 class BatchNormMaskOp(DescribedOp):

@@ -52,6 +52,7 @@ class RunningStatisticsOp(DescribedOp):
     the batch's statistics. Outputs: the variables' new values, then why each channel skipped.
     """
 
+    keeps_layer_state = True
     momentum: float | None
     unbiased: bool
     layer: Op
@@ -71,8 +72,11 @@ class RunningStatisticsOp(DescribedOp):
     def describe(self, inputs: Sequence[Any], dtype: str, size: int) -> Sequence[Any]:
         return blend(inputs[:-1], Statistics(*inputs[-1]), self.momentum, self.unbiased)
 
+    @property
+    def reports(self) -> Sequence[int]:
+        return [len(self.writes)]
+
     def warnings(self, skipped: Array) -> Iterator[tuple[Warning, bool]]:
-        """What to tell the user, and whether once is enough."""
         if (skipped == SINGLE_VALUE).any():
             problem = "a batch has only one value per channel, so the running variance skips it"
             yield self.layer.error(BatchNormWarning, problem), True
