@@ -12,7 +12,7 @@ from cpu_links import openmp
 from cpu_links.calls import Array, chain
 from hetu_bn.kernels.loops import Task
 from hetu_bn.kernels.program import Program
-from hetu_bn.kernels.standalone import BatchNorm
+from hetu_bn.kernels.standalone import BatchNorm, saved_variance
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -105,7 +105,7 @@ def batch_norm(
     weight = _number("momentum", momentum, 1)
     stats, skipped = np.empty((3, len(mean))), np.empty(len(mean), np.uint8)
     problem.kernels.forward(scale, bias, y, list(stats), measures=True)
-    mean[:], var[:] = stats[:2]
+    mean[:], var[:] = stats[0], saved_variance(stats[1])
     problem.kernels.blend(running, stats, weight, skipped)
     problem.finish()
     if skipped.any():
@@ -149,10 +149,12 @@ def batch_norm_gradient(
         "dscale": problem.output("gradient_bn_scale", gradient_bn_scale),
         "dbias": problem.output("gradient_bn_bias", gradient_bn_bias),
     }
-    if (np.abs(stats[0]) > 16 * np.sqrt(stats[1])).any():
-        # A mean this far out lost digits that matter when it was saved. Get them back from x.
+    if (np.abs(stats[0]) > 16 * np.sqrt(stats[1])).any() or np.isinf(stats[1]).any():
+        # Saving lost digits of a mean this far out, and all of a variance that overflows. Get them
+        # back from x.
         exact = np.empty_like(stats)
         problem.kernels.forward(None, None, None, list(exact), measures=True)
         stats[0] = np.where(np.isclose(exact[0], stats[0], rtol=2e-7, atol=0), exact[0], stats[0])
+        stats[1] = np.where(np.isinf(stats[1]), exact[1], stats[1])
     problem.kernels.backward(stats=stats, **arrays)
     problem.finish()

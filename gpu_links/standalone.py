@@ -178,7 +178,7 @@ def CuDNN_Batch_Normalization(
             given.cudnn.training(arrays, given.scratch, eps)()
         else:
             given.own(eps).forward(*_affine(arrays), list(given.stats), measures=True)
-        mean[...], var[...] = given.stats[0], given.stats[1]
+        mean[...], var[...] = given.stats[0], standalone.saved_variance(given.stats[1])
         given.own(eps).blend(running, list(given.stats), momentum, None)
 
 
@@ -251,5 +251,9 @@ def CuDNN_Batch_Normalization_gradient(
         if given.cudnn:
             given.cudnn.backward(arrays, given.scratch, eps)()
         else:
+            if given.x.dtype == np.float64:  # a variance that overflowed was saved as inf
+                exact = np.empty_like(stats)
+                given.own(eps).forward(None, None, None, list(exact), measures=True)
+                stats[1] = np.where(np.isinf(stats[1]), exact[1], stats[1])
             del arrays["x"]
             given.own(eps).backward(**arrays)

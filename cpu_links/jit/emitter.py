@@ -25,6 +25,8 @@ _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod"
 _INTRINSICS = {"abs": "fabs", "fma": "fmuladd"} | {
     name: name for name in ("sqrt", "floor", "copysign", "pow", "sin", "cos")
 }
+# Without the second, LLVM would halve 512-bit vectors on some CPUs.
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512"'
 _ORDERED = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 
 
@@ -59,9 +61,15 @@ class Loop:
 
 
 class Emitter:
-    """The function takes one address, `argument`."""
+    """The function takes one address, `argument`.
 
-    def __init__(self) -> None:
+    With `shares_functions`, exp, erf and the like are written once each and called. That runs a
+    little slower than writing each use out, and compiles faster.
+    """
+
+    def __init__(self, shares_functions: bool = False) -> None:
+        self._shares_functions = shares_functions
+        self._functions: dict[str, str] = {}  # their definitions, by name
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
         self._known: dict[Expr, _Register] = {}
@@ -70,9 +78,9 @@ class Emitter:
         self.argument = self._value("int64", _Register("%argument", 1))
 
     def source(self) -> str:
-        # Without the attribute, LLVM would halve 512-bit vectors on some CPUs.
-        head = 'define void @kernel(i64 %argument) nounwind "min-legal-vector-width"="512" {'
-        return "\n".join([*self._declarations, "!0 = !{i32 1}", head, *self._lines, "ret void }"])
+        head = f"define void @kernel(i64 %argument) {_ATTRIBUTES} {{"
+        before = *self._declarations, *self._functions.values(), "!0 = !{i32 1}"
+        return "\n".join([*before, head, *self._lines, "ret void }"])
 
     def let(self, node: Operand, width: int = 1) -> Expr:
         """Computes it here. A scalar is repeated to `width` lanes."""
@@ -255,6 +263,8 @@ class Emitter:
     def _compute(self, node: Expr) -> Expr:
         op, dtype, source = node.op, node.dtype, node.args[-1].dtype
         width = max(map(self.width_of, node.args))
+        if op in functions.FUNCTIONS and self._shares_functions:
+            return self._call_shared(node, width)
         if (op, dtype, width, compiler.LANES) == ("exp", "float32", 16, 16):
             return functions.exp(self.let(node.args[0]), has_ldexp=True)
         if op in functions.FUNCTIONS:
@@ -289,6 +299,19 @@ class Emitter:
                 op = _INTEGER_OPS[op][unsigned]
             text = f"{op} {typed[0]}, {typed[1].removeprefix(_type(source, width))}"
         return self._write(dtype, width, text)
+
+    def _call_shared(self, node: Expr, width: int) -> Expr:
+        kind, name = _type(node.dtype, width), f"@{node.op}.{node.dtype}.{width}"
+        if name not in self._functions:
+            body, names = Emitter(), [f"%x{i}" for i in range(len(node.args))]
+            args = tuple(self._value(node.dtype, _Register(each, width)) for each in names)
+            result = body._typed(Expr(node.op, node.dtype, args))
+            parameters = ", ".join(f"{kind} {each}" for each in names)
+            head = f"define internal {kind} {name}({parameters}) {_ATTRIBUTES} {{"
+            self._functions[name] = "\n".join([head, *body._lines, f"ret {result} }}"])
+            self._declarations |= body._declarations
+        given = ", ".join(self._typed(arg, width) for arg in node.args)
+        return self._write(node.dtype, width, f"call {kind} {name}({given})")
 
     def _cast(self, x: Expr, dtype: str) -> Expr:
         width, sign = self.width_of(x), "s" if x.dtype.startswith("int") else "u"

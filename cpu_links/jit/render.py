@@ -18,6 +18,7 @@ from hetu_bn.kernels.program import Program, Stage
 JOB = (*Tiling._fields, "scratch", "streamed")  # the last has a bit for each store of the last pass
 # What wide vectors leave is done with these and then one by one: masked stores are far slower.
 _NARROW = 4
+_MOST_INLINED = 8  # uses of exp, erf and the like. Only a long chain of activations has more.
 _AHEAD = 512  # how many elements further along a plane to prefetch
 
 Addresses = dict[int, Expr]  # by operand
@@ -43,7 +44,8 @@ def vector_width(program: Program) -> int:
 
 
 def render(program: Program, variant: Variant) -> str:
-    code = Emitter()
+    costly = sum(node.op in ir.TRANSCENDENTAL for node in program.nodes)
+    code = Emitter(shares_functions=costly > _MOST_INLINED)
     team, operands = Team(code), program.operand_count
     for index, node in enumerate(program.parameters, 1):
         code.bind(node, code.load(team.words + 8 * index, "float64"))

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from hetu_bn.kernels import ir, normalization, running
 from hetu_bn.kernels.ir import Expr, Level
 from hetu_bn.kernels.loops import Operand, Task
@@ -11,6 +13,11 @@ from hetu_bn.kernels.normalization import Statistics
 from hetu_bn.kernels.program import Program, Store
 
 Runner = Callable[[Program, Task, Sequence[Any]], None]
+
+
+def saved_variance(kept: Any) -> Any:
+    """From variances as `Statistics` keeps them to what a caller gets: inf where they overflow."""
+    return np.where(kept < 0, math.inf, kept)
 
 
 class BatchNorm:

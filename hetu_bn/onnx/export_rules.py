@@ -24,6 +24,7 @@ from hetu_bn.ops import (
     slicing,
     unary,
 )
+from hetu_bn.ops.base import structure, views
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.composed import ComposedGradientOp, ComposedOp
 from hetu_bn.ops.cumulative import CumSumOp
@@ -165,7 +166,7 @@ def _slopes(w: Writer, node: activations.SlopesOp) -> str:
     return w.reshape(_operand(w, node), (-1, *[1] * rank)[:rank])
 
 
-def _transpose(w: Writer, node: reshaping.TransposeOp) -> str:
+def _transpose(w: Writer, node: views.TransposeOp) -> str:
     x, perm = _operand(w, node), node.permutation(w.rank(node))
     return w.emit("Transpose", x, perm=perm) if perm else x
 
@@ -233,7 +234,7 @@ def _group_norm(w: Writer, node: GroupNormOp) -> str:
 # By exact class: a subclass may mean something else.
 RULES: dict[type[Op], Rule] = {
     arithmetic.ScaleShiftOp: _scale_shift,
-    basic.IdentityOp: _operand,
+    structure.IdentityOp: _operand,
     basic.StopGradientOp: _operand,
     basic.CastOp: _operand,
     basic.FillOp: _fill,
@@ -270,13 +271,13 @@ RULES: dict[type[Op], Rule] = {
     ),
     reduction.BroadcastToOp: _broadcast,
     reduction.ArgmaxOp: _argmax,
-    reshaping.ReshapeOp: lambda w, node: w.reshape(_operand(w, node), node.to),
-    reshaping.ReshapeLikeOp: _reshape_like,
+    views.ReshapeOp: lambda w, node: w.reshape(_operand(w, node), node.to),
+    views.ReshapeLikeOp: _reshape_like,
     reshaping.MatchTargetOp: _reshape_like,
     **export_sized.RULES,
     reshaping.AlongAxisOp: _along_axis,
     activations.SlopesOp: _slopes,
-    reshaping.TransposeOp: _transpose,
+    views.TransposeOp: _transpose,
     reshaping.MoveAxisOp: _transpose,
     slicing.SliceOp: _slice,
     slicing.PadOp: _pad,
@@ -300,6 +301,6 @@ def unsupported(node: Op) -> str | None:
         return "BatchNormOp with a mask and training=True"
     if isinstance(node, ComposedOp) and not isinstance(node, ComposedGradientOp):
         return None
-    if isinstance(node, basic.SelectOp) and isinstance(node.inputs[0], BatchNormOp):
+    if isinstance(node, structure.SelectOp) and isinstance(node.inputs[0], BatchNormOp):
         return "a batch norm's save_mean or save_var"
     return None if type(node) in RULES or isinstance(node, ElementwiseOp) else node.op_type

@@ -57,8 +57,6 @@ class EnterBranchOp(IdentityOp):
         return [_only(self.training, output_grad, self.inputs[0])]
 
 
-
-
 class OverwriteOp(IdentityOp):
     """The first input's values, whose gradient goes to the second: a write that autograd missed."""
 

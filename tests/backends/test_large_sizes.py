@@ -8,6 +8,7 @@ import pytest
 from support import run, slots
 
 import hetu_bn as ht
+from cpu_links.jit import compiler, launch
 from cpu_links.jit.convolution.direct import patches
 from hetu_bn.kernels.convolution import Axis
 
@@ -47,3 +48,22 @@ def test_a_sample_of_two_gibibytes_is_not_copied_element_by_element():
     x = ht.placeholder_op("x", shape=(1, 16, 5800, 5800))
     plan = ht.Executor([ht.conv_op(x, ht.init.ones((16, 16, 1, 1)))]).plan()
     assert {step.backend for step in plan.steps if step.op_type == "ReorderOp"} == {"numba"}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_long_chain_writes_each_function_out_once(dtype, monkeypatch):
+    sources, compile_function = [], compiler.compile_function
+    monkeypatch.setattr(launch, "_functions", {})
+    monkeypatch.setattr(
+        compiler, "compile_function", lambda text: sources.append(text) or compile_function(text)
+    )
+    (x,), feeds = slots(np.array([*np.linspace(-3, 3, 35), np.nan, np.inf], dtype))
+    y = x
+    for _ in range(10):
+        y = ht.gelu_op(ht.tanh_op(y) * 2)
+    (want,), _ = run([y], feeds, backends=["numpy"])
+    (got,), executor = run([y], feeds)
+    assert {step.backend for step in executor.plan().steps} == {"numba"}
+    np.testing.assert_allclose(got, want, rtol=100 * np.finfo(dtype).eps)
+    (source,) = sources
+    assert source.count("define internal") == 2 * 3  # for each width of vector

@@ -1,5 +1,7 @@
 """The three CuDNN_Batch_Normalization calls, which need no graph."""
 
+import warnings
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -84,3 +86,21 @@ def test_bad_arguments_are_named_and_nothing_is_written(gpu):
                 bn_scale=None, bn_bias=None, **{**good, name: value}
             )
     assert (y.get() == 7).all()
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_variance_beyond_float64_is_saved_as_infinite(gpu, on_gpu):
+    """Rank 2, which our own kernels take."""
+    functions = ht.cpu_links.batch_norm, ht.cpu_links.batch_norm_gradient
+    if on_gpu:
+        links = ht.gpu_links
+        functions = links.CuDNN_Batch_Normalization, links.CuDNN_Batch_Normalization_gradient
+    array = gpu.cupy.asarray if on_gpu else np.array
+    x, dy = array([[1e200], [-1e200]]), array([[1.0], [0.0]])
+    y, dx = array(np.zeros((2, 1))), array(np.zeros((2, 1)))
+    *running, mean, var, dscale, dbias = (array(np.zeros(1)) for _ in range(6))
+    with warnings.catch_warnings(action="ignore"):  # that the running statistics skip this batch
+        functions[0](x, None, None, y, *running, mean, var)
+    functions[1](dy, x, None, dx, dscale, dbias, mean, var)
+    y, var, dscale = (each.get() if on_gpu else each for each in (y, var, dscale))
+    np.testing.assert_allclose([*y.ravel(), *var, *dscale], [1, -1, np.inf, 1])
