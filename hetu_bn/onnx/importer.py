@@ -17,8 +17,8 @@ from hetu_bn.onnx import import_layers, import_math, import_shapes, import_sizes
 from hetu_bn.onnx.files import as_array, numpy_type, read_model
 from hetu_bn.onnx.import_weights import find_weights
 from hetu_bn.onnx.reader import Call, Scope, Value
-from hetu_bn.ops.sized import InputOp
 from hetu_bn.ops.base.structure import IdentityOp
+from hetu_bn.ops.sized import InputOp
 
 RULES: dict[str, Callable[[Call], Any]] = {
     **import_layers.RULES,

@@ -14,7 +14,8 @@ from hetu_bn.graph.origin import current_origin
 from hetu_bn.graph.shapes import FREE, Shape
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import Leaf, PlaceholderOp, VariableOp
-from hetu_bn.ops.basic import BundleOp, ConstantOp, IdentityOp, SameShapeOp, SelectOp, zeroslike_op
+from hetu_bn.ops.base.structure import BundleOp, IdentityOp, SameShapeOp, SelectOp
+from hetu_bn.ops.basic import ConstantOp, zeroslike_op
 from hetu_bn.ops.modes import branch
 from hetu_bn.ops.reduction import SumToOp
 

@@ -119,7 +119,8 @@ class _Selector:
         value = self.convert(value, plain(value.shape), value.device)
         if is_small(value):
             return value
-        if value.root.storage != "arena":
+        is_stored = any(new.root is value.root for new in self.plan.writes.values())
+        if value.root.storage != "arena" or is_stored:
             value = self._copy(ReorderOp, value, value.layout, value.device, preparable=False)
         value.root.storage = "result"
         return value

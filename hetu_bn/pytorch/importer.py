@@ -23,7 +23,9 @@ from hetu_bn.graph.shapes import FREE
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import PlaceholderOp, VariableOp
 from hetu_bn.ops import modes
-from hetu_bn.ops.basic import ConstantOp, IdentityOp, stop_gradient_op
+from hetu_bn.ops.base.structure import IdentityOp
+from hetu_bn.ops.base.writes import KeepUpdatesOp, LatestOp, WriteInModeOp
+from hetu_bn.ops.basic import ConstantOp, stop_gradient_op
 from hetu_bn.ops.batch_norm.running import batch_counter
 from hetu_bn.ops.imported import CheckOp, FunctionOp, GradientSlotOp, OwnGradient, Template
 from hetu_bn.ops.sized import InputOp
@@ -101,7 +103,7 @@ class Import:
                 if self.problems and not self.troubled:
                     self.troubled |= guard.condition.free_symbols
         written = (target.arguments.get("name") for t in traces for target, _ in t.writes)
-        self.latest = {name: modes.LatestOp(self.state.nodes[name]) for name in written if name}
+        self.latest = {name: LatestOp(self.state.nodes[name]) for name in written if name}
         for pair in _pairs(*traces):
             self._convert(*pair)
         for training, trace in zip((True, False), traces, strict=True):
@@ -222,7 +224,7 @@ class Import:
             if call.op == "check":
                 self.outputs.add_effect(node)
             elif not self.frozen:
-                self.outputs.add_effect(modes.KeepUpdatesOp(node, training=training))
+                self.outputs.add_effect(KeepUpdatesOp(node, training=training))
                 mean = call.arguments["running_mean"].call.arguments.get("name", "")
                 counter = mean.removesuffix("running_mean") + "num_batches_tracked"
                 layers.setdefault(counter, []).append(node)
@@ -236,7 +238,7 @@ class Import:
                 if not (self.frozen and name.endswith("num_batches_tracked")):
                     variable = self.state.nodes[name]
                     new = as_type(self._node(value), variable.dtype)
-                    write = modes.WriteInModeOp(variable, new, training=training)
+                    write = WriteInModeOp(variable, new, training=training)
                     self.outputs.add_effect(write, *layers.get(name, ()))
 
     def _add_backwards(self, backwards: Sequence[Backward], training: bool) -> None:

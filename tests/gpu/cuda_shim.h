@@ -106,7 +106,8 @@ static int run_grid(void (*kernel)(void**), const int* sizes, void** values) {
     for (blockIdx.x = gridDim.x; blockIdx.x--;) {
       if (in_fiber) {
         if (!run_block(backwards = !backwards)) return 1;
-        in_fiber = barriers;  // without barriers, plain calls are faster
+        // Without barriers, plain calls are faster. In a small grid, each block may have its own job.
+        in_fiber = barriers || gridDim.x * gridDim.y <= 256;
       } else {
         for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) body(arguments);
       }

@@ -10,6 +10,7 @@ from classifier import classifier, same_state
 from support import CPU_BACKENDS, error, run, slots
 
 import hetu_bn as ht
+from hetu_bn.ops.base.writes import WriteInModeOp
 
 
 def test_one_element_results_convert_to_numbers():
@@ -250,3 +251,12 @@ def test_kernels_follow_each_runs_arrays_and_keep_none(build, backend):
     last_feed = weakref.ref(each[inputs[0]])
     del feeds, each
     assert last_feed() is None
+
+
+def test_a_large_result_may_also_be_a_variables_new_value():
+    v = ht.Variable("v", np.zeros((99, 99), np.float32), trainable=False)
+    (x,), feeds = slots(np.ones((99, 99), np.float32))
+    executor = ht.Executor({"write": [WriteInModeOp(v, x * 2, training=True)], "read": [v]})
+    (result,) = executor.run("write", feed_dict=feeds, inference=False)
+    assert (result.asnumpy() == 2).all()
+    assert (executor.run("read")[0].asnumpy() == 2).all()

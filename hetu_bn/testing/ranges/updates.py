@@ -7,7 +7,7 @@ from typing import Any
 import hetu_bn as ht
 from hetu_bn import optim
 from hetu_bn.graph.node import Op
-from hetu_bn.ops.modes import WriteInModeOp
+from hetu_bn.ops.base.writes import WriteInModeOp
 from hetu_bn.testing.draws import Call, Draw, either
 from hetu_bn.testing.ranges import tensors
 from hetu_bn.testing.ranges.common import FLAG, Cases, indices, shape, whole
