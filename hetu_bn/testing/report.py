@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from hetu_bn.backends import registry
-from hetu_bn.backends.base import NO_KERNEL, Backend, Declined
+from hetu_bn.backends.base import Backend, Declined
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Options, Step
+from hetu_bn.ir import NO_KERNEL, Options, Step
 from hetu_bn.ops.planned import ReorderOp, TransferOp
 from hetu_bn.placement import Context
 from hetu_bn.planner.plan import Plan
