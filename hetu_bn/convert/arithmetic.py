@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from hetu_bn.convert import shapes
-from hetu_bn.convert.model import require
 from hetu_bn.convert.shapes import INT64, as_type, rank_of, reshaped, scalar, sizes_of
 from hetu_bn.dtypes import FLOAT64, FLOATS, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import axis_index, axis_indices
+from hetu_bn.graph.shapes import Shape, axis_index, axis_indices
 from hetu_bn.ops import activations, unary
+from hetu_bn.ops.arguments import require
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import ConstantOp, oneslike_op, stop_gradient_op, zeroslike_op
 from hetu_bn.ops.integers import IntegerPowOp
 from hetu_bn.ops.matmul import batch_matmul_op, linear_op, matmul_op
 from hetu_bn.ops.product import ReduceMulOp
+from hetu_bn.ops.reduction import ReduceMaxOp, ReduceMinOp, ReduceSumOp
 
 
 def ceil(x: Op) -> Op:
@@ -109,16 +110,21 @@ def reduced_axes(x: Op, axes: Sequence[int] | None) -> tuple[int, ...]:
     return axis_indices(axes or range(rank), rank) if rank else ()
 
 
-def norm(x: Op, order: float, axes: Sequence[int], keepdims: bool) -> Op:
+def norm(x: Op, order: float, axes: Any, keepdims: Any, scalar_shape: Shape = ()) -> Op:
     """The vector norm over some axes. Where it is 0, so is its gradient."""
+    over: dict[str, Any] = {
+        "axes": None if axes is None else tuple(axes),
+        "scalar_shape": scalar_shape,
+    }
+    over["keepdims"] = keepdims if isinstance(keepdims, tuple) else bool(keepdims)
     size = abs(as_type(x, widened(x.dtype)) if x.dtype in FLOATS else x)
     if order in (0, 1):
-        return (size if order else size != 0).sum(axes, keepdims)
+        return ReduceSumOp(size if order else size != 0, **over)
     if abs(order) == math.inf:
-        return size.max(axes, keepdims) if order > 0 else size.min(axes, keepdims)
+        return (ReduceMaxOp if order > 0 else ReduceMinOp)(size, **over)
     size = size if x.dtype in FLOATS else as_type(size, FLOAT64)
     powers = size**order if order > 1 else flat_at_zero(size, order)
-    return flat_at_zero(powers.sum(axes, keepdims), 1 / order)
+    return flat_at_zero(ReduceSumOp(powers, **over), 1 / order)
 
 
 def flat_at_zero(x: Op, exponent: float) -> Op:

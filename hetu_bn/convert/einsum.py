@@ -5,9 +5,9 @@ from typing import Any
 
 from hetu_bn.convert import shapes
 from hetu_bn.convert.arithmetic import product
-from hetu_bn.convert.model import require
 from hetu_bn.convert.shapes import rank_of, reshaped, sizes_of
 from hetu_bn.graph.node import Op
+from hetu_bn.ops.arguments import require
 
 # A tensor with a label for each axis: a letter, or for those of "..." their place from its end.
 Labelled = tuple[Op, list[Any]]

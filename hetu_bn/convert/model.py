@@ -72,12 +72,6 @@ def variable(
     )
 
 
-def require(condition: object, problem: str) -> None:
-    """Gives up on the op at hand unless the condition holds. `Problems` takes note of why."""
-    if not condition:
-        raise ValueError(problem)
-
-
 class Problems:
     """Lets an import go on past what it cannot convert, so that one error names it all."""
 

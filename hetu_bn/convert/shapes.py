@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.convert.model import require
 from hetu_bn.dtypes import FLOATS, DType
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape, axis_index, axis_indices
 from hetu_bn.graph.sizes import Size, formula
+from hetu_bn.ops.arguments import require
 from hetu_bn.ops.arithmetic import MinimumOp, where_op
 from hetu_bn.ops.basic import ConstantOp, cast_op
 from hetu_bn.ops.indexing import gather_op
@@ -127,14 +127,6 @@ def unsqueezed(x: Op, axes: Sequence[int]) -> Op:
 def along(vector: Op, axis: int, rank: int) -> Op:
     """A vector, shaped to broadcast along one axis of a tensor of this rank."""
     return vector.reshape(-1, *[1] * (rank - 1 - axis_index(axis, rank)))
-
-
-def tiled(x: Op, repeats: Sequence[Any]) -> Op:
-    """NumPy's `tile`, with a count for each axis."""
-    pairs = list(zip(repeats, sizes_of(x), strict=True))
-    spaced = unsqueezed(x, range(0, 2 * len(pairs), 2))
-    copies = expanded(spaced, [size for count, _ in pairs for size in (count, 1)])
-    return reshaped(copies, [count * size for count, size in pairs])
 
 
 def interleaved(x: Op, repeats: Any, axis: int | None) -> Op:

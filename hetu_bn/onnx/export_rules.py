@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from hetu_bn.dtypes import FLOAT32, FLOAT64, DType, widened
 from hetu_bn.graph.node import Op
-from hetu_bn.onnx import export_indexing, export_rearranging, export_sized, export_windows
+from hetu_bn.onnx import export_indexing, export_sized, export_windows
 from hetu_bn.onnx.export_elementwise import elementwise
 from hetu_bn.onnx.writer import Writer
 from hetu_bn.ops import (
@@ -26,7 +26,7 @@ from hetu_bn.ops import (
 )
 from hetu_bn.ops.base import structure, views
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
-from hetu_bn.ops.composed import ComposedGradientOp, ComposedOp
+from hetu_bn.ops.composite import CompositeGradientOp, CompositeOp
 from hetu_bn.ops.cumulative import CumSumOp
 from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.group_norm import GroupNormOp
@@ -257,7 +257,6 @@ RULES: dict[type[Op], Rule] = {
     matmul.BatchMatMulOp: _matmul,
     **export_windows.RULES,
     **export_indexing.RULES,
-    **export_rearranging.RULES,
     BatchNormOp: _batch_norm,
     NormalizeOp: _normalize,
     GroupNormOp: _group_norm,
@@ -293,13 +292,20 @@ def rule_for(node: Op) -> Rule:
     return RULES.get(type(node)) or _PARTS.get(type(node), elementwise)
 
 
+def is_expanded(node: Op) -> bool:
+    """Whether the node is written as the simpler ops that it stands for, as it has no rule."""
+    return isinstance(node, CompositeOp) and not (
+        node.is_linear or isinstance(node, CompositeGradientOp) or type(node) in RULES
+    )
+
+
 def unsupported(node: Op) -> str | None:
     """What to call the node in an error, if ONNX cannot express it."""
     if isinstance(node, BatchNormOp) and node.trains_in_runs(False):
         return "BatchNormOp with virtual_batch_size and training=True"
     if isinstance(node, BatchNormOp) and "mask" in node.roles:
         return "BatchNormOp with a mask and training=True"
-    if isinstance(node, ComposedOp) and not isinstance(node, ComposedGradientOp):
+    if is_expanded(node):
         return None
     if isinstance(node, structure.SelectOp) and isinstance(node.inputs[0], BatchNormOp):
         return "a batch norm's save_mean or save_var"

@@ -10,7 +10,8 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.sizes import Size, terms
 from hetu_bn.onnx.writer import Writer
 from hetu_bn.ops import sized
-from hetu_bn.ops.resample import ResampleOp
+from hetu_bn.ops.rearranging import RollOp, SplitOp, TileOp
+from hetu_bn.ops.resize import ResampleOp
 
 _INT64: DType = np.dtype(np.int64)
 _BOOL: DType = np.dtype(bool)
@@ -79,6 +80,35 @@ def _resize(w: Writer, node: ResampleOp) -> str:
     return w.emit("Resize", *w.operands(node), "", *target, **settings)
 
 
+def _size(w: Writer, node: Op, axis: int) -> str:
+    """Of the node's input, as a scalar."""
+    return w.emit("Gather", w.shape_of(node.inputs[0]), w.constant(axis))
+
+
+def _split(w: Writer, node: SplitOp) -> str:
+    size = _size(w, node, node.axis)
+    length = w.emit("Div", size, w.constant([node.parts]))
+    start = w.emit("Mul", length, w.constant(node.index))
+    is_last = node.index == node.parts - 1
+    end = w.reshape(size, (1,)) if is_last else w.emit("Add", start, length)
+    return w.emit("Slice", *w.operands(node), start, end, w.constant([node.axis]))
+
+
+def _tile(w: Writer, node: TileOp) -> str:
+    (x,), rank = w.operands(node), w.rank(node)
+    if added := rank - w.rank(node.inputs[0]):
+        x = w.emit("Unsqueeze", x, w.constant(range(added)))
+    ones = w.constant([1] * (rank - len(node.sizes)))
+    return w.emit("Tile", x, w.emit("Concat", ones, *_entries(w, node), axis=0))
+
+
+def _roll(w: Writer, node: RollOp) -> str:
+    size = _size(w, node, node.axis)
+    places = w.emit("Range", w.constant(0), size, w.constant(1))
+    sources = w.emit("Mod", w.emit("Sub", places, _vector(w, node)), size)
+    return w.emit("Gather", *w.operands(node), sources, axis=node.axis)
+
+
 RULES: dict[type[Op], Callable[[Writer, Any], str]] = {
     sized.ReshapeBySizesOp: _reshape,
     sized.ExpandOp: lambda w, node: w.emit("Expand", *w.operands(node), _vector(w, node)),
@@ -87,4 +117,7 @@ RULES: dict[type[Op], Callable[[Writer, Any], str]] = {
     sized.RangeOp: _range,
     sized.AssumeOp: _assume,
     ResampleOp: _resize,
+    SplitOp: _split,
+    TileOp: _tile,
+    RollOp: _roll,
 }

@@ -19,13 +19,12 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape, is_known
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Draw, Leaf, VariableOp
-from hetu_bn.onnx.export_rules import OPSET, rule_for, unsupported
+from hetu_bn.onnx.export_rules import OPSET, is_expanded, rule_for, unsupported
 from hetu_bn.onnx.writer import UnsupportedType, Writer, element_type
 from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.ops.base.structure import IdentityOp
 from hetu_bn.ops.basic import ModeSwitchOp
 from hetu_bn.ops.batch_norm.nodes import BatchNormOp
-from hetu_bn.ops.composed import ComposedOp
 from hetu_bn.ops.dropout import DropoutOp
 from hetu_bn.ops.imported import FunctionOp
 from hetu_bn.ops.sampling import SampleOp
@@ -161,7 +160,7 @@ def _weights(
 def _write(w: Writer, node: Op, op: Op) -> None:
     """Emits `op`, which stands for `node`."""
     assert isinstance(op, Builtin)
-    if isinstance(op, ComposedOp):
+    if is_expanded(op):
         _write_parts(w, node, op)
         return
     # We compute halves in float32. float16 would round an op's own numbers, or overflow on them,
@@ -178,7 +177,7 @@ def _write(w: Writer, node: Op, op: Op) -> None:
     w.names[node], w.types[name] = name, element_type(node.dtype)
 
 
-def _write_parts(w: Writer, node: Op, op: ComposedOp) -> None:
+def _write_parts(w: Writer, node: Op, op: Builtin) -> None:
     with op.deriving():
         result = op.resolve([w.shapes[source] for source in op.inputs], w.shapes[node], False)
     for part in topo_sort([result], w.names.__contains__):

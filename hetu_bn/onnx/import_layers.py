@@ -8,12 +8,14 @@ from collections.abc import Callable
 import numpy as np
 
 from hetu_bn.convert import arithmetic, layers, shapes
-from hetu_bn.convert.model import require, variable
+from hetu_bn.convert.model import variable
 from hetu_bn.convert.shapes import as_type, rank_of, shape_of, sizes_of
 from hetu_bn.dtypes import FLOAT32, FLOATS, floating, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, axis_index, axis_indices, is_known
 from hetu_bn.onnx.reader import Call
+from hetu_bn.ops import normalization
+from hetu_bn.ops.arguments import require
 from hetu_bn.ops.basic import oneslike_op
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
 from hetu_bn.ops.convolution import conv_transpose_op
@@ -22,8 +24,8 @@ from hetu_bn.ops.group_norm import group_normalization_op
 from hetu_bn.ops.normalization import batch_norm_with_stats_op
 from hetu_bn.ops.pooling import AvgPool2dOp, MaxPool2dOp, avg_pool_op, pool
 from hetu_bn.ops.reduction import reduce_mean_op
-from hetu_bn.ops.resample import COORDINATES, ROUNDINGS, Method, ResampleOp
 from hetu_bn.ops.reshaping import AlongAxisOp
+from hetu_bn.ops.resize import COORDINATES, ROUNDINGS, Method, ResampleOp
 from hetu_bn.ops.slicing import pad_op
 from hetu_bn.ops.unary import rsqrt_op, sqrt_op
 from hetu_bn.ops.window import Pair, Window, make_window, sizes
@@ -222,13 +224,13 @@ def _layer_norm(call: Call) -> list[Op]:
     wide = as_type(x, widened(x.dtype))
     mean = wide.mean(axes, True)
     statistics = mean, rsqrt_op(((wide - mean) ** 2).mean(axes, True) + eps)
-    y = layers.layer_norm(x, axes, call.node(1), call.optional(2), eps)
+    y = normalization.layer_norm(x, axes, call.node(1), call.optional(2), eps)
     return [y, *(as_type(each, FLOAT32) for each in statistics)]
 
 
 def _rms_norm(call: Call) -> Op:
     x, scale = call.nodes()
-    y = layers.rms_norm(x, _normalized_axes(call), scale, call.get("epsilon", 1e-5))
+    y = normalization.rms_norm(x, _normalized_axes(call), scale, call.get("epsilon", 1e-5))
     return as_type(y, scale.dtype)
 
 
@@ -243,7 +245,7 @@ def _group_norm(call: Call) -> Op:
 
 def _instance_norm(call: Call) -> Op:
     x, scale, bias = call.nodes()
-    return layers.instance_norm(x, scale, bias, call.get("epsilon", 1e-5))
+    return normalization.instance_norm(x, scale, bias, call.get("epsilon", 1e-5))
 
 
 def _lp_norm(call: Call) -> Op:

@@ -9,13 +9,13 @@ from typing import Any
 from hetu_bn.convert import arithmetic, shapes
 from hetu_bn.convert.arithmetic import product, reduced_axes
 from hetu_bn.convert.einsum import einsum
-from hetu_bn.convert.model import require
 from hetu_bn.convert.shapes import as_type, flattened, rank_of, reshaped, sizes_of
 from hetu_bn.dtypes import FLOAT64, FLOATS, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import axis_index
 from hetu_bn.onnx.reader import Call
 from hetu_bn.ops import activations, trigonometry, unary
+from hetu_bn.ops.arguments import require
 from hetu_bn.ops.arithmetic import MaximumOp, MinimumOp, sum_op, where_op
 from hetu_bn.ops.basic import zeroslike_op
 from hetu_bn.ops.convolution import ConvolutionLayer

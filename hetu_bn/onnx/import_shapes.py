@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.convert import shapes
-from hetu_bn.convert.model import require
 from hetu_bn.convert.shapes import END, INT64, as_type, is_free, rank_of, sizes_of
 from hetu_bn.dtypes import FLOATS, Array, DType
 from hetu_bn.graph.node import Op
@@ -16,7 +15,9 @@ from hetu_bn.graph.shapes import axis_index, axis_indices
 from hetu_bn.graph.sizes import Size, formula, truncated
 from hetu_bn.onnx.files import as_array, numpy_type
 from hetu_bn.onnx.reader import SMALL, Call, Value, known, type_of
+from hetu_bn.ops.arguments import require
 from hetu_bn.ops.indexing import gather_op
+from hetu_bn.ops.rearranging import TileOp
 from hetu_bn.ops.slicing import concatenate_op
 
 
@@ -262,7 +263,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
-    "Tile": lambda call: shapes.tiled(call.node(), call.sizes("repeats", 1)),
+    "Tile": lambda call: TileOp.of(call.sizes("repeats", 1), call.node()),
     "TopK": _top_k,
     "Transpose": lambda call: _data(call).transpose(call.get("perm")),
     "Trilu": lambda c: shapes.triangle(

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from hetu_bn.convert.model import require, variable
+from hetu_bn.convert.model import variable
 from hetu_bn.dtypes import Array, DType
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.sizes import Size, formula
 from hetu_bn.onnx.import_weights import Weight
+from hetu_bn.ops.arguments import require
 from hetu_bn.ops.basic import ConstantOp
 from hetu_bn.ops.sized import SizesOp
 

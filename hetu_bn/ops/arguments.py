@@ -57,3 +57,9 @@ def pair(name: str, value: Any, low: int) -> tuple[int, int]:
     if len(values) not in (1, 2):
         raise bad_argument(name, "an integer or a pair", value)
     return values[0], values[-1]
+
+
+def require(condition: object, problem: str) -> None:
+    """Raises a ValueError unless the condition holds. An importer lists them all at its end."""
+    if not condition:
+        raise ValueError(problem)

@@ -11,14 +11,14 @@ from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.ops.arguments import bad_argument, integer, number
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import oneslike_op, stop_gradient_op
-from hetu_bn.ops.composed import ComposedOp
+from hetu_bn.ops.composite import CompositeOp
 from hetu_bn.ops.constants import as_node
 from hetu_bn.ops.losses import SoftmaxCrossEntropyOp, SparseLabelsOp
 from hetu_bn.ops.reshaping import move_axis
 from hetu_bn.placement import Ctx
 
 
-class CrossEntropyOp(ComposedOp):
+class CrossEntropyOp(CompositeOp):
     """Inputs: logits, target and, optionally, the weights of the classes."""
 
     label_smoothing: float

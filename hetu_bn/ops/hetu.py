@@ -12,6 +12,7 @@ from typing import ParamSpec
 
 import numpy as np
 
+from hetu_bn.convert.arithmetic import norm
 from hetu_bn.dtypes import FLOAT32, FLOAT64, INT64, DType, floating, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import axis_indices
@@ -37,6 +38,7 @@ from hetu_bn.ops.reduction import (
     KeepDims,
     ReduceMaxOp,
     ReduceMinOp,
+    ReduceSumOp,
     broadcastto_op,
     hetu_reduction,
     reduce_mean_op,
@@ -175,26 +177,16 @@ def norm_op(node: Op, axis: Axes, p: float = 2, keepdims: KeepDims = True, ctx: 
         raise bad_argument("p", "above 0", p)
     if is_integral(node):  # whose lowest value has no absolute one
         return cast_op(norm_op(cast_op(node, FLOAT64), axis, p, keepdims), FLOAT32)
-    if p == math.inf:
-        return hetu_reduction(ReduceMaxOp, unary.abs_op(node), axis, keepdims, ctx)
-    if p == 1:
-        return reduce_sum_op(unary.abs_op(node), axis, keepdims)
-
-    def power(x: Op, exponent: float) -> Op:
-        """With a slope of 0 at 0, where the formula may have none."""
-        return mask_op(where_op(x, x, oneslike_op(x)) ** exponent, x)
-
-    def length(x: Op) -> Op:
-        return power(reduce_sum_op(x * x if p == 2 else power(abs(x), p), axis, keepdims), 1 / p)
-
+    over = hetu_reduction(ReduceSumOp, node, axis, keepdims, ctx).attributes
+    if p in (1, math.inf):
+        return cast_op(norm(node, p, **over), node.dtype)
     x = cast_op(node, FLOAT64)
     if p <= 2 and node.dtype != FLOAT64:  # the squares of any float32 fit
-        return cast_op(length(x), node.dtype)
+        return cast_op(norm(x, p, **over), node.dtype)
     # In units of the largest element, no power overflows and not all of them vanish.
-    axes = None if axis is None else integers("axes", axis)
-    top = ReduceMaxOp(abs(stop_gradient_op(x)), axes=axes, keepdims=True, may_be_empty=True)
+    top = ReduceMaxOp(abs(stop_gradient_op(x)), axes=over["axes"], keepdims=True, may_be_empty=True)
     unit = where_op((top > 0) & (top <= np.finfo(FLOAT64).max), top, oneslike_op(top))
-    result = length(x / unit)
+    result = norm(x / unit, p, **over)
     return cast_op(result * reshape_to_op(unit, result), node.dtype)
 
 
@@ -283,7 +275,7 @@ def split_op(
 
 def tile_op(node: Op, reps: int | Sequence[int], ctx: Ctx = None) -> Op:
     """The whole node repeated `reps[i]` times along each of the last axes, as by `np.tile`."""
-    return TileOp(node, reps=integers("reps", reps, 0), ctx=ctx)
+    return TileOp.of(integers("reps", reps, 0), node, ctx=ctx)
 
 
 def repeat_op(node: Op, reps: int | Sequence[int], ctx: Ctx = None) -> Op:
@@ -303,7 +295,7 @@ def roll_op(node: Op, shift: int | Sequence[int] = 0, axis: Axes = None, ctx: Ct
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise bad_argument("shift", f"an integer, or one for each of the axes {axes}", shift)
     for distance, along in np.broadcast(shifts, axes):
-        node = RollOp(node, shift=int(distance), axis=int(along))
+        node = RollOp.of([int(distance)], node, axis=int(along))
     return node
 
 

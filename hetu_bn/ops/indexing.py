@@ -14,7 +14,7 @@ from hetu_bn.graph.shapes import FREE, Shape, axis_index
 from hetu_bn.ops.arguments import bad_argument, integer
 from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
 from hetu_bn.ops.basic import ConstantOp
-from hetu_bn.ops.linear_map import LinearMapOp
+from hetu_bn.ops.composite import CompositeOp
 from hetu_bn.ops.slicing import SliceOp
 from hetu_bn.ops.take import PositionsOp, TakeOp, take, with_size
 from hetu_bn.placement import Ctx
@@ -52,9 +52,10 @@ def _cropped(x: Op, full: Shape, begin: Shape, size: Shape) -> Op:
     return x if size == full else SliceOp(x, begin=begin, size=size)
 
 
-class IndexOp(LinearMapOp):
+class IndexOp(CompositeOp):
     """`x[key]`."""
 
+    is_linear = True
     key: tuple[Entry, ...]
     wraps = True  # whether a negative entry of the array counts from the end
 
@@ -122,9 +123,10 @@ class EmbeddingLookUpOp(IndexOp):
     wraps = False
 
 
-class GatherOp(LinearMapOp):
+class GatherOp(CompositeOp):
     """For each element of the index, the input's element with that index on axis `dim`."""
 
+    is_linear = True
     dim: int
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:

@@ -7,12 +7,12 @@ from hetu_bn.dtypes import limits
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape
 from hetu_bn.ops.arithmetic import MaximumOp
-from hetu_bn.ops.composed import ComposedOp
+from hetu_bn.ops.composite import CompositeOp
 from hetu_bn.ops.slicing import pad_op
 from hetu_bn.ops.window import Window
 
 
-class IntegerMaxPoolOp(ComposedOp):
+class IntegerMaxPoolOp(CompositeOp):
     """The maximum of the slices that the window's taps meet, along one axis after the other."""
 
     window: Window

@@ -1,7 +1,10 @@
-"""Layer and instance norm, on batch norm's formulas, and batch norm with given statistics."""
+"""Layer, instance and RMS norm, and batch norm that has no running statistics of its own."""
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from hetu_bn.convert.shapes import along, as_type, rank_of
 from hetu_bn.dtypes import FLOAT64, floating, promote, widened
 from hetu_bn.graph.autodiff import pull_back_through
 from hetu_bn.graph.node import Op
@@ -66,10 +69,45 @@ class NormalizeGradientOp(_NormalizationPass):
         return pull_back_through(plain, self.inputs, grads, wanted)
 
 
-def _standardized(x: Op, axes: tuple[int, ...], eps: float) -> Op:
-    return NormalizeOp(
-        cast_op(x, real_type(x.dtype.name)), axes=axes, eps=number("eps", eps, low=0)
-    )
+def _affine(y: Op, scale: Op | None, bias: Op | None) -> Op:
+    y = y if scale is None else y * scale
+    return y if bias is None else y + bias
+
+
+def layer_norm(x: Op, axes: Sequence[int], scale: Op | None, bias: Op | None, eps: float) -> Op:
+    """Mean 0 and variance 1 over some axes, then a scale and a bias that broadcast."""
+    wide = as_type(x, np.dtype(real_type(x.dtype.name)))
+    y = NormalizeOp(wide, axes=tuple(axes), eps=number("eps", eps, low=0))
+    return as_type(_affine(y, scale, bias), floating(x.dtype))
+
+
+def rms_norm(x: Op, axes: Sequence[int], scale: Op | None, eps: float) -> Op:
+    """A root mean square of 1 over some axes, then a scale that broadcasts."""
+    wide = as_type(x, widened(x.dtype))
+    y = wide * rsqrt_op((wide * wide).mean(axes, True) + eps)
+    return as_type(_affine(y, scale, None), x.dtype)
+
+
+def instance_norm(x: Op, scale: Op | None, bias: Op | None, eps: float) -> Op:
+    """Each channel of each sample on its own, with a scale and a bias per channel."""
+    return layer_norm(x, range(2, rank_of(x)), *_along_channels(x, scale, bias), eps)
+
+
+def with_batch_statistics(x: Op, scale: Op | None, bias: Op | None, eps: float) -> Op:
+    """Batch norm that keeps no running statistics."""
+    return layer_norm(x, [0, *range(2, rank_of(x))], *_along_channels(x, scale, bias), eps)
+
+
+def with_statistics(x: Op, mean: Op, var: Op, scale: Op | None, bias: Op | None, eps: float) -> Op:
+    """Batch norm over statistics that are given for each channel, and never updated."""
+    scale, bias = _along_channels(x, scale, bias)
+    mean, var = (along(vector, 1, rank_of(x)) for vector in (mean, var))
+    return batch_norm_with_stats_op(x, mean, var, bias, scale, eps)
+
+
+def _along_channels(x: Op, scale: Op | None, bias: Op | None) -> tuple[Op | None, Op | None]:
+    scale, bias = (v if v is None else along(v, 1, rank_of(x)) for v in (scale, bias))
+    return scale, bias
 
 
 def layer_normalization_op(
@@ -82,8 +120,7 @@ def layer_normalization_op(
     """
     as_nodes([node_in, ln_scale, ln_bias], "the first three arguments")
     with context(ctx or get_current_context()):
-        y = _standardized(node_in, (-1,), eps) * ln_scale + ln_bias
-        return cast_op(y, floating(node_in.dtype))
+        return layer_norm(node_in, [-1], ln_scale, ln_bias, eps)
 
 
 def instance_normalization2d_op(node_in: Op, eps: float = 0.01, ctx: Ctx = None) -> Op:
@@ -94,7 +131,7 @@ def instance_normalization2d_op(node_in: Op, eps: float = 0.01, ctx: Ctx = None)
     """
     as_nodes(node_in, "node_in")
     with context(ctx or get_current_context()):
-        return cast_op(_standardized(node_in, (2, 3), eps), floating(node_in.dtype))
+        return layer_norm(node_in, [2, 3], None, None, eps)
 
 
 def batch_norm_with_stats_op(

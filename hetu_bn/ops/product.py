@@ -8,7 +8,7 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.kernels.ir import Expr, reduce
 from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
 from hetu_bn.ops.basic import cast_op
-from hetu_bn.ops.composed import ComposedOp
+from hetu_bn.ops.composite import CompositeOp
 from hetu_bn.ops.reduction import Reduction
 from hetu_bn.ops.slicing import pad_op
 
@@ -27,7 +27,7 @@ class ReduceMulOp(Reduction):
         return [reduce("mul", inputs[0].astype("float64" if self.dtype in FLOATS else dtype))]
 
 
-class PairwiseProductOp(ComposedOp):
+class PairwiseProductOp(CompositeOp):
     """The same as its `reduction`, by multiplying halves. It is there to be differentiated."""
 
     reduction: ReduceMulOp

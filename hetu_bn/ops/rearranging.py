@@ -8,14 +8,16 @@ from hetu_bn.errors import ShapeError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import Shape, axis_index
 from hetu_bn.ops.base.views import ReshapeOp
-from hetu_bn.ops.linear_map import LinearMapOp
+from hetu_bn.ops.composite import CompositeOp
+from hetu_bn.ops.sized import ExpandOp, SizedOp
 from hetu_bn.ops.slicing import SliceOp
 from hetu_bn.ops.take import take, with_size
 
 
-class SplitOp(LinearMapOp):
+class SplitOp(CompositeOp):
     """Part `index` of `parts` equal ones along `axis`. The last also takes the remainder."""
 
+    is_linear = True
     axis: int
     index: int
     parts: int
@@ -35,32 +37,32 @@ class SplitOp(LinearMapOp):
         return SliceOp(self.inputs[0], begin=with_size((0,) * len(shape), axis, start), size=shape)
 
 
-class TileOp(LinearMapOp):
-    """`np.tile(x, reps)`."""
+class TileOp(SizedOp):
+    """`np.tile(x, sizes)`."""
 
-    reps: tuple[int, ...]
+    is_linear = True
 
-    def _aligned(self, shape: Shape) -> tuple[Shape, Shape]:
-        """The shape and the repeats, with ones in front of the shorter."""
-        extra = len(self.reps) - len(shape)
-        return (1,) * extra + shape, (1,) * -extra + self.reps
+    def _pairs(self, input_shapes: Sequence[Shape]) -> list[tuple[int, int]]:
+        """The repeats and the size of each axis, with ones in front of the shorter list."""
+        repeats, shape = self.integers(input_shapes), input_shapes[0]
+        if any(count < 0 for count in repeats):
+            raise ShapeError(f"no count may be negative, got {repeats}")
+        extra = len(repeats) - len(shape)
+        return list(zip((1,) * -extra + repeats, (1,) * extra + shape, strict=True))
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
-        return tuple(size * n for size, n in zip(*self._aligned(input_shapes[0]), strict=True))
+        return tuple(count * size for count, size in self._pairs(input_shapes))
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        sizes, reps = self._aligned(input_shapes[0])
-        x = self.inputs[0] if sizes == input_shapes[0] else ReshapeOp(self.inputs[0], to=sizes)
-        for axis in reversed(range(len(sizes))):
-            if reps[axis] != 1:
-                x = take(x, axis, np.tile(np.arange(sizes[axis]), reps[axis]))
-        return x
+        pairs = self._pairs(input_shapes)
+        spaced = ReshapeOp(self.inputs[0], to=tuple(n for _, size in pairs for n in (1, size)))
+        return ReshapeOp(ExpandOp.of([n for pair in pairs for n in pair], spaced), to=shape)
 
 
-class RollOp(LinearMapOp):
-    """`np.roll(x, shift, axis)`, for one axis."""
+class RollOp(SizedOp):
+    """`np.roll` along one axis. Its one size is the shift."""
 
-    shift: int
+    is_linear = True
     axis: int
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
@@ -68,5 +70,5 @@ class RollOp(LinearMapOp):
         return input_shapes[0]
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        axis = self.axis % len(shape)
-        return take(self.inputs[0], axis, np.roll(np.arange(shape[axis]), self.shift))
+        axis, (shift,) = self.axis % len(shape), self.integers(input_shapes)
+        return take(self.inputs[0], axis, np.roll(np.arange(shape[axis]), shift))

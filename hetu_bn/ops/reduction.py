@@ -225,7 +225,9 @@ KeepDims = bool | Sequence[bool]
 _HETU_SCALAR = (1,)  # Hetu has no arrays of rank 0
 
 
-def hetu_reduction(kind: type[Reduction], node: Op, axes: Axes, keepdims: KeepDims, ctx: Ctx) -> Op:
+def hetu_reduction(
+    kind: type[Reduction], node: Op, axes: Axes, keepdims: KeepDims, ctx: Ctx
+) -> Reduction:
     """With Hetu's arguments, and its shape (1,) for a result that has no axis left."""
     flags = tuple(map(bool, keepdims)) if isinstance(keepdims, Sequence) else bool(keepdims)
     indices = None if axes is None else integers("axes", axes)

@@ -8,15 +8,14 @@ import numpy as np
 
 from hetu_bn.dtypes import DType
 from hetu_bn.errors import ShapeError
-from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE, Shape, broadcast
 from hetu_bn.graph.sizes import Size, evaluate, terms
 from hetu_bn.graph.variables import PlaceholderOp
 from hetu_bn.ops.base.views import ReshapeLikeOp, ReshapeOp
 from hetu_bn.ops.basic import ConstantOp
+from hetu_bn.ops.composite import CompositeOp
 from hetu_bn.ops.indexing import index
-from hetu_bn.ops.linear_map import LinearMapOp
 from hetu_bn.ops.reduction import BroadcastToOp, SumToOp
 
 
@@ -24,7 +23,7 @@ class InputOp(PlaceholderOp):
     """An imported model's input. Its nodes rely on each size that it declares, the batch too."""
 
 
-class SizedOp(Builtin):
+class SizedOp(CompositeOp):
     """`sizes` holds numbers and Sizes. Each of their `axes` has an input, read for its shape."""
 
     sizes: tuple[Any, ...]
@@ -92,9 +91,10 @@ class ExpandOp(SizedOp):
         return BroadcastToOp(self.inputs[0], ConstantOp(value=np.broadcast_to(False, shape)))
 
 
-class SliceBySizesOp(SizedOp, LinearMapOp):
+class SliceBySizesOp(SizedOp):
     """Python's slice of one axis of the first input. `sizes` are its start and stop."""
 
+    is_linear = True
     axis: int
     step: int
 

@@ -15,9 +15,9 @@ from hetu_bn.graph.shapes import Shape, axis_index
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.kernels.ir import Expr
 from hetu_bn.ops.arguments import bad_argument, integer, integers, number
+from hetu_bn.ops.composite import CompositeOp
 from hetu_bn.ops.constants import held, is_integral
 from hetu_bn.ops.described import DescribedOp, Domain
-from hetu_bn.ops.linear_map import LinearMapOp
 from hetu_bn.ops.take import take, with_size
 from hetu_bn.placement import Ctx
 
@@ -102,9 +102,10 @@ class PadOp(EmbedOp):
         return _padded_shape(input_shapes[0], self.begin, self.end)
 
 
-class BorderPadOp(LinearMapOp):
+class BorderPadOp(CompositeOp):
     """Padding with the input's own elements. `mode` is NumPy's "reflect" or "edge"."""
 
+    is_linear = True
     begin: tuple[int, ...]
     end: tuple[int, ...]
     mode: Literal["reflect", "edge"]
@@ -160,36 +161,20 @@ class ConcatenateOp(Builtin):
         np.concatenate(inputs, axis=self.axis, out=out)
 
 
-class PieceOp(Builtin):
+class PieceOp(CompositeOp):
     """The box of the first input that has the second's shape, and ends where the third does."""
 
+    is_linear = True
     shape_inputs = (1, 2)
     axis: int
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         return input_shapes[1]
 
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        whole, _, head = self.inputs
-        return [PlacePieceOp(output_grad, whole, head, axis=self.axis), None, None]
-
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        return CropOp(*self.inputs[:2], begin=_start(shape, input_shapes[2], self.axis))
-
-
-class PlacePieceOp(PieceOp):
-    """Its gradient: the first input in the second's shape, placed to end where the third does."""
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        piece, _, head = self.inputs
-        return [PieceOp(output_grad, piece, head, axis=self.axis), None, None]
-
-    def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        return EmbedOp(*self.inputs[:2], begin=_start(input_shapes[0], input_shapes[2], self.axis))
-
-
-def _start(piece: Shape, head: Shape, axis: int) -> Shape:
-    return with_size((0,) * len(piece), axis % len(piece), head[axis] - piece[axis])
+        start = input_shapes[2][self.axis] - shape[self.axis]
+        begin = with_size((0,) * len(shape), self.axis % len(shape), start)
+        return CropOp(*self.inputs[:2], begin=begin)
 
 
 def slice_op(node: Op, begin: Sequence[int], size: Sequence[int], ctx: Ctx = None) -> Op:

@@ -13,7 +13,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
-from hetu_bn.convert.model import Problems, require
+from hetu_bn.convert.model import Problems
 from hetu_bn.convert.shapes import as_type, sizes_of
 from hetu_bn.dtypes import FLOAT32, FLOATS
 from hetu_bn.graph.builtin import input_filter
@@ -23,6 +23,7 @@ from hetu_bn.graph.shapes import FREE
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import PlaceholderOp, VariableOp
 from hetu_bn.ops import modes
+from hetu_bn.ops.arguments import require
 from hetu_bn.ops.base.structure import IdentityOp
 from hetu_bn.ops.base.writes import KeepUpdatesOp, LatestOp, WriteInModeOp
 from hetu_bn.ops.basic import ConstantOp, stop_gradient_op

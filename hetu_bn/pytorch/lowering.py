@@ -7,13 +7,13 @@ import sympy
 import torch
 
 from hetu_bn.convert import shapes
-from hetu_bn.convert.model import require
 from hetu_bn.convert.shapes import as_type, scalar, shape_of, sizes_of
 from hetu_bn.dtypes import FLOAT32, FLOATS, HALVES
 from hetu_bn.graph.builtin import input_filter
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.shapes import FREE
 from hetu_bn.graph.sizes import Size
+from hetu_bn.ops.arguments import require
 from hetu_bn.pytorch.aten import ELEMENTWISE, RULES
 from hetu_bn.pytorch.aten.rules import Result, applied
 from hetu_bn.pytorch.calls import Call, Value

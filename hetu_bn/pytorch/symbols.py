@@ -5,8 +5,8 @@ from typing import Any
 
 import sympy
 
-from hetu_bn.convert.model import require
 from hetu_bn.graph.sizes import ARITHMETIC, LOGIC, truncated
+from hetu_bn.ops.arguments import require
 
 # By the expression's class.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

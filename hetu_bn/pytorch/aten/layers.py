@@ -8,12 +8,12 @@ import numpy as np
 
 from hetu_bn.convert import arithmetic, layers, shapes
 from hetu_bn.convert.arithmetic import linear, product
-from hetu_bn.convert.model import require
 from hetu_bn.convert.shapes import rank_of
 from hetu_bn.dtypes import FLOAT32, FLOATS
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ops import activations
+from hetu_bn.ops import activations, normalization
+from hetu_bn.ops.arguments import require
 from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import stop_gradient_op
 from hetu_bn.ops.batch_norm.functions import batch_normalization_op
@@ -21,8 +21,7 @@ from hetu_bn.ops.convolution import conv_transpose_op
 from hetu_bn.ops.group_norm import group_normalization_op
 from hetu_bn.ops.indexing import embedding_lookup_op
 from hetu_bn.ops.losses import log_softmax_op, one_hot_op, softmax_op
-from hetu_bn.ops.resample import Method, ResampleOp
-from hetu_bn.ops.resize import interpolate_op
+from hetu_bn.ops.resize import Method, ResampleOp, interpolate_op
 from hetu_bn.ops.window import make_window
 from hetu_bn.pytorch.aten.rules import Rule, WithResults, along_axis, batched, scaled
 
@@ -52,12 +51,12 @@ def _convolution(x: Op, weight: Op, bias: Any, *settings: Any) -> Op:
 def _batch_norm(x: Op, scale: Any, bias: Any, mean: Any, var: Any, *settings: Any) -> Op:
     training, momentum, eps, options = settings  # the importer adds the last
     if mean is None:
-        return layers.with_batch_statistics(x, scale, bias, eps)
+        return normalization.with_batch_statistics(x, scale, bias, eps)
     if isinstance(mean, VariableOp) and isinstance(var, VariableOp):
         stored = {"running_mean": mean, "running_var": var, "momentum": momentum, **options}
         return batch_normalization_op(x, scale, bias, eps=eps, training=training, **stored)
     require(training is False, "the running statistics must be buffers in the state_dict")
-    return layers.with_statistics(x, mean, var, scale, bias, eps)
+    return normalization.with_statistics(x, mean, var, scale, bias, eps)
 
 
 def _trailing(shape: Sequence[int]) -> range:
@@ -66,7 +65,7 @@ def _trailing(shape: Sequence[int]) -> range:
 
 def _rms_norm(x: Op, shape: Sequence[int], scale: Any, eps: float | None) -> Op:
     tiny = 2.0**-52 if x.dtype == np.float64 else 2.0**-23
-    return layers.rms_norm(x, _trailing(shape), scale, tiny if eps is None else eps)
+    return normalization.rms_norm(x, _trailing(shape), scale, tiny if eps is None else eps)
 
 
 def _weight_norm(v: Op, g: Op, dim: int) -> Op:
@@ -144,13 +143,15 @@ RULES: dict[str, Rule | WithResults] = {
     "matmul mm bmm mv dot vdot": product,
     "addmm baddbmm addmv": _add_product,
     "batch_norm": _batch_norm,
-    "layer_norm": lambda x, shape, *rest: layers.layer_norm(x, _trailing(shape), *rest),
+    "layer_norm": lambda x, shape, *rest: normalization.layer_norm(x, _trailing(shape), *rest),
     "rms_norm": _rms_norm,
     "group_norm": group_normalization_op,
     "native_group_norm": lambda x, w, b, n, c, area, groups, eps: [
         group_normalization_op(x, groups, w, b, eps)
     ],
-    "instance_norm": lambda x, scale, bias, *rest: layers.instance_norm(x, scale, bias, rest[-1]),
+    "instance_norm": lambda x, scale, bias, *rest: normalization.instance_norm(
+        x, scale, bias, rest[-1]
+    ),
     "_weight_norm": _weight_norm,
     "prelu": activations.prelu_op,
     "softmax _softmax": along_axis(lambda x, axis, *_: softmax_op(x, axis=axis)),

@@ -15,7 +15,7 @@ from hetu_bn.ops.arithmetic import where_op
 from hetu_bn.ops.basic import stop_gradient_op
 from hetu_bn.ops.indexing import gather_op
 from hetu_bn.ops.modes import OverwriteOp
-from hetu_bn.ops.rearranging import RollOp
+from hetu_bn.ops.rearranging import RollOp, TileOp
 from hetu_bn.ops.slicing import concatenate_op
 from hetu_bn.pytorch.aten.rules import Result, Rule, WithResults, along_axis, shaped
 
@@ -62,11 +62,7 @@ def _roll(x: Op, shifts: Sequence[int], axes: Sequence[int]) -> Op:
     if not axes:
         return reshaped(_roll(x.reshape(-1), shifts, [0]), sizes_of(x))
     for shift, axis in zip(shifts, axes, strict=True):
-        if isinstance(shift, Size):
-            size = sizes_of(x)[axis]
-            x = shapes.taken(x, axis, shapes.arange(0 - shift, size - shift) % scalar(size, INT64))
-        else:
-            x = RollOp(x, shift=shift, axis=axis)
+        x = RollOp.of([shift], x, axis=axis)
     return x
 
 
@@ -156,9 +152,7 @@ RULES: dict[str, Rule | WithResults] = {
     "constant_pad_nd": lambda x, amounts, value: _pad(x, amounts, "constant", value),
     **{f"reflection_pad{n}d": functools.partial(_pad, mode="reflect") for n in (1, 2, 3)},
     **{f"replication_pad{n}d": functools.partial(_pad, mode="edge") for n in (1, 2, 3)},
-    "repeat": lambda x, counts: shapes.tiled(
-        shapes.unsqueezed(x, range(len(counts) - rank_of(x))), counts
-    ),
+    "repeat": lambda x, counts: TileOp.of(counts, x),
     "repeat_interleave.self_int": lambda x, count, axis, _: shapes.interleaved(x, count, axis),
     "roll": _roll,
     "flip": shapes.flipped,

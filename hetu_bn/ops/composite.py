@@ -1,7 +1,7 @@
 """Ops that are written in simpler ops once the shapes of their inputs are known."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from hetu_bn.dtypes import DType
 from hetu_bn.graph.autodiff import pull_back_through
@@ -11,28 +11,35 @@ from hetu_bn.graph.shapes import Shape
 from hetu_bn.ops.basic import zeroslike_op
 
 
-class ComposedOp(Builtin):
+class CompositeOp(Builtin):
     """A subclass defines `infer_shape` and `resolve`, and so has derivatives of any order."""
 
-    def pullback(self, grads: Sequence[Op | None], wanted: Sequence[bool]) -> Sequence[Op | None]:
-        assert grads[0] is not None
+    # Whether it is linear in its first input and has no gradient for the others, as a slice is.
+    # The backward pass then needs the shape of that input, and not its values.
+    is_linear: ClassVar[bool] = False
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return (self.inputs[0].dtype,)
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        unread = (0, *self.shape_inputs) if self.is_linear else self.shape_inputs
         forward: dict[str, Any] = {"kind": type(self), "settings": self.attributes}
-        forward["shape_inputs"] = tuple(position + 1 for position in self.shape_inputs)
+        forward["shape_inputs"] = tuple(position + 1 for position in unread)
         return [
-            ComposedGradientOp(grads[0], *self.inputs, position=i, name=self.name, **forward)
-            if want
-            else None
-            for i, want in enumerate(wanted)
+            None
+            if i and self.is_linear
+            else CompositeGradientOp(output_grad, *self.inputs, position=i, **forward)
+            for i in range(len(self.inputs))
         ]
 
 
-class ComposedGradientOp(ComposedOp):
-    """The gradient for one input of a `ComposedOp`. Inputs: its output's gradient, then its own.
+class CompositeGradientOp(CompositeOp):
+    """The gradient for one input of a `CompositeOp`. Inputs: its output's gradient, then its own.
 
     It repeats the forward pass, whose steps the planner then finds twice and runs once.
     """
 
-    kind: type[ComposedOp]
+    kind: type[CompositeOp]
     settings: Mapping[str, Any]
     position: int
 
@@ -41,6 +48,12 @@ class ComposedGradientOp(ComposedOp):
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         return input_shapes[1 + self.position]
+
+    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
+        if not self.kind.is_linear:
+            return super().gradient(output_grad)
+        forward = self.kind(output_grad, *self.inputs[2:], **self.settings)
+        return [forward, *[None] * (len(self.inputs) - 1)]
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         def forward(inputs: list[Op]) -> list[Op]:
