@@ -174,7 +174,7 @@ from hetu_bn.pytorch import from_torch
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.unsupported import missing_attribute as _missing_attribute
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Hetu's spellings.
 Batch_NormalizationOp = BatchNormOp
