@@ -18,7 +18,7 @@ from known_answers import CASES
 from support import built, slots
 
 import hetu_bn as ht
-from gpu_links.kernels import compiler, sort, take
+from gpu_links.kernels import adaptive_pooling, compiler, sort, take
 from gpu_links.kernels.render import Variant, render
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.program import Program, Store
@@ -105,6 +105,7 @@ def test_nvrtc_compiles_every_op(nvrtc, simulated, monkeypatch):
     moves = [("add", "float32", 4), ("add", "float64", 0, True), ("put", "bfloat16")]
     sources.update(take.source(Move(*move)) for move in moves)
     sources.update(map(sort.source, ["bfloat16", "float64", "int64", "bool"]))
+    sources.update(adaptive_pooling.source("bfloat16", "bfloat16", flag) for flag in (False, True))
     assert len(sources) > 80
     for source in sources:
         program = nvrtc.createProgram(source, "kernel.cu", [], [])

@@ -10,8 +10,8 @@ import hetu_bn as ht
 
 GPU = ht.gpu(0)
 OTHER_TYPES = [np.float64, np.float16, ml_dtypes.bfloat16]
-# docs/gpu.md lists these. The random key is a single number.
-WITHOUT_KERNELS = {"AdaptiveAvgPoolOp", "AdaptiveAvgPoolGradientOp", "AdvanceKeyOp"}
+# The random key is a single number.
+WITHOUT_KERNELS = {"AdvanceKeyOp"}
 pytestmark = pytest.mark.slow
 
 

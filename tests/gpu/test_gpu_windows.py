@@ -22,7 +22,7 @@ def assert_on_cudnn(executor):
         )
         irregular = step.op_type.startswith("Adaptive")
         assert step.backend == ("cupy" if dilated or irregular else "cudnn"), step.fallback_reason
-        assert irregular or step.implementation != "reference"
+        assert step.implementation != "reference"
 
 
 @pytest.mark.slow

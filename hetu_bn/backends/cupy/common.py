@@ -1,25 +1,21 @@
 """The two tables of the CuPy back end."""
 
 import dataclasses
-import functools
 
 from gpu_links import cuda
 from gpu_links.kernels.launch import Launch
 from hetu_bn.backends import numpy as on_numpy
 from hetu_bn.backends.base import Backend, require
 from hetu_bn.backends.batching import BatchingGenerator
-from hetu_bn.backends.pooling import max_pooling
 from hetu_bn.devices import open_device
 from hetu_bn.dtypes import is_bfloat16
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.ir import Kernel, Layout, Options, Step, plain
-from hetu_bn.ops.pooling import MaxPoolingPass
 
 GENERATOR = BatchingGenerator(lambda program, tasks, options: Launch(program, tasks), cuda.chain)
 BACKEND = GENERATOR.backend("cupy", "gpu")
 # Asked last, after cuDNN, since it takes every built-in op.
 REFERENCE = Backend("cupy", "gpu")
-REFERENCE.rule(MaxPoolingPass)(functools.partial(max_pooling, GENERATOR))
 
 
 @REFERENCE.rule(Builtin)
