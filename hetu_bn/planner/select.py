@@ -150,11 +150,14 @@ def _write_variables_in_place(plan: Plan) -> None:
     """Moves updates that cannot fail or be interrupted to the commit, which saves a copy."""
     variable_of = {value: variable for variable, value in plan.writes.items()}
     changed: set[Value] = set()  # by the commit so far; staged values are copied at its very end
+    inputs = (value for step in plan.steps for value in step.inputs)
+    read = {value.root for value in (*inputs, *plan.results) if value}
     for step in plan.steps:
         written = set(step.writes)
         if not (written and step.kernel and step.kernel.atomic):
             continue
-        if not all(value in variable_of for value in step.outputs):
+        # Results and other steps are read before the commit, when it would not have run yet.
+        if not all(value in variable_of and value not in read for value in step.outputs):
             continue
         # It must not read a variable that an earlier part of the commit, or it itself, changes.
         own = {variable_of[value] for value in step.outputs}

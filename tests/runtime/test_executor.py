@@ -253,9 +253,10 @@ def test_kernels_follow_each_runs_arrays_and_keep_none(build, backend):
     assert last_feed() is None
 
 
-def test_a_large_result_may_also_be_a_variables_new_value():
-    v = ht.Variable("v", np.zeros((99, 99), np.float32), trainable=False)
-    (x,), feeds = slots(np.ones((99, 99), np.float32))
+@pytest.mark.parametrize("size", [3, 99])
+def test_a_result_may_also_be_a_variables_new_value(size):
+    v = ht.Variable("v", np.zeros((size, size), np.float32), trainable=False)
+    (x,), feeds = slots(np.ones((size, size), np.float32))
     executor = ht.Executor({"write": [WriteInModeOp(v, x * 2, training=True)], "read": [v]})
     (result,) = executor.run("write", feed_dict=feeds, inference=False)
     assert (result.asnumpy() == 2).all()
