@@ -1,4 +1,4 @@
-"""A checkpoint that release 0.2 saved from a converted module. Never write the file again."""
+"""Checkpoints that release 0.2 saved from converted modules. Never write the files again."""
 
 from pathlib import Path
 
@@ -63,3 +63,26 @@ def test_it_loads_and_training_goes_on():
     assert [value.item() for name, value in state.items() if name.endswith("/steps")] == [3]
     assert (state["stem.weight"] == stored["stem.weight"]).all()
     assert (state["norm.weight"] != stored["norm.weight"]).all()
+
+
+def autoencoder(cloned):
+    """The release trained the decoder's view of the encoder's weight as a weight of its own."""
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 3))
+    view = module[0].weight.detach().T
+    module[1].weight = nn.Parameter(view.clone() if cloned else view)
+    model = ht.from_torch(module, (torch.tensor(X),))
+    step = ht.optim.AdamOptimizer(0.1).minimize((model.outputs[0] ** 2).mean())
+    return ht.Executor([step], backends=["numpy"], seed=0), {model.inputs[0]: X}
+
+
+def test_views_that_drifted_apart_load_whole_once_they_are_cloned():
+    name = "untied_views_v1.safetensors"
+    with pytest.raises(ht.HetuError, match=r"1\.weight"):
+        autoencoder(cloned=False)[0].load(FOLDER, name)
+    (executor, _), stored = autoencoder(cloned=True), ht.checkpoint.read(FOLDER / name)
+    executor.load(FOLDER, name)
+    assert (stored["0.weight"] != stored["1.weight"].T).any()
+    assert executor.state_dict().keys() == stored.keys()
+    for key, value in executor.state_dict().items():
+        np.testing.assert_array_equal(value, stored[key])
