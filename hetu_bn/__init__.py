@@ -3,8 +3,7 @@
 import importlib
 from types import ModuleType
 
-from hetu_bn.dataloader import Dataloader, dataloader_op
-from hetu_bn.errors import (
+from hetu_bn.core.errors import (
     BackendError,
     BackendWarning,
     BatchNormWarning,
@@ -25,57 +24,12 @@ from hetu_bn.errors import (
     StateError,
     UnsupportedError,
 )
+from hetu_bn.core.placement import context, cpu, get_current_context, gpu, is_gpu_ctx
 from hetu_bn.graph.autodiff import gradients
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.origin import name_scope
 from hetu_bn.graph.variables import Variable, placeholder_op
-from hetu_bn.ndarray import NDArray, array, empty
-from hetu_bn.ops.activations import (
-    elu_op,
-    hardsigmoid_op,
-    hardswish_op,
-    mish_op,
-    prelu_op,
-    relu6_op,
-    silu_op,
-    softplus_op,
-)
-from hetu_bn.ops.arithmetic import (
-    add_op,
-    addbyconst_op,
-    div_const_op,
-    div_op,
-    minus_byconst_op,
-    minus_op,
-    mul_byconst_op,
-    mul_op,
-    opposite_op,
-    sum_op,
-    where_op,
-)
-from hetu_bn.ops.assign import assign_op
-from hetu_bn.ops.autocast import autocast
-from hetu_bn.ops.basic import cast_op, oneslike_op, stop_gradient_op, zeroslike_op
-from hetu_bn.ops.batch_norm.functions import (
-    batch_normalization_gradient_of_bias_op,
-    batch_normalization_gradient_of_data_op,
-    batch_normalization_gradient_of_scale_op,
-    batch_normalization_gradient_op,
-    batch_normalization_op,
-)
-from hetu_bn.ops.batch_norm.nodes import (
-    BatchNormDoubleGradientOp,
-    BatchNormGradientOfBiasOp,
-    BatchNormGradientOfDataOp,
-    BatchNormGradientOfScaleOp,
-    BatchNormGradientOp,
-    BatchNormOp,
-)
-from hetu_bn.ops.convolution import conv2d_add_bias_op, conv2d_op, conv_op, conv_transpose_op
-from hetu_bn.ops.cross_entropy import cross_entropy_op
-from hetu_bn.ops.dropout import dropout_op
-from hetu_bn.ops.group_norm import group_normalization_op
-from hetu_bn.ops.hetu import (
+from hetu_bn.interop.hetu.ops import (
     addmm_op,
     arange_op,
     baddbmm_op,
@@ -113,40 +67,33 @@ from hetu_bn.ops.hetu import (
     tile_op,
     where_const_op,
 )
-from hetu_bn.ops.indexing import embedding_lookup_op, gather_op
-from hetu_bn.ops.losses import (
-    binarycrossentropywithlogits_op,
-    log_softmax_op,
-    one_hot_op,
-    softmax_op,
-    softmaxcrossentropy_op,
-    softmaxcrossentropy_sparse_op,
+from hetu_bn.interop.hetu.unsupported import missing_attribute as _missing_attribute
+from hetu_bn.interop.pytorch import from_torch
+from hetu_bn.ndarray import NDArray, array, empty
+from hetu_bn.ops.autocast import autocast
+from hetu_bn.ops.base.basic import cast_op, oneslike_op, stop_gradient_op, zeroslike_op
+from hetu_bn.ops.math.arithmetic import (
+    add_op,
+    addbyconst_op,
+    div_const_op,
+    div_op,
+    minus_byconst_op,
+    minus_op,
+    mul_byconst_op,
+    mul_op,
+    opposite_op,
+    sum_op,
+    where_op,
 )
-from hetu_bn.ops.matmul import batch_matmul_op, linear_op, matmul_op
-from hetu_bn.ops.normalization import (
-    batch_norm_with_stats_op,
-    instance_normalization2d_op,
-    layer_normalization_op,
-)
-from hetu_bn.ops.pooling import (
-    adaptive_avg_pool_op,
-    avg_pool2d_op,
-    avg_pool_op,
-    max_pool2d_op,
-    max_pool_op,
-)
-from hetu_bn.ops.reduction import (
+from hetu_bn.ops.math.matmul import batch_matmul_op, linear_op, matmul_op
+from hetu_bn.ops.math.reduction import (
     argmax_op,
     broadcastto_op,
     conv2d_broadcastto_op,
     reduce_mean_op,
     reduce_sum_op,
 )
-from hetu_bn.ops.reshaping import array_reshape_op, transpose_op
-from hetu_bn.ops.resize import interpolate_op
-from hetu_bn.ops.sampling import normal_sample_op, randint_sample_op, uniform_sample_op
-from hetu_bn.ops.slicing import concat_op, concatenate_op, pad_op, slice_op
-from hetu_bn.ops.trigonometry import (
+from hetu_bn.ops.math.trigonometry import (
     acos_op,
     acosh_op,
     asin_op,
@@ -155,7 +102,7 @@ from hetu_bn.ops.trigonometry import (
     atan_op,
     atanh_op,
 )
-from hetu_bn.ops.unary import (
+from hetu_bn.ops.math.unary import (
     abs_op,
     clamp_op,
     exp_op,
@@ -169,10 +116,63 @@ from hetu_bn.ops.unary import (
     sqrt_op,
     tanh_op,
 )
-from hetu_bn.placement import context, cpu, get_current_context, gpu, is_gpu_ctx
-from hetu_bn.pytorch import from_torch
+from hetu_bn.ops.nn.activations import (
+    elu_op,
+    hardsigmoid_op,
+    hardswish_op,
+    mish_op,
+    prelu_op,
+    relu6_op,
+    silu_op,
+    softplus_op,
+)
+from hetu_bn.ops.nn.convolution import conv2d_add_bias_op, conv2d_op, conv_op, conv_transpose_op
+from hetu_bn.ops.nn.cross_entropy import cross_entropy_op
+from hetu_bn.ops.nn.dropout import dropout_op
+from hetu_bn.ops.nn.losses import (
+    binarycrossentropywithlogits_op,
+    log_softmax_op,
+    one_hot_op,
+    softmax_op,
+    softmaxcrossentropy_op,
+    softmaxcrossentropy_sparse_op,
+)
+from hetu_bn.ops.nn.pooling import (
+    adaptive_avg_pool_op,
+    avg_pool2d_op,
+    avg_pool_op,
+    max_pool2d_op,
+    max_pool_op,
+)
+from hetu_bn.ops.nn.resize import interpolate_op
+from hetu_bn.ops.norm.batch_norm.functions import (
+    batch_normalization_gradient_of_bias_op,
+    batch_normalization_gradient_of_data_op,
+    batch_normalization_gradient_of_scale_op,
+    batch_normalization_gradient_op,
+    batch_normalization_op,
+)
+from hetu_bn.ops.norm.batch_norm.nodes import (
+    BatchNormDoubleGradientOp,
+    BatchNormGradientOfBiasOp,
+    BatchNormGradientOfDataOp,
+    BatchNormGradientOfScaleOp,
+    BatchNormGradientOp,
+    BatchNormOp,
+)
+from hetu_bn.ops.norm.group_norm import group_normalization_op
+from hetu_bn.ops.norm.normalization import (
+    batch_norm_with_stats_op,
+    instance_normalization2d_op,
+    layer_normalization_op,
+)
+from hetu_bn.ops.shape.indexing import embedding_lookup_op, gather_op
+from hetu_bn.ops.shape.reshaping import array_reshape_op, transpose_op
+from hetu_bn.ops.shape.slicing import concat_op, concatenate_op, pad_op, slice_op
+from hetu_bn.ops.state.assign import assign_op
+from hetu_bn.ops.state.sampling import normal_sample_op, randint_sample_op, uniform_sample_op
+from hetu_bn.runtime.dataloader import Dataloader, dataloader_op
 from hetu_bn.runtime.executor import Executor
-from hetu_bn.unsupported import missing_attribute as _missing_attribute
 
 __version__ = "0.3.0"
 

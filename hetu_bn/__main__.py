@@ -8,15 +8,14 @@ import sys
 
 from hetu_bn.backends import probe
 from hetu_bn.backends.probe import Finding
+from hetu_bn.core.tables import Table
 from hetu_bn.debug.dot import INSTALL
-from hetu_bn.tables import Table
 
 _PACKAGES = {
     "hetu_bn": "",
     "numpy": "",
     "ml_dtypes": "",
     "numba": "for fast batch norm and optimizers, `pip install numba`",
-    "safetensors": "for checkpoints, `pip install safetensors`",
     "onnx": "for ONNX export and import, `pip install onnx`",
     "tensorboard": "for debug.log_to_tensorboard, `pip install tensorboard`",
     "mpi4py": "for data-parallel training, `pip install mpi4py mpich`",

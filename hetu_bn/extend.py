@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hetu_bn import ir
-from hetu_bn.backends import base, registry
+from hetu_bn.backends import base, registry, steps
 from hetu_bn.backends.base import Declined
-from hetu_bn.devices import Call, Device, ForeignArray, register_device
-from hetu_bn.dtypes import DType
-from hetu_bn.errors import BackendError, BackendWarning
+from hetu_bn.backends.steps import Options, Order, Step, Value, plain
+from hetu_bn.core.devices import Call, Device, ForeignArray, register_device
+from hetu_bn.core.dtypes import DType
+from hetu_bn.core.errors import BackendError, BackendWarning
+from hetu_bn.core.placement import KINDS
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Options, Order, Step, Value, plain
+from hetu_bn.ops.base.planned import PlannedOp
 from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
-from hetu_bn.ops.planned import PlannedOp
-from hetu_bn.placement import KINDS
 from hetu_bn.planner.table import subject
 
 __all__ = ["Declined", "Device", "Kernel", "register_backend", "register_device"]
@@ -140,20 +139,20 @@ def _is_rewritten(step: Step) -> bool:
     return bool(inputs or op.attributes.keys() - {*node.attributes, "layer"})
 
 
-def _offer(kind: type, rule: _Rule, op: Op, step: Step, options: Options) -> ir.Kernel:
+def _offer(kind: type, rule: _Rule, op: Op, step: Step, options: Options) -> steps.Offer:
     # A subclass computes something else: ReduceMeanOp is a ReduceSumOp.
-    base.require(type(op) is kind, "no kernel for this op")
+    base.require(type(op) is kind, steps.NO_KERNEL)
     base.require(not _is_rewritten(step), "it has inputs or settings that the node lacks")
     return _adopt(rule, op, step, {})
 
 
-def _offer_fused(rule: _Rule, op: Op, step: Step, options: Options) -> ir.Kernel:
+def _offer_fused(rule: _Rule, op: Op, step: Step, options: Options) -> steps.Offer:
     ids: dict[Value, int] = {}
     parts = [_Part(s.op, _specs(s.inputs, ids), _specs(s.outputs, ids)) for s in step.parts]
     return _adopt(rule, parts, step, ids)
 
 
-def _adopt(rule: _Rule, work: Op | list[_Part], step: Step, ids: dict[Value, int]) -> ir.Kernel:
+def _adopt(rule: _Rule, work: Op | list[_Part], step: Step, ids: dict[Value, int]) -> steps.Offer:
     """Asks the rule about this step, and puts its answer in the planner's terms."""
     answer = rule(work, _specs(step.inputs, ids), _specs(step.outputs, ids))
     kernel = answer if isinstance(answer, Kernel) else Kernel(answer)
@@ -167,7 +166,7 @@ def _adopt(rule: _Rule, work: Op | list[_Part], step: Step, ids: dict[Value, int
                 x.flags.writeable = False
         return functools.partial(kernel.function, _native(inputs), _native(outputs))
 
-    return ir.Kernel(
+    return steps.Offer(
         bind,
         getattr(rule, "__name__", ""),
         input_layouts=_layouts(step, "input", step.inputs, kernel.input_layouts),

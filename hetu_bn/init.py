@@ -22,11 +22,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hetu_bn.dtypes import Array
-from hetu_bn.graph.shapes import Shape
+from hetu_bn.core.dtypes import Array
+from hetu_bn.core.placement import Ctx
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.variables import ConstantSampler, Initializer, Leaf, Sampler, Variable, as_shape
-from hetu_bn.ops.arguments import bad_argument, number
-from hetu_bn.placement import Ctx
+from hetu_bn.ops.base.arguments import bad_argument, number
 
 
 class Factory(Protocol):

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-from hetu_bn.errors import StateError
-from hetu_bn.ops.arguments import bad_argument, integer, integers, number
+from hetu_bn.core.errors import StateError
+from hetu_bn.ops.base.arguments import bad_argument, integer, integers, number
 
 __all__ = [
     "CosineScheduler",

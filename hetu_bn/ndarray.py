@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.devices import ForeignArray, open_device
-from hetu_bn.dtypes import Array, DType, as_dtype
-from hetu_bn.graph.shapes import Shape
+from hetu_bn.core.devices import ForeignArray, open_device
+from hetu_bn.core.dtypes import Array, DType, as_dtype
+from hetu_bn.core.placement import HOST, Context, Ctx, as_context, cpu, gpu, is_gpu_ctx
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.variables import as_shape
-from hetu_bn.placement import HOST, Context, Ctx, as_context, cpu, gpu, is_gpu_ctx
 
 __all__ = ["NDArray", "array", "cpu", "empty", "gpu", "is_gpu_ctx"]
 

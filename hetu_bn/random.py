@@ -2,7 +2,7 @@
 
 import secrets
 
-from hetu_bn.ops.arguments import integer
+from hetu_bn.ops.base.arguments import integer
 
 __all__ = ["set_random_seed"]
 

@@ -6,8 +6,8 @@ import numpy as np
 from support import run, slots
 
 import hetu_bn as ht
-from hetu_bn.ops.division import FmodOp, TruncDivideOp
-from hetu_bn.ops.scatter import scatter
+from hetu_bn.ops.math.division import FmodOp, TruncDivideOp
+from hetu_bn.ops.shape.scatter import scatter
 
 TYPES = ["int64", "uint64", "int32", "uint32", "int16", "uint16", "int8", "uint8"]
 SHAPE = (23, 37)

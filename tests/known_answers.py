@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import hetu_bn as ht
-from hetu_bn.dtypes import Array
+from hetu_bn.core.dtypes import Array
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.ops.unary import ErfOp, Expm1Op, Log1pOp
+from hetu_bn.ops.math.unary import ErfOp, Expm1Op, Log1pOp
 
 # A shape stands for standard normal values.
 Input = Shape | Callable[[np.random.Generator], Array]

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hetu_bn as ht
-from hetu_bn.pytorch.model import as_array
+from hetu_bn.interop.pytorch.model import as_array
 
 # The ops that may draw would first seed PyTorch's generator, for which a module is refused.
 invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)

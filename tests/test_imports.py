@@ -5,17 +5,20 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# A module may import those in its own row and the rows above. Unlisted ones come last.
+# A module may import those in its own row and the rows above. The longest name that fits counts.
 LAYERS = [
-    {"kernels", "first_use"},
-    {"errors", "dtypes", "placement", "files"},
-    {"casting", "checkpoint"},
-    {"graph"},
+    {"kernels", "core.first_use"},
+    {"core"},
+    {"checkpoint", "graph"},
     {"ops"},
-    {"devices", "ndarray", "ir", "random", "dataloader"},
+    {"ndarray", "random", "init", "lr", "data"},
     {"backends"},
+    {"dist"},
     {"planner"},
     {"runtime"},
+    {"optim", "interop"},
+    {"layers", "onnx", "debug", "extend"},
+    {"__init__", "__main__", "testing"},
 ]
 
 
@@ -36,8 +39,11 @@ def within(module, package):
     return f"{module}.".startswith(f"{package}.")
 
 
-def layer(name):
-    return next((rank for rank, row in enumerate(LAYERS) if name in row), len(LAYERS))
+def layer(module):
+    """A name that no row lists is one of those that the package itself exports."""
+    rows = {f"hetu_bn.{name}": rank for rank, row in enumerate(LAYERS) for name in row}
+    fitting = [name for name in rows if within(module, name)]
+    return rows[max(fitting, key=len, default="hetu_bn.__init__")]
 
 
 def test_the_link_packages_stand_alone():
@@ -53,11 +59,25 @@ def test_kernel_descriptions_need_only_numpy():
     assert [item for item in found if not any(within(item[1], name) for name in allowed)] == []
 
 
+def test_every_folder_and_file_has_a_layer():
+    found = {path.stem for path in (ROOT / "hetu_bn").iterdir() if path.suffix in ("", ".py")}
+    assert found - {"__pycache__"} == {name for row in LAYERS for name in row if "." not in name}
+
+
 def test_layers():
     wrong = []
     for path, module in imports("hetu_bn"):
-        own, (package, *rest) = Path(path.parts[1]).stem, module.split(".")
-        uses_links = package.endswith("_links") and own != "backends"
-        if uses_links or (package == "hetu_bn" and layer(rest[0] if rest else "") > layer(own)):
+        own = ".".join(path.with_suffix("").parts)
+        if module == "hetu_bn.__version__":
+            continue
+        uses_links = module.startswith(("cpu_links", "gpu_links")) and path.parts[1] != "backends"
+        if uses_links or (within(module, "hetu_bn") and layer(module) > layer(own)):
             wrong.append((str(path), module))
     assert wrong == []
+
+
+def test_only_the_rewrites_know_ops_by_name():
+    found = [*imports("hetu_bn/planner"), *imports("hetu_bn/runtime")]
+    ops = [(p, m) for p, m in found if within(m, "hetu_bn.ops") and "rewrites" not in p.parts]
+    assert ops
+    assert [item for item in ops if not within(item[1], "hetu_bn.ops.base")] == []

@@ -12,7 +12,7 @@ from llvmlite import binding
 from numba import config
 from numba.misc.appdirs import user_cache_dir
 
-from hetu_bn import first_use
+from hetu_bn.core import first_use
 
 CPU = config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES = config.CPU_FEATURES

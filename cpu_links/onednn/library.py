@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from cpu_links import openmp
-from hetu_bn.first_use import MadeOnce
+from hetu_bn.core.first_use import MadeOnce
 
 INSTALL = (
     "install it with `pip install onednn-cpu-gomp` (Linux x86-64) "

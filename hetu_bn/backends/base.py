@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hetu_bn.ir import Kernel, Options, Step
+from hetu_bn.backends.steps import Offer, Options, Step
 
-Rule = Callable[[Any, Step, Options], Kernel]
+Rule = Callable[[Any, Step, Options], Offer]
 _Rule = TypeVar("_Rule", bound=Rule)
 
 
@@ -35,7 +35,7 @@ class Backend:
         """Registers `function(op, step, options)` for these classes and their subclasses.
 
         It sees shapes, types and the inputs' layouts, never data. It should be cheap: the planner
-        asks about steps that it then discards, so compiling belongs in `Kernel.bind`.
+        asks about steps that it then discards, so compiling belongs in `Offer.bind`.
         """
 
         def register(function: _Rule) -> _Rule:

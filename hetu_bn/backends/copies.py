@@ -4,33 +4,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from hetu_bn.backends.base import Backend
-from hetu_bn.devices import Call, open_device
-from hetu_bn.ir import Kernel, Options, Step
-from hetu_bn.ops.basic import ConstantOp
-from hetu_bn.ops.planned import ReorderOp, TransferOp
+from hetu_bn.backends.steps import Offer, Options, Step
+from hetu_bn.core.devices import Call, open_device
+from hetu_bn.ops.base.basic import ConstantOp
+from hetu_bn.ops.base.planned import ReorderOp, TransferOp
 
 BACKEND = Backend("device", "any")
 
 
 @BACKEND.rule(ReorderOp)
-def reorder(op: ReorderOp, step: Step, options: Options) -> Kernel:
+def reorder(op: ReorderOp, step: Step, options: Options) -> Offer:
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         return open_device(step.device).copier(outputs[0], inputs[0])
 
-    return Kernel(bind, "copy")
+    return Offer(bind, "copy")
 
 
 @BACKEND.rule(ConstantOp)
-def constant(op: ConstantOp, step: Step, options: Options) -> Kernel:
+def constant(op: ConstantOp, step: Step, options: Options) -> Offer:
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         device = open_device(step.device)
         return device.copier(outputs[0], device.accept(op.value, op.dtype))
 
-    return Kernel(bind, "copy")
+    return Offer(bind, "copy")
 
 
 @BACKEND.rule(TransferOp)
-def transfer(op: TransferOp, step: Step, options: Options) -> Kernel:
+def transfer(op: TransferOp, step: Step, options: Options) -> Offer:
     """From one device to another it goes by way of the host, which orders their two queues."""
     source, target = step.inputs[0].device, step.outputs[0].device
 
@@ -43,4 +43,4 @@ def transfer(op: TransferOp, step: Step, options: Options) -> Kernel:
 
         return run
 
-    return Kernel(bind, f"{source} to {target}")
+    return Offer(bind, f"{source} to {target}")

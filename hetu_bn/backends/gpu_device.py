@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from gpu_links import cuda
-from hetu_bn.devices import Call, Device, Host, NumPyStyleDriver, Reader, open_device
-from hetu_bn.dtypes import Array, DType, conversion_of, is_number
-from hetu_bn.errors import DeviceError, OutOfMemoryError
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.placement import gpu
+from hetu_bn.core.devices import Call, Device, Host, NumPyStyleDriver, Reader, open_device
+from hetu_bn.core.dtypes import Array, DType, conversion_of, is_number
+from hetu_bn.core.errors import DeviceError, OutOfMemoryError
+from hetu_bn.core.placement import gpu
+from hetu_bn.core.shapes import Shape
 
 
 def open_gpu(device_id: int) -> Device:

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.backends.base import Backend, require
-from hetu_bn.backends.compose import memory_order
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import HALVES
+from hetu_bn.backends.shared.compose import memory_order
+from hetu_bn.backends.steps import Layout, Offer, Opaque, Options, Step, plain
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import HALVES
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Kernel, Layout, Opaque, Options, Step, plain
 from hetu_bn.ndarray import NDArray
-from hetu_bn.ops.batch_norm.nodes import BatchNormPass
-from hetu_bn.ops.described import DescribedOp
+from hetu_bn.ops.base.described import DescribedOp
+from hetu_bn.ops.base.foreach import ForEachOp
 from hetu_bn.ops.elementwise import ElementwiseOp
-from hetu_bn.ops.foreach import ForEachOp
-from hetu_bn.ops.matmul import BatchMatMulOp
-from hetu_bn.ops.take import PutRowsOp
+from hetu_bn.ops.math.matmul import BatchMatMulOp
+from hetu_bn.ops.norm.batch_norm.nodes import BatchNormPass
+from hetu_bn.ops.shape.take import PutRowsOp
 
 BACKEND = Backend("numpy")
 
@@ -59,7 +59,7 @@ def _evaluate_parts(step: Step, outputs: Sequence[Any], inputs: Sequence[Any]) -
 
 
 @BACKEND.rule(Builtin)
-def reference(op: Builtin, step: Step, options: Options) -> Kernel:
+def reference(op: Builtin, step: Step, options: Options) -> Offer:
     values = [*step.inputs, *step.outputs]
     require(not any(isinstance(value.layout, Opaque) for value in values), "a library's own format")
     run = (
@@ -72,14 +72,14 @@ def reference(op: Builtin, step: Step, options: Options) -> Kernel:
     # These have read all of their inputs before they write.
     reads_first = step.parts or isinstance(op, ElementwiseOp | BatchNormPass)
     overwrites = {0: range(len(step.inputs))} if reads_first else {}
-    return Kernel(bind, output_layouts=inherited_layouts(op, step), overwrites=overwrites)
+    return Offer(bind, output_layouts=inherited_layouts(op, step), overwrites=overwrites)
 
 
 BACKEND.generates, BACKEND.fused = True, reference
 
 
 @BACKEND.rule(PutRowsOp)
-def put_rows(op: PutRowsOp, step: Step, options: Options) -> Kernel:
+def put_rows(op: PutRowsOp, step: Step, options: Options) -> Offer:
     """Made of C callables alone, so that it may write into the table where that is."""
     from cpu_links.calls import chain  # here, so that `import hetu_bn` loads no link package
 
@@ -91,11 +91,11 @@ def put_rows(op: PutRowsOp, step: Step, options: Options) -> Kernel:
             put if in_place else chain([functools.partial(operator.setitem, out, ..., table), put])
         )
 
-    return Kernel(bind, atomic=True)
+    return Offer(bind, atomic=True)
 
 
 @BACKEND.rule(Op)
-def user_op(op: Op, step: Step, options: Options) -> Kernel:
+def user_op(op: Op, step: Step, options: Options) -> Offer:
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         readable = [x.view() for x in inputs]
         for x in readable:
@@ -104,4 +104,4 @@ def user_op(op: Op, step: Step, options: Options) -> Kernel:
         return functools.partial(op.compute, given, NDArray(outputs[0], step.device), None)
 
     layouts = {index: plain(value.shape) for index, value in enumerate(step.inputs)}
-    return Kernel(bind, "compute()", input_layouts=layouts)
+    return Offer(bind, "compute()", input_layouts=layouts)

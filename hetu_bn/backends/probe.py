@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from hetu_bn.backends import registry
 from hetu_bn.backends.threads import usable_threads
-from hetu_bn.devices import open_device
-from hetu_bn.errors import DeviceError
-from hetu_bn.placement import HOST, gpu
+from hetu_bn.core.devices import open_device
+from hetu_bn.core.errors import DeviceError
+from hetu_bn.core.placement import HOST, gpu
 
 _VECTOR_EXTENSIONS = ("avx2", "fma", "f16c", "avx512f", "avx512bf16", "amx-tile", "neon", "sve")
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from hetu_bn.backends import copies
 from hetu_bn.backends.base import Backend, Declined
-from hetu_bn.errors import BackendError, BackendWarning
-from hetu_bn.ir import NO_KERNEL, NOT_INSTALLED, Kernel, Options, Refusal, Step, in_words
-from hetu_bn.ops.described import DescribedOp
-from hetu_bn.placement import Context
+from hetu_bn.backends.steps import NO_KERNEL, NOT_INSTALLED, Offer, Options, Refusal, Step, in_words
+from hetu_bn.core.errors import BackendError, BackendWarning
+from hetu_bn.core.placement import Context
+from hetu_bn.ops.base.described import DescribedOp
 
 # In order of preference. Each names a module here that has BACKEND, or raises an ImportError that
 # says how to install what it lacks.
@@ -107,7 +107,7 @@ def _why_no_rule(backend: Backend, step: Step, options: Options) -> str:
     return NO_KERNEL
 
 
-def choose(step: Step, options: Options) -> tuple[Kernel, str, list[Refusal]]:
+def choose(step: Step, options: Options) -> tuple[Offer, str, list[Refusal]]:
     """The first back end's kernel, that back end's name, and why those before it declined."""
     refusals = []
     for name, backend in _candidates(step.device, options.backends):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.checkpoint import tensors
-from hetu_bn.dtypes import Array
-from hetu_bn.errors import CheckpointError
-from hetu_bn.files import PathLike, replacing
+from hetu_bn.core.dtypes import Array
+from hetu_bn.core.errors import CheckpointError
+from hetu_bn.core.files import PathLike, replacing
 
 FORMAT_VERSION = 1
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from hetu_bn.dtypes import Array, DType, as_dtype
+from hetu_bn.core.dtypes import Array, DType, as_dtype
 
 METADATA = "__metadata__"
 _CODES = {

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from hetu_bn.core.dtypes import Array, as_numbers
+from hetu_bn.core.errors import DataError, DownloadError
+from hetu_bn.core.files import PathLike
 from hetu_bn.data.download import Source, cache_folder, fetch, unpack
 from hetu_bn.data.idx import read_idx
 from hetu_bn.data.pickles import read_pickle
-from hetu_bn.dtypes import Array, as_numbers
-from hetu_bn.errors import DataError, DownloadError
-from hetu_bn.files import PathLike
-from hetu_bn.ops.arguments import bad_argument, integer
+from hetu_bn.ops.base.arguments import bad_argument, integer
 
 Pair = tuple[Array, Array]
 TrainAndTest = tuple[Array, Array, Array, Array]

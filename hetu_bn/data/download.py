@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hetu_bn.core.errors import DataError, DownloadError
+from hetu_bn.core.files import replacing
 from hetu_bn.data import streams
-from hetu_bn.errors import DataError, DownloadError
-from hetu_bn.files import replacing
 
 MAX_DOWNLOAD = 2**28
 TIMEOUT_SECONDS = 30

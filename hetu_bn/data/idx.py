@@ -5,10 +5,10 @@ import struct
 
 import numpy as np
 
+from hetu_bn.core.dtypes import Array
+from hetu_bn.core.errors import DataError
+from hetu_bn.core.files import PathLike
 from hetu_bn.data.streams import bytes_left, opened
-from hetu_bn.dtypes import Array
-from hetu_bn.errors import DataError
-from hetu_bn.files import PathLike
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
+from hetu_bn.core.dtypes import Array, DType
+from hetu_bn.core.errors import DataError
+from hetu_bn.core.files import PathLike
 from hetu_bn.data.streams import bytes_left, opened
-from hetu_bn.dtypes import Array, DType
-from hetu_bn.errors import DataError
-from hetu_bn.files import PathLike
 
 
 class _ElementType:

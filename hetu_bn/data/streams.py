@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from hetu_bn.errors import DataError
-from hetu_bn.files import PathLike
+from hetu_bn.core.errors import DataError
+from hetu_bn.core.files import PathLike
 
 MAX_BYTES = 2**32  # of one file, once unpacked
 CHUNK = 2**20

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from hetu_bn.backends.steps import Step, Value
 from hetu_bn.debug.blocks import Scope, Scopes
 from hetu_bn.debug.tables import FeedShapes, in_creation_order, infer_shapes
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import Leaf, VariableOp
-from hetu_bn.ir import Step, Value
+from hetu_bn.ops.base.foreach import ForEachOp
 from hetu_bn.ops.base.writes import EffectOp
-from hetu_bn.ops.foreach import ForEachOp
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.table import fused_nodes, subject
 

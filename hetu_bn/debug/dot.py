@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hetu_bn.core.errors import HetuError
+from hetu_bn.core.tables import printable
 from hetu_bn.debug.blocks import READABLE, Scope
 from hetu_bn.debug.boxes import Box, collapsed, graph_boxes, plan_boxes
 from hetu_bn.debug.tables import FeedShapes
-from hetu_bn.errors import HetuError
 from hetu_bn.graph.node import Op
-from hetu_bn.ops.arguments import bad_argument, integer
+from hetu_bn.ops.base.arguments import bad_argument, integer
 from hetu_bn.planner.plan import Plan
-from hetu_bn.tables import printable
 
 if TYPE_CHECKING:  # only drawing imports it, so that the other tools work without it
     import graphviz

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from hetu_bn.core.dtypes import Array
+from hetu_bn.core.tables import Table
 from hetu_bn.debug.statistics import on_batch_statistics, peek
-from hetu_bn.dtypes import Array
 from hetu_bn.graph.builtin import present
 from hetu_bn.graph.node import Op
-from hetu_bn.ops.arithmetic import AddOp
-from hetu_bn.ops.batch_norm.functions import batch_normalization_op
-from hetu_bn.ops.batch_norm.nodes import BatchNormOp
-from hetu_bn.ops.unary import LeakyReluOp, ReluOp
+from hetu_bn.ops.math.arithmetic import AddOp
+from hetu_bn.ops.math.unary import LeakyReluOp, ReluOp
+from hetu_bn.ops.norm.batch_norm.functions import batch_normalization_op
+from hetu_bn.ops.norm.batch_norm.nodes import BatchNormOp
 from hetu_bn.runtime.executor import Executor
-from hetu_bn.tables import Table
 
 _FEWEST_VALUES = 16
 _REMEDIES = {

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from hetu_bn.core.dtypes import Array
+from hetu_bn.core.errors import HetuError
 from hetu_bn.debug.blocks import Scopes, activations
 from hetu_bn.debug.health import batch_norm_health
 from hetu_bn.debug.statistics import peek
 from hetu_bn.debug.tables import in_creation_order, infer_shapes
-from hetu_bn.dtypes import Array
-from hetu_bn.errors import HetuError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import parameters
-from hetu_bn.ops.arguments import bad_argument, integer
-from hetu_bn.ops.batch_norm.nodes import BatchNormOp
-from hetu_bn.ops.optimizer import UpdateOp
+from hetu_bn.ops.base.arguments import bad_argument, integer
+from hetu_bn.ops.norm.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.state.optimizer import UpdateOp
 from hetu_bn.runtime.executor import Executor
 
 _BUCKETS = 30

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from hetu_bn.core.dtypes import Array
+from hetu_bn.core.errors import FeedError, GraphError, NumericsError
 from hetu_bn.debug.tables import in_creation_order
-from hetu_bn.dtypes import Array
-from hetu_bn.errors import FeedError, GraphError, NumericsError
 from hetu_bn.graph.node import Op, rewired
 from hetu_bn.graph.variables import Leaf, VariableOp
-from hetu_bn.ops.arguments import integer
-from hetu_bn.ops.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.base.arguments import integer
+from hetu_bn.ops.norm.batch_norm.nodes import BatchNormOp
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.replay import host_copies
 

@@ -4,14 +4,14 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from hetu_bn.errors import GraphError, ShapeError
+from hetu_bn.core.errors import GraphError, ShapeError
+from hetu_bn.core.shapes import Shape, is_known
+from hetu_bn.core.tables import Table
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape, is_known
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Leaf, as_shape, known_shape, parameters
 from hetu_bn.runtime.feeds import require_slots
-from hetu_bn.tables import Table
 
 FeedShapes = Mapping[Op, Sequence[int | None]]
 _MOST_INPUTS = 3

@@ -11,17 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hetu_bn.devices import Call, open_device
+from hetu_bn.backends.steps import Step, Value
+from hetu_bn.core.devices import Call, open_device
+from hetu_bn.core.placement import HOST, Context
+from hetu_bn.core.tables import Table
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Step, Value
-from hetu_bn.ops.arguments import integer
-from hetu_bn.placement import HOST, Context
+from hetu_bn.ops.base.arguments import integer
 from hetu_bn.planner.fallbacks import flops
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.table import fused_nodes, subject
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.replay import keep_original
-from hetu_bn.tables import Table
 
 
 @dataclass(frozen=True)

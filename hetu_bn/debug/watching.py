@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hetu_bn.devices import Call
-from hetu_bn.ir import Step
-from hetu_bn.ops.arguments import bad_argument
+from hetu_bn.backends.steps import Step
+from hetu_bn.core.devices import Call
+from hetu_bn.ops.base.arguments import bad_argument
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.replay import host_copies, keep_original
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hetu_bn.dtypes import FLOATS
-from hetu_bn.errors import GraphError
+from hetu_bn.core.dtypes import FLOATS
+from hetu_bn.core.errors import GraphError
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op, builders
 from hetu_bn.graph.traversal import as_nodes, topo_sort

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from hetu_bn.dtypes import Array
+from hetu_bn.core.dtypes import Array
+from hetu_bn.core.placement import Ctx
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.origin import is_deriving
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.placement import Ctx
 
 _T = TypeVar("_T")
 # Replaces the inputs of each op that the user defines. `autocast` sets it.

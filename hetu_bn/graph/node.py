@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
-from hetu_bn.dtypes import DType, promote
-from hetu_bn.errors import GraphError, GraphTypeError, ShapeError
+from hetu_bn.core.dtypes import DType, promote
+from hetu_bn.core.errors import GraphError, GraphTypeError, ShapeError
+from hetu_bn.core.placement import Context, Ctx, as_context, context, get_current_context
+from hetu_bn.core.shapes import FREE, Shape
 from hetu_bn.graph import pickling
 from hetu_bn.graph.origin import Origin, current_origin, with_origin
-from hetu_bn.graph.shapes import FREE, Shape
-from hetu_bn.placement import Context, Ctx, as_context, context, get_current_context
 
 _Error = TypeVar("_Error", bound=Exception)
 _T = TypeVar("_T")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import DType
+from hetu_bn.core.dtypes import DType
 from hetu_bn.graph.node import Op
 
 # By the name of the ONNX op that does the same in float64. A truth value is 0 or 1.

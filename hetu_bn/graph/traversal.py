@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from hetu_bn.errors import GraphTypeError
+from hetu_bn.core.errors import GraphTypeError
 from hetu_bn.graph.node import Op
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.casting import cast_constant
-from hetu_bn.dtypes import Array, DType, as_dtype
-from hetu_bn.errors import GraphError, GraphTypeError, ShapeError
+from hetu_bn.core.casting import cast_constant
+from hetu_bn.core.dtypes import Array, DType, as_dtype
+from hetu_bn.core.errors import GraphError, GraphTypeError, ShapeError
+from hetu_bn.core.placement import Ctx
+from hetu_bn.core.shapes import FREE, Shape, is_known
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import FREE, Shape, is_known
-from hetu_bn.placement import Ctx
 
 Sampler = Callable[[np.random.Generator, Shape], Any]
 

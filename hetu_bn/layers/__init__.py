@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hetu_bn import unsupported
+from hetu_bn.interop.hetu import unsupported
 from hetu_bn.layers.hetu import (
     BatchSplitOnlyLayer,
     BCELoss,

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import VariableOp, parameters
-from hetu_bn.ops.arguments import bad_argument
-from hetu_bn.ops.window import Padding, make_window
+from hetu_bn.ops.base.arguments import bad_argument
+from hetu_bn.ops.nn.window import Padding, make_window
 
 Layer = Callable[[Op], Op]
 Size = int | Iterable[int]

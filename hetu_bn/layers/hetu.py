@@ -4,23 +4,23 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from hetu_bn.core.placement import Ctx, context, get_current_context
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import as_nodes
+from hetu_bn.interop.hetu.ops import binarycrossentropy_op
 from hetu_bn.layers.base import BaseLayer, Layer
 from hetu_bn.layers.simple import DropOut, Sequence
-from hetu_bn.ops import losses
-from hetu_bn.ops.activations import mish_op
-from hetu_bn.ops.arguments import bad_argument, flag, integer, integers, number
-from hetu_bn.ops.arithmetic import sum_op, where_op
-from hetu_bn.ops.basic import ConstantOp
-from hetu_bn.ops.constants import as_node
-from hetu_bn.ops.hetu import binarycrossentropy_op
-from hetu_bn.ops.matmul import batch_matmul_op
-from hetu_bn.ops.reduction import broadcastto_op, reduce_mean_op, reduce_sum_op
-from hetu_bn.ops.reshaping import MatchTargetOp
-from hetu_bn.ops.slicing import concatenate_op, slice_op
-from hetu_bn.ops.unary import abs_op
-from hetu_bn.placement import Ctx, context, get_current_context
+from hetu_bn.ops.base.arguments import bad_argument, flag, integer, integers, number
+from hetu_bn.ops.base.basic import ConstantOp
+from hetu_bn.ops.base.constants import as_node
+from hetu_bn.ops.math.arithmetic import sum_op, where_op
+from hetu_bn.ops.math.matmul import batch_matmul_op
+from hetu_bn.ops.math.reduction import broadcastto_op, reduce_mean_op, reduce_sum_op
+from hetu_bn.ops.math.unary import abs_op
+from hetu_bn.ops.nn import losses
+from hetu_bn.ops.nn.activations import mish_op
+from hetu_bn.ops.shape.reshaping import MatchTargetOp
+from hetu_bn.ops.shape.slicing import concatenate_op, slice_op
 
 
 class MultiHeadAttention(BaseLayer):

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from hetu_bn import init
-from hetu_bn.dtypes import widened
+from hetu_bn.core.dtypes import widened
+from hetu_bn.core.placement import Ctx
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import ConstantSampler, VariableOp
 from hetu_bn.layers.base import BaseLayer
-from hetu_bn.ops.arguments import bad_argument, flag, integer, number
-from hetu_bn.ops.batch_norm.functions import batch_normalization_op
-from hetu_bn.ops.group_norm import group_normalization_op
-from hetu_bn.ops.normalization import layer_normalization_op
-from hetu_bn.placement import Ctx
+from hetu_bn.ops.base.arguments import bad_argument, flag, integer, number
+from hetu_bn.ops.norm.batch_norm.functions import batch_normalization_op
+from hetu_bn.ops.norm.group_norm import group_normalization_op
+from hetu_bn.ops.norm.normalization import layer_normalization_op
 
 
 class BatchNorm(BaseLayer):

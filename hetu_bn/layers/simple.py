@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from hetu_bn.graph.node import Op
 from hetu_bn.layers.base import BaseLayer, Layer, Size, checked_padding
-from hetu_bn.ops.arguments import bad_argument, integers, number, pair
-from hetu_bn.ops.dropout import dropout_op
-from hetu_bn.ops.pooling import avg_pool2d_op, max_pool2d_op
-from hetu_bn.ops.reshaping import array_reshape_op
-from hetu_bn.ops.unary import relu_op
-from hetu_bn.ops.window import Padding
+from hetu_bn.ops.base.arguments import bad_argument, integers, number, pair
+from hetu_bn.ops.math.unary import relu_op
+from hetu_bn.ops.nn.dropout import dropout_op
+from hetu_bn.ops.nn.pooling import avg_pool2d_op, max_pool2d_op
+from hetu_bn.ops.nn.window import Padding
+from hetu_bn.ops.shape.reshaping import array_reshape_op
 
 
 class _Pool(BaseLayer):

@@ -4,16 +4,16 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from hetu_bn import init
+from hetu_bn.core.placement import Ctx, context, get_current_context
 from hetu_bn.graph.node import Op
 from hetu_bn.layers.base import BaseLayer, Layer, Size, checked_padding
 from hetu_bn.layers.simple import Identity
-from hetu_bn.ops.arguments import bad_argument, flag, integer
-from hetu_bn.ops.convolution import conv_op, conv_transpose_op
-from hetu_bn.ops.indexing import embedding_lookup_op
-from hetu_bn.ops.matmul import linear_op, matmul_op
-from hetu_bn.ops.unary import relu_op
-from hetu_bn.ops.window import Padding, per_axis, sizes
-from hetu_bn.placement import Ctx, context, get_current_context
+from hetu_bn.ops.base.arguments import bad_argument, flag, integer
+from hetu_bn.ops.math.matmul import linear_op, matmul_op
+from hetu_bn.ops.math.unary import relu_op
+from hetu_bn.ops.nn.convolution import conv_op, conv_transpose_op
+from hetu_bn.ops.nn.window import Padding, per_axis, sizes
+from hetu_bn.ops.shape.indexing import embedding_lookup_op
 
 
 def _for_each_axis(name: str, value: Any, axes: int, low: int = 1) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from hetu_bn.dtypes import as_dtype
+from hetu_bn.core.dtypes import as_dtype
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.interpret import evaluate
 from hetu_bn.kernels.ir import Expr, Level

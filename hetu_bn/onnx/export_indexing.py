@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import FLOAT32, FLOAT64, FLOATS, widened
+from hetu_bn.core.dtypes import FLOAT32, FLOAT64, FLOATS, widened
+from hetu_bn.core.shapes import is_known
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import is_known
 from hetu_bn.onnx.writer import Writer
-from hetu_bn.ops.indexing import EmbeddingLookUpOp, GatherOp, IndexOp
-from hetu_bn.ops.resize import CUBIC_A, InterpolateOp
-from hetu_bn.ops.scatter import SourcesOp
-from hetu_bn.ops.slicing import BorderPadOp
-from hetu_bn.ops.sorting import ArgsortOp
-from hetu_bn.ops.take import POSITION, ScatterAddOp, TakeOp
-from hetu_bn.ops.window import per_axis
+from hetu_bn.ops.math.sorting import ArgsortOp
+from hetu_bn.ops.nn.resize import CUBIC_A, InterpolateOp
+from hetu_bn.ops.nn.window import per_axis
+from hetu_bn.ops.shape.indexing import EmbeddingLookUpOp, GatherOp, IndexOp
+from hetu_bn.ops.shape.scatter import SourcesOp
+from hetu_bn.ops.shape.slicing import BorderPadOp
+from hetu_bn.ops.shape.take import POSITION, ScatterAddOp, TakeOp
 
 _END = np.iinfo(np.int64).max
 

@@ -7,31 +7,23 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from hetu_bn.dtypes import FLOAT32, FLOAT64, DType, widened
+from hetu_bn.core.dtypes import FLOAT32, FLOAT64, DType, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.onnx import export_indexing, export_sized, export_windows
 from hetu_bn.onnx.export_elementwise import elementwise
 from hetu_bn.onnx.writer import Writer
-from hetu_bn.ops import (
-    activations,
-    arithmetic,
-    basic,
-    losses,
-    matmul,
-    reduction,
-    reshaping,
-    sampling,
-    slicing,
-    unary,
-)
-from hetu_bn.ops.base import structure, views
-from hetu_bn.ops.batch_norm.nodes import BatchNormOp
-from hetu_bn.ops.composite import CompositeGradientOp, CompositeOp
-from hetu_bn.ops.cumulative import CumSumOp
+from hetu_bn.ops.base import basic, structure, views
+from hetu_bn.ops.base.composite import CompositeGradientOp, CompositeOp
 from hetu_bn.ops.elementwise import ElementwiseOp
-from hetu_bn.ops.group_norm import GroupNormOp
-from hetu_bn.ops.normalization import NormalizeOp
-from hetu_bn.ops.product import ReduceMulOp
+from hetu_bn.ops.math import arithmetic, matmul, reduction, unary
+from hetu_bn.ops.math.cumulative import CumSumOp
+from hetu_bn.ops.math.product import ReduceMulOp
+from hetu_bn.ops.nn import activations, losses
+from hetu_bn.ops.norm.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.norm.group_norm import GroupNormOp
+from hetu_bn.ops.norm.normalization import NormalizeOp
+from hetu_bn.ops.shape import reshaping, slicing
+from hetu_bn.ops.state import sampling
 
 OPSET = 20
 _INT64: DType = np.dtype(np.int64)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import FLOAT32, FLOAT64, DType
+from hetu_bn.core.dtypes import FLOAT32, FLOAT64, DType
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.sizes import Size, terms
 from hetu_bn.onnx.writer import Writer
-from hetu_bn.ops import sized
-from hetu_bn.ops.rearranging import RollOp, SplitOp, TileOp
-from hetu_bn.ops.resize import ResampleOp
+from hetu_bn.ops.nn.resize import ResampleOp
+from hetu_bn.ops.shape import sized
+from hetu_bn.ops.shape.rearranging import RollOp, SplitOp, TileOp
 
 _INT64: DType = np.dtype(np.int64)
 _BOOL: DType = np.dtype(bool)

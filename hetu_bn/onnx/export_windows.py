@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from hetu_bn.errors import OnnxError
+from hetu_bn.core.errors import OnnxError
+from hetu_bn.core.shapes import Shape, is_known
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape, is_known
 from hetu_bn.kernels.convolution import Axis
 from hetu_bn.onnx.writer import Writer
-from hetu_bn.ops.convolution import Conv2dOp, ConvTransposeOp
-from hetu_bn.ops.pooling import AdaptiveAvgPoolOp, AvgPool2dOp, MaxPool2dOp, PoolingPass
-from hetu_bn.ops.window import Window, per_axis
+from hetu_bn.ops.nn.convolution import Conv2dOp, ConvTransposeOp
+from hetu_bn.ops.nn.pooling import AdaptiveAvgPoolOp, AvgPool2dOp, MaxPool2dOp, PoolingPass
+from hetu_bn.ops.nn.window import Window, per_axis
 
 
 def _steps(axes: Sequence[Axis]) -> dict[str, Any]:

@@ -10,27 +10,27 @@ from typing import Any
 from onnx import checker, helper, numpy_helper
 
 from hetu_bn import __version__
-from hetu_bn.dataloader import DataloaderOp
-from hetu_bn.dtypes import FLOAT32, HALVES, Array, is_bfloat16
-from hetu_bn.errors import OnnxError, ShapeError
-from hetu_bn.files import PathLike, replacing
+from hetu_bn.core.dtypes import FLOAT32, HALVES, Array, is_bfloat16
+from hetu_bn.core.errors import OnnxError, ShapeError
+from hetu_bn.core.files import PathLike, replacing
+from hetu_bn.core.shapes import FREE, Shape, is_known
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import FREE, Shape, is_known
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Draw, Leaf, VariableOp
+from hetu_bn.interop.nodes import FunctionOp
 from hetu_bn.onnx.export_rules import OPSET, is_expanded, rule_for, unsupported
 from hetu_bn.onnx.writer import UnsupportedType, Writer, element_type
-from hetu_bn.ops.arguments import bad_argument
+from hetu_bn.ops.base.arguments import bad_argument
+from hetu_bn.ops.base.basic import ModeSwitchOp
 from hetu_bn.ops.base.structure import IdentityOp
-from hetu_bn.ops.basic import ModeSwitchOp
-from hetu_bn.ops.batch_norm.nodes import BatchNormOp
-from hetu_bn.ops.dropout import DropoutOp
-from hetu_bn.ops.imported import FunctionOp
-from hetu_bn.ops.sampling import SampleOp
-from hetu_bn.ops.sized import InputOp
+from hetu_bn.ops.nn.dropout import DropoutOp
+from hetu_bn.ops.norm.batch_norm.nodes import BatchNormOp
+from hetu_bn.ops.shape.sized import InputOp
+from hetu_bn.ops.state.sampling import SampleOp
+from hetu_bn.runtime.dataloader import DataloaderOp
 from hetu_bn.runtime.executor import Executor
-from hetu_bn.runtime.store import Store
+from hetu_bn.runtime.store import VariableStore
 
 _IR_VERSION = 9  # the one that came with OPSET; runtimes refuse any newer than their own
 
@@ -82,7 +82,7 @@ def _inference_graph(inputs: Sequence[Op], outputs: Sequence[Op]) -> dict[Op, Op
     return dict(reversed(graph.items()))
 
 
-def _require_exportable(graph: Mapping[Op, Op], store: Store) -> None:
+def _require_exportable(graph: Mapping[Op, Op], store: VariableStore) -> None:
     lacking: dict[str, Op] = {}
     for node, op in graph.items():
         if not isinstance(op, Leaf) and (label := unsupported(op)):
@@ -144,7 +144,7 @@ def _propagate(given: Mapping[Op, Shape], graph: Mapping[Op, Op]) -> dict[Op, Sh
 
 
 def _weights(
-    store: Store, graph: Mapping[Op, Op], shapes: Mapping[Op, Shape]
+    store: VariableStore, graph: Mapping[Op, Op], shapes: Mapping[Op, Shape]
 ) -> dict[Op, tuple[str, Array]]:
     variables = [node for node in graph if isinstance(node, VariableOp)]
     for variable in variables:

@@ -11,9 +11,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import checker, external_data_helper, helper, numpy_helper
 
-from hetu_bn.dtypes import FLOATS, Array, DType
-from hetu_bn.errors import OnnxError
-from hetu_bn.ops.arguments import bad_argument
+from hetu_bn.core.dtypes import FLOATS, Array, DType
+from hetu_bn.core.errors import OnnxError
+from hetu_bn.ops.base.arguments import bad_argument
 
 
 def read_model(path_or_model: Any) -> Any:
@@ -51,7 +51,7 @@ def _read_external_data(model: Any, folder: Path) -> None:
             file = (folder / location).stat()
         except (checker.ValidationError, OSError, RuntimeError, TypeError, ValueError) as error:
             raise OnnxError(f"tensor {tensor.name!r}: external data: {error}") from None
-        # Or a small model could fill the memory with copies of one file.
+        # Without this limit, a small model could fill the memory with copies of one file.
         taken[file.st_ino] += len(tensor.raw_data)
         if taken[file.st_ino] > file.st_size:
             raise OnnxError(f"the tensors in {location!r} claim more data than it holds")

@@ -7,28 +7,30 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hetu_bn.convert import arithmetic, layers, shapes
-from hetu_bn.convert.model import variable
-from hetu_bn.convert.shapes import as_type, rank_of, shape_of, sizes_of
-from hetu_bn.dtypes import FLOAT32, FLOATS, floating, widened
+from hetu_bn.core.dtypes import FLOAT32, FLOATS, floating, widened
+from hetu_bn.core.shapes import Shape, axis_index, axis_indices, is_known
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape, axis_index, axis_indices, is_known
+from hetu_bn.interop.model import variable
 from hetu_bn.onnx.reader import Call
-from hetu_bn.ops import normalization
-from hetu_bn.ops.arguments import require
-from hetu_bn.ops.basic import oneslike_op
-from hetu_bn.ops.batch_norm.functions import batch_normalization_op
-from hetu_bn.ops.convolution import conv_transpose_op
-from hetu_bn.ops.dropout import DropoutOp
-from hetu_bn.ops.group_norm import group_normalization_op
-from hetu_bn.ops.normalization import batch_norm_with_stats_op
-from hetu_bn.ops.pooling import AvgPool2dOp, MaxPool2dOp, avg_pool_op, pool
-from hetu_bn.ops.reduction import reduce_mean_op
-from hetu_bn.ops.reshaping import AlongAxisOp
-from hetu_bn.ops.resize import COORDINATES, ROUNDINGS, Method, ResampleOp
-from hetu_bn.ops.slicing import pad_op
-from hetu_bn.ops.unary import rsqrt_op, sqrt_op
-from hetu_bn.ops.window import Pair, Window, make_window, sizes
+from hetu_bn.ops.base.arguments import require
+from hetu_bn.ops.base.basic import oneslike_op
+from hetu_bn.ops.math import functions as arithmetic
+from hetu_bn.ops.math.reduction import reduce_mean_op
+from hetu_bn.ops.math.unary import rsqrt_op, sqrt_op
+from hetu_bn.ops.nn import functions as layers
+from hetu_bn.ops.nn.convolution import conv_transpose_op
+from hetu_bn.ops.nn.dropout import DropoutOp
+from hetu_bn.ops.nn.pooling import AvgPool2dOp, MaxPool2dOp, avg_pool_op, pool
+from hetu_bn.ops.nn.resize import COORDINATES, ROUNDINGS, Method, ResampleOp
+from hetu_bn.ops.nn.window import Pair, Window, make_window, sizes
+from hetu_bn.ops.norm import normalization
+from hetu_bn.ops.norm.batch_norm.functions import batch_normalization_op
+from hetu_bn.ops.norm.group_norm import group_normalization_op
+from hetu_bn.ops.norm.normalization import batch_norm_with_stats_op
+from hetu_bn.ops.shape import functions as shapes
+from hetu_bn.ops.shape.functions import as_type, rank_of, shape_of, sizes_of
+from hetu_bn.ops.shape.reshaping import AlongAxisOp
+from hetu_bn.ops.shape.slicing import pad_op
 
 _SAME = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -74,7 +76,7 @@ def _conv_transpose(call: Call) -> Op:
     padding, extra = window.padding, _per_axis(call, "output_padding", len(kernel), 0)
     if call.get("output_shape") or isinstance(padding, str):
         totals = _total_padding(call, window, kernel, extra)
-        # What no padding could give goes at the high end.
+        # Extra outputs that no padding can produce are added at the end of the axis.
         extra = tuple(n - min(total, 0) for n, total in zip(extra, totals, strict=True))
         halves = [(max(total, 0) // 2, (max(total, 0) + 1) // 2) for total in totals]
         padding = tuple((a, b) if window.padding == "same" else (b, a) for a, b in halves)

@@ -6,22 +6,24 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hetu_bn.convert import arithmetic, shapes
-from hetu_bn.convert.arithmetic import product, reduced_axes
-from hetu_bn.convert.einsum import einsum
-from hetu_bn.convert.shapes import as_type, flattened, rank_of, reshaped, sizes_of
-from hetu_bn.dtypes import FLOAT64, FLOATS, widened
+from hetu_bn.core.dtypes import FLOAT64, FLOATS, widened
+from hetu_bn.core.shapes import axis_index
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import axis_index
 from hetu_bn.onnx.reader import Call
-from hetu_bn.ops import activations, trigonometry, unary
-from hetu_bn.ops.arguments import require
-from hetu_bn.ops.arithmetic import MaximumOp, MinimumOp, sum_op, where_op
-from hetu_bn.ops.basic import zeroslike_op
-from hetu_bn.ops.convolution import ConvolutionLayer
-from hetu_bn.ops.division import FmodOp, RemainderOp, TruncDivideOp
-from hetu_bn.ops.losses import log_softmax_op, softmax_op
-from hetu_bn.ops.matmul import linear_op
+from hetu_bn.ops.base.arguments import require
+from hetu_bn.ops.base.basic import zeroslike_op
+from hetu_bn.ops.math import functions as arithmetic
+from hetu_bn.ops.math import trigonometry, unary
+from hetu_bn.ops.math.arithmetic import MaximumOp, MinimumOp, sum_op, where_op
+from hetu_bn.ops.math.division import FmodOp, RemainderOp, TruncDivideOp
+from hetu_bn.ops.math.einsum import einsum
+from hetu_bn.ops.math.functions import product, reduced_axes
+from hetu_bn.ops.math.matmul import linear_op
+from hetu_bn.ops.nn import activations
+from hetu_bn.ops.nn.convolution import ConvolutionLayer
+from hetu_bn.ops.nn.losses import log_softmax_op, softmax_op
+from hetu_bn.ops.shape import functions as shapes
+from hetu_bn.ops.shape.functions import as_type, flattened, rank_of, reshaped, sizes_of
 
 Rule = Callable[[Call], Op]
 

@@ -15,7 +15,7 @@ def _note(proto: Any, key: str) -> str:
     return next((str(entry.value) for entry in proto.metadata_props if entry.key == key), "")
 
 
-class Notes:
+class ExporterNotes:
     """`merges` is whether the exporter, or a tool after it, may have stored equal tensors once."""
 
     def __init__(self, model: Any) -> None:

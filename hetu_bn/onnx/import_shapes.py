@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.convert import shapes
-from hetu_bn.convert.shapes import END, INT64, as_type, is_free, rank_of, sizes_of
-from hetu_bn.dtypes import FLOATS, Array, DType
+from hetu_bn.core.dtypes import FLOATS, Array, DType
+from hetu_bn.core.shapes import axis_index, axis_indices
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import axis_index, axis_indices
 from hetu_bn.graph.sizes import Size, formula, truncated
 from hetu_bn.onnx.files import as_array, numpy_type
 from hetu_bn.onnx.reader import SMALL, Call, Value, known, type_of
-from hetu_bn.ops.arguments import require
-from hetu_bn.ops.indexing import gather_op
-from hetu_bn.ops.rearranging import TileOp
-from hetu_bn.ops.slicing import concatenate_op
+from hetu_bn.ops.base.arguments import require
+from hetu_bn.ops.shape import functions as shapes
+from hetu_bn.ops.shape.functions import END, INT64, as_type, is_free, rank_of, sizes_of
+from hetu_bn.ops.shape.indexing import gather_op
+from hetu_bn.ops.shape.rearranging import TileOp
+from hetu_bn.ops.shape.slicing import concatenate_op
 
 
 def _data(call: Call) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import FLOAT32, FLOAT64, Array
+from hetu_bn.core.dtypes import FLOAT32, FLOAT64, Array
 from hetu_bn.graph.sizes import ARITHMETIC, LOGIC, Size, formula, truncated
 from hetu_bn.onnx.reader import SMALL, Call, known, type_of
 

@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from hetu_bn.dtypes import FLOATS, Array
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.onnx.import_notes import CONSTANT, Notes
+from hetu_bn.core.dtypes import FLOATS, Array
+from hetu_bn.core.shapes import Shape
+from hetu_bn.onnx.import_notes import CONSTANT, ExporterNotes
 
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _NORMS = {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}
@@ -45,7 +45,7 @@ def find_weights(
 
     Where several variables come from one tensor, all but one get new names, also in the inputs.
     """
-    graph, notes = model.graph, Notes(model)
+    graph, notes = model.graph, ExporterNotes(model)
     shapes = {name: array.shape for name, array in arrays.items() if array.dtype in FLOATS}
     initializers = {tensor.name for tensor in graph.initializer} & set(shapes)
     has_weights = any(shapes[name] for name in initializers)
@@ -85,7 +85,7 @@ def find_weights(
 
 
 def _owners(
-    graph: Any, tensor: str, uses: list[_Use], shapes: Mapping[str, Shape], notes: Notes
+    graph: Any, tensor: str, uses: list[_Use], shapes: Mapping[str, Shape], notes: ExporterNotes
 ) -> dict[Hashable, list[_Use]]:
     """The nodes that read a tensor, by parameter name or layer. The first keep the file's name."""
     owners: dict[Hashable, list[_Use]] = defaultdict(list)
@@ -101,7 +101,7 @@ def _owners(
 
 
 def _uses(
-    graph: Any, shapes: Mapping[str, Shape], notes: Notes, has_weights: bool
+    graph: Any, shapes: Mapping[str, Shape], notes: ExporterNotes, has_weights: bool
 ) -> Iterator[_Use]:
     """`has_weights` is whether any initializer is one.
 

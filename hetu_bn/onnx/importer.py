@@ -6,20 +6,20 @@ from typing import Any
 
 from onnx import checker, defs
 
-from hetu_bn.convert.model import Model, Problems
-from hetu_bn.errors import OnnxError, ShapeError
+from hetu_bn.core.errors import OnnxError, ShapeError
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.sizes import Size
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import as_shape
+from hetu_bn.interop.model import Model, Problems
 from hetu_bn.onnx import import_layers, import_math, import_shapes, import_sizes
 from hetu_bn.onnx.files import as_array, numpy_type, read_model
 from hetu_bn.onnx.import_weights import find_weights
 from hetu_bn.onnx.reader import Call, Scope, Value
-from hetu_bn.ops.arguments import require
+from hetu_bn.ops.base.arguments import require
 from hetu_bn.ops.base.structure import IdentityOp
-from hetu_bn.ops.sized import InputOp
+from hetu_bn.ops.shape.sized import InputOp
 
 RULES: dict[str, Callable[[Call], Any]] = {
     **import_layers.RULES,

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from hetu_bn.convert.model import variable
-from hetu_bn.dtypes import Array, DType
+from hetu_bn.core.dtypes import Array, DType
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.sizes import Size, formula
+from hetu_bn.interop.model import variable
 from hetu_bn.onnx.import_weights import Weight
-from hetu_bn.ops.arguments import require
-from hetu_bn.ops.basic import ConstantOp
-from hetu_bn.ops.sized import SizesOp
+from hetu_bn.ops.base.arguments import require
+from hetu_bn.ops.base.basic import ConstantOp
+from hetu_bn.ops.shape.sized import SizesOp
 
 # An array is known while loading. One of type object holds a Size among its numbers.
 Value = Op | Array

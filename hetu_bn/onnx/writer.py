@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, defs, helper, numpy_helper
 
-from hetu_bn.dtypes import DType
+from hetu_bn.core.dtypes import DType
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
 
 # For an op that does not take a type: the next one that holds all its values.
 _WIDER: dict[int, int] = {

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hetu_bn.dtypes import FLOAT32, HALVES, DType, as_dtype, promote
+from hetu_bn.core.dtypes import FLOAT32, HALVES, DType, as_dtype, promote
+from hetu_bn.core.placement import Ctx
 from hetu_bn.graph.builtin import Builtin, input_filter
 from hetu_bn.graph.node import Op
-from hetu_bn.ops import losses
-from hetu_bn.ops.arguments import bad_argument
-from hetu_bn.ops.basic import CastOp
-from hetu_bn.ops.convolution import ConvolutionLayer
-from hetu_bn.ops.cross_entropy import CrossEntropyOp
-from hetu_bn.ops.matmul import BatchMatMulOp
-from hetu_bn.ops.reduction import ReduceSumOp
-from hetu_bn.placement import Ctx
+from hetu_bn.ops.base.arguments import bad_argument
+from hetu_bn.ops.base.basic import CastOp
+from hetu_bn.ops.math.matmul import BatchMatMulOp
+from hetu_bn.ops.math.reduction import ReduceSumOp
+from hetu_bn.ops.nn import losses
+from hetu_bn.ops.nn.convolution import ConvolutionLayer
+from hetu_bn.ops.nn.cross_entropy import CrossEntropyOp
 
 _NARROW = ConvolutionLayer, BatchMatMulOp
 _FLOAT32 = (

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from hetu_bn.dtypes import DType, floating, promote
+from hetu_bn.core.dtypes import DType, floating, promote
+from hetu_bn.core.shapes import Shape, broadcast
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape, broadcast
 from hetu_bn.kernels.ir import Expr, arithmetic_type, real_type
-from hetu_bn.ops.described import DescribedOp
-from hetu_bn.ops.reduction import SumToOp
+from hetu_bn.ops.base.described import DescribedOp
+from hetu_bn.ops.math.reduction import SumToOp
 
 
 def a_float(dtypes: Sequence[DType]) -> DType:

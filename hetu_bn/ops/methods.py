@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 from hetu_bn.graph.node import Op, builders
-from hetu_bn.ops import reduction
-from hetu_bn.ops.arguments import bad_argument, flag, integer, integers
+from hetu_bn.ops.base.arguments import bad_argument, flag, integer, integers
 from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
-from hetu_bn.ops.cumulative import CumSumOp
-from hetu_bn.ops.indexing import index
+from hetu_bn.ops.math import reduction
+from hetu_bn.ops.math.cumulative import CumSumOp
+from hetu_bn.ops.shape.indexing import index
 
 
 def _reduce(kind: type[reduction.Reduction], node: Op, axis: Any, keepdims: bool) -> Op:

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import FLOAT32, FLOAT64, limits
+from hetu_bn.core.dtypes import FLOAT32, FLOAT64, limits
 from hetu_bn.graph.node import Op, builders
-from hetu_bn.ops import arithmetic, basic, comparison, division, integers
+from hetu_bn.ops.base import basic
+from hetu_bn.ops.base.constants import as_node, is_integral
 from hetu_bn.ops.base.structure import IdentityOp
-from hetu_bn.ops.constants import as_node, is_integral
-from hetu_bn.ops.matmul import batch_matmul_op
-from hetu_bn.ops.reduction import broadcastto_op
-from hetu_bn.ops.unary import PowOp, abs_op, power_op
+from hetu_bn.ops.math import arithmetic, comparison, division, integers
+from hetu_bn.ops.math.matmul import batch_matmul_op
+from hetu_bn.ops.math.reduction import broadcastto_op
+from hetu_bn.ops.math.unary import PowOp, abs_op, power_op
 
 
 def _operator(

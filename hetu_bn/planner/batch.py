@@ -7,10 +7,10 @@ statistics, and the copies that commit them move to its end. No other step chang
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from hetu_bn.backends.batching import MapKernel, batched
 from hetu_bn.backends.registry import choose
-from hetu_bn.ir import Step, Value
-from hetu_bn.ops.planned import ReorderOp
+from hetu_bn.backends.shared.batching import MapKernel, batched
+from hetu_bn.backends.steps import Step, Value
+from hetu_bn.ops.base.planned import ReorderOp
 from hetu_bn.planner.plan import Plan
 
 

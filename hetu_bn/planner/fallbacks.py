@@ -2,14 +2,14 @@
 
 import warnings
 
-from hetu_bn.dtypes import FLOAT64, FLOATS
-from hetu_bn.errors import BackendWarning
+from hetu_bn.backends.steps import NO_KERNEL, NOT_INSTALLED, Options, Refusal, Step, in_words
+from hetu_bn.core.dtypes import FLOAT64, FLOATS
+from hetu_bn.core.errors import BackendWarning
+from hetu_bn.core.placement import HOST, device_of
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import PlaceholderOp, VariableOp
-from hetu_bn.ir import NO_KERNEL, NOT_INSTALLED, Options, Refusal, Step, in_words
-from hetu_bn.placement import HOST, device_of
 
 _FEW_VALUES = 4096  # below this, a simple op takes microseconds on any back end
 _HEAVY = 20_000_000  # floating-point operations: about a millisecond on NumPy

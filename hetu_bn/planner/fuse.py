@@ -7,8 +7,8 @@ step, and a group of maps may become the epilogue of the library call before it.
 from collections.abc import Sequence
 
 from hetu_bn.backends import registry
+from hetu_bn.backends.steps import Step
 from hetu_bn.graph.builtin import Builtin
-from hetu_bn.ir import Step
 from hetu_bn.planner.groups import Group, Grouping, inputs_of
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.recompute import recompute, restore

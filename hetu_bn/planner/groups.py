@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import Backend
-from hetu_bn.backends.compose import Space, domain_of
-from hetu_bn.ir import Step, Value
-from hetu_bn.ops.described import DescribedOp, Domain
+from hetu_bn.backends.shared.compose import Space, domain_of
+from hetu_bn.backends.steps import Step, Value
+from hetu_bn.ops.base.described import DescribedOp, Domain
 from hetu_bn.planner.plan import Plan
 
 # Longer kernels take long to compile, run out of registers, and have few passes left to save.

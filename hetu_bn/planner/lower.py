@@ -3,17 +3,17 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 
-from hetu_bn.errors import FeedError, GraphError, ShapeError
+from hetu_bn.backends.steps import Options, Step, Value, plain
+from hetu_bn.core.errors import FeedError, GraphError, ShapeError
+from hetu_bn.core.placement import Context, device_of
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import Leaf, VariableOp
-from hetu_bn.ir import Options, Step, Value, plain
 from hetu_bn.ops.base.structure import BundleOp, SelectOp
 from hetu_bn.ops.base.views import ReshapeOp
 from hetu_bn.ops.base.writes import EffectOp, KeepUpdatesOp, LatestOp, WriteInModeOp, WriteOp
-from hetu_bn.placement import Context, device_of
 from hetu_bn.planner.memory import require_fits
 from hetu_bn.planner.mode import is_training, only_inspects
 from hetu_bn.planner.plan import Plan

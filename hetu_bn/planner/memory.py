@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hetu_bn.devices import ALIGNMENT, open_device
-from hetu_bn.errors import OutOfMemoryError
-from hetu_bn.ir import Step, Value
-from hetu_bn.placement import Context
+from hetu_bn.backends.steps import Step, Value
+from hetu_bn.core.devices import ALIGNMENT, open_device
+from hetu_bn.core.errors import OutOfMemoryError
+from hetu_bn.core.placement import Context
 from hetu_bn.planner.packing import Block, pack
 from hetu_bn.planner.plan import Plan
 

@@ -4,23 +4,23 @@ import contextlib
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 
+from hetu_bn.backends.steps import Options
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Options
 from hetu_bn.planner.batch import batch
-from hetu_bn.planner.distribute import announce, distribute
 from hetu_bn.planner.fallbacks import warn_about_fallbacks
-from hetu_bn.planner.fold import fold_batch_norms
 from hetu_bn.planner.fuse import fuse
-from hetu_bn.planner.inplace import recover_inputs
 from hetu_bn.planner.lower import lower
 from hetu_bn.planner.memory import place
 from hetu_bn.planner.plan import Plan
+from hetu_bn.planner.rewrites.distribute import announce, distribute
+from hetu_bn.planner.rewrites.fold import fold_batch_norms
+from hetu_bn.planner.rewrites.inplace import recover_inputs
+from hetu_bn.planner.rewrites.simplify import simplify
+from hetu_bn.planner.rewrites.sparse import update_used_rows
+from hetu_bn.planner.rewrites.sync import split_batch_norms
+from hetu_bn.planner.rewrites.widen import widen
 from hetu_bn.planner.select import select
-from hetu_bn.planner.simplify import simplify
-from hetu_bn.planner.sparse import update_used_rows
-from hetu_bn.planner.sync import split_batch_norms
-from hetu_bn.planner.widen import widen
 
 
 @contextlib.contextmanager

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from hetu_bn.backends.steps import Options, Step, Value
+from hetu_bn.core.placement import Context
+from hetu_bn.core.tables import Table
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Options, Step, Value
-from hetu_bn.placement import Context
 from hetu_bn.planner.table import plan_table
-from hetu_bn.tables import Table
 
 
 @dataclass(eq=False, repr=False)

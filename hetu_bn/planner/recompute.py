@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from hetu_bn.backends.compose import Space
-from hetu_bn.ir import Step, Value
-from hetu_bn.ops.described import DescribedOp
+from hetu_bn.backends.shared.compose import Space
+from hetu_bn.backends.steps import Step, Value
+from hetu_bn.ops.base.described import DescribedOp
 from hetu_bn.planner.groups import Group, Grouping, inputs_of
 
 _MOST_RECOMPUTED = 8  # steps

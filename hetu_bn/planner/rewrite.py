@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from hetu_bn.backends.steps import Step, Value
 from hetu_bn.graph.builtin import Builtin
-from hetu_bn.ir import Step, Value
 from hetu_bn.planner.plan import Plan
 
 

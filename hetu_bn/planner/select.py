@@ -1,9 +1,7 @@
 """Gives each step a kernel and each value a layout, with copies wherever neighbours disagree."""
 
 from hetu_bn.backends.registry import NoKernel, choose
-from hetu_bn.graph.builtin import Builtin
-from hetu_bn.graph.node import Op
-from hetu_bn.ir import (
+from hetu_bn.backends.steps import (
     NO_KERNEL,
     Layout,
     Opaque,
@@ -14,9 +12,11 @@ from hetu_bn.ir import (
     plain,
     reshaped_order,
 )
+from hetu_bn.core.placement import HOST, Context
+from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.node import Op
+from hetu_bn.ops.base.planned import ReorderOp, TransferOp
 from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
-from hetu_bn.ops.planned import ReorderOp, TransferOp
-from hetu_bn.placement import HOST, Context
 from hetu_bn.planner.memory import is_small
 from hetu_bn.planner.plan import Plan
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from hetu_bn.backends.steps import Opaque, Options, Step, Value, plain
+from hetu_bn.core.tables import Table
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ir import Opaque, Options, Step, Value, plain
 from hetu_bn.planner.fallbacks import costly_fallback
-from hetu_bn.tables import Table
 
 
 def subject(step: Step) -> Op:

@@ -1,6 +1,6 @@
-"""The variable store, bound programs, and the Executor."""
+"""The variable store, bound plans, and the Executor."""
 
-from hetu_bn.devices import Device, register_device
+from hetu_bn.core.devices import Device, register_device
 
 
 def _open_gpu(device_id: int) -> Device:

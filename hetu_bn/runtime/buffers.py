@@ -5,8 +5,8 @@ import sys
 from collections import defaultdict
 from typing import Any
 
-from hetu_bn.devices import open_device
-from hetu_bn.placement import Context
+from hetu_bn.core.devices import open_device
+from hetu_bn.core.placement import Context
 
 
 class Arenas:

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 
-from hetu_bn.devices import Call
+from hetu_bn.core.devices import Call
 
 
 def run_atomically(calls: Iterable[Call], in_python: bool = False) -> None:

@@ -10,28 +10,29 @@ from typing import Any
 
 from hetu_bn import random
 from hetu_bn.backends import registry
+from hetu_bn.backends.steps import Options, Value
 from hetu_bn.backends.threads import usable_threads
-from hetu_bn.devices import open_device
-from hetu_bn.dtypes import Array
-from hetu_bn.errors import GraphError, GraphTypeError, UnsupportedError
+from hetu_bn.core.devices import open_device
+from hetu_bn.core.dtypes import Array
+from hetu_bn.core.errors import GraphError, GraphTypeError, UnsupportedError
+from hetu_bn.core.placement import HOST, Context, Ctx, as_context, device_of, get_current_context
+from hetu_bn.core.shapes import Shape
+from hetu_bn.dist.strategy import DataParallel, asks_for_ranks
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Draw, DrawnOp, VariableOp, as_shape, parameters
-from hetu_bn.ir import Options, Value
 from hetu_bn.ndarray import NDArray, as_result
-from hetu_bn.ops.arguments import bad_argument, integer
-from hetu_bn.placement import HOST, Context, Ctx, as_context, device_of, get_current_context
+from hetu_bn.ops.base.arguments import bad_argument, integer
 from hetu_bn.planner.mode import is_training
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime import feeds as feeding
 from hetu_bn.runtime import numerics, resume
+from hetu_bn.runtime.bound_plan import Observer
 from hetu_bn.runtime.cache import Cache
 from hetu_bn.runtime.prefetch import Prefetcher
-from hetu_bn.runtime.program import Observer
-from hetu_bn.runtime.replica import DataParallel, Replica, asks_for_ranks
+from hetu_bn.runtime.replica import Replica
 from hetu_bn.runtime.runner import PLAN_LIMIT, Runner
-from hetu_bn.runtime.store import Store
+from hetu_bn.runtime.store import VariableStore
 
 # Hetu's scripts always pass these. Without a parameter server they do nothing, there as here.
 _HETU_IDLE = ("bsp", "cache_bound", "cstable_policy", "log_path")
@@ -49,7 +50,7 @@ class Config:
     """What executors share when one is given another's `config`."""
 
     context: Context
-    store: Store
+    store: VariableStore
     replica: Replica | None = None
 
     @property
@@ -160,7 +161,9 @@ class Executor:
         threads = usable_threads(wanted)
         options = Options(device_of(self.ctx), names, threads, bool(optimize), bool(allow_tf32))
 
-        self.config = config or Config(self.ctx, Store(self.ctx, random.executor_seed(seed)))
+        self.config = config or Config(
+            self.ctx, VariableStore(self.ctx, random.executor_seed(seed))
+        )
         self._store = self.config.store
         if distributed and self.config.replica is None:
             with self._store.lock:
@@ -177,7 +180,7 @@ class Executor:
         self._positions = dict.fromkeys(self._groups, 0)  # batches that each name has taken
         self._batches = Prefetcher()
         self._latest: dict[str, Plan] = {}
-        self._guard = numerics.Guard(self._store) if check_numerics else None
+        self._guard = numerics.NumericsCheck(self._store) if check_numerics else None
         self._observer: Observer | None = self._guard
         with self._store.lock:
             self._declare(self.topo_order)
@@ -293,9 +296,11 @@ class Executor:
         with self._store.lock, self._replica.loading() if self._replica else nullcontext():
             resume.load(self._state(), file_path, file_name)
 
-    def _state(self) -> resume.State:
+    def _state(self) -> resume.ExecutorState:
         world = None if self._replica is None else self._replica.world
-        return resume.State(self._store, self._variables, self._groups, self._positions, world)
+        return resume.ExecutorState(
+            self._store, self._variables, self._groups, self._positions, world
+        )
 
     def _run(
         self,

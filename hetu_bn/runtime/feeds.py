@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hetu_bn.casting import cast_on_the_host
-from hetu_bn.dataloader import DataloaderOp
-from hetu_bn.devices import open_device
-from hetu_bn.errors import FeedError
+from hetu_bn.core.casting import cast_on_the_host
+from hetu_bn.core.devices import open_device
+from hetu_bn.core.errors import FeedError
+from hetu_bn.core.placement import Context, device_of
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import Draw, DrawnOp, Leaf, PlaceholderOp, VariableOp
 from hetu_bn.ndarray import unwrapped
-from hetu_bn.placement import Context, device_of
+from hetu_bn.runtime.dataloader import DataloaderOp
 
 _FEEDABLE = PlaceholderOp, DrawnOp
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.dataloader import Dataloader
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import DrawnOp, PlaceholderOp, VariableOp
+from hetu_bn.runtime.dataloader import Dataloader
 
 
 def graph_text(order: Iterable[Op], groups: Mapping[str, Iterable[Op]]) -> list[str]:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from hetu_bn.errors import StateError
+from hetu_bn.core.errors import StateError
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import VariableOp

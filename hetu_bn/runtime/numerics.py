@@ -5,27 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import FLOATS, Array
-from hetu_bn.errors import NumericsError
+from hetu_bn.backends.steps import Opaque, Step, Value
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import FLOATS, Array
+from hetu_bn.core.errors import NumericsError
+from hetu_bn.core.placement import HOST
+from hetu_bn.core.tables import printable
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ir import Opaque, Step, Value
-from hetu_bn.placement import HOST
 from hetu_bn.planner.table import fused_nodes, subject
 from hetu_bn.runtime.replay import each_part, host_copy, keep_original, overwritten
-from hetu_bn.runtime.store import Store
-from hetu_bn.tables import printable
+from hetu_bn.runtime.store import VariableStore
 
 
-class Guard:
+class NumericsCheck:
     """Checks each step, but for those of a scaled loss's backward pass while its scale is above 1.
 
     An overflow there skips the update and lowers the scale, which an error would prevent. A fault
     that is no overflow takes the scale down to 1, and is then reported.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: VariableStore) -> None:
         self._store = store
         self._scales: dict[int, VariableOp] = {}  # by the id of each node that depends on one
 

@@ -10,10 +10,10 @@ import threading
 import weakref
 from queue import SimpleQueue
 
-from hetu_bn.dataloader import DataloaderOp, draw_batches
-from hetu_bn.dtypes import Array
+from hetu_bn.core.dtypes import Array
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import Draw
+from hetu_bn.runtime.dataloader import DataloaderOp, draw_batches
 
 Loaders = tuple[DataloaderOp, ...]
 _STOP_SECONDS = 2  # how long the end of an executor or of the program waits for a batch

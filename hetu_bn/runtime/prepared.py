@@ -5,9 +5,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from hetu_bn.devices import open_device
-from hetu_bn.ir import Step, Value
-from hetu_bn.ops.planned import PlannedOp
+from hetu_bn.backends.steps import Step, Value
+from hetu_bn.core.devices import open_device
+from hetu_bn.ops.base.planned import PlannedOp
 from hetu_bn.planner.plan import Plan
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.backends.registry import choose
-from hetu_bn.devices import open_device
-from hetu_bn.dtypes import FLOAT64, FLOATS, Array, DType
+from hetu_bn.backends.steps import Opaque, Options, Step, Value, plain, strides
+from hetu_bn.core.devices import open_device
+from hetu_bn.core.dtypes import FLOAT64, FLOATS, Array, DType
+from hetu_bn.core.placement import HOST
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Opaque, Options, Step, Value, plain, strides
-from hetu_bn.ops.planned import ReorderOp, TransferOp
-from hetu_bn.placement import HOST
+from hetu_bn.ops.base.planned import ReorderOp, TransferOp
 
 # By the op of the step that made the copy, so that an entry lasts as long as its plan.
 _originals: weakref.WeakKeyDictionary[Op, Array] = weakref.WeakKeyDictionary()

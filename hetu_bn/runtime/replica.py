@@ -6,60 +6,25 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from hetu_bn.backends import collectives, mpi, nccl, registry
+from hetu_bn.backends import registry
+from hetu_bn.backends.steps import Options
 from hetu_bn.backends.threads import usable_threads
-from hetu_bn.devices import open_device
-from hetu_bn.errors import UnsupportedError
+from hetu_bn.core.devices import open_device
+from hetu_bn.dist import collectives, mpi, nccl
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ir import Options
 from hetu_bn.ndarray import accept
-from hetu_bn.ops.arguments import bad_argument
 from hetu_bn.ops.base.writes import EffectOp
 from hetu_bn.runtime.graph_text import graph_text
-from hetu_bn.runtime.store import Store
+from hetu_bn.runtime.store import VariableStore
 
 mpi.guard_start_up()
-
-
-def _require_all_reduce(argument: str, value: object) -> None:
-    if not isinstance(value, str) or value.lower() not in ("allreduce", "ps", "hybrid", "parallax"):
-        raise bad_argument(argument, '"AllReduce"', value)
-    if value.lower() != "allreduce":
-        raise UnsupportedError(
-            f"{argument}={value!r} needs Hetu's parameter server, which hetu_bn does not have; "
-            'use "AllReduce"'
-        )
-
-
-class DataParallel:
-    """Data-parallel training: each rank holds the whole model, and trains on a share of the data.
-
-    `Executor(..., dist_strategy=DataParallel())` is the same as `comm_mode="AllReduce"`.
-
-    Args:
-        aggregate: None or "allreduce". Hetu's parameter servers raise `UnsupportedError`.
-    """
-
-    def __init__(self, aggregate: str | None = None) -> None:
-        _require_all_reduce("aggregate", "allreduce" if aggregate is None else aggregate)
-        self.aggregate = "allreduce"
-
-
-def asks_for_ranks(comm_mode: object, dist_strategy: object) -> bool:
-    """Whether these arguments of `Executor` ask for data-parallel training. Raises on bad ones."""
-    if comm_mode is not None:
-        _require_all_reduce("comm_mode", comm_mode)
-    if dist_strategy is not None and not isinstance(dist_strategy, DataParallel):
-        expected = "ht.dist.DataParallel (hetu_bn has no model or pipeline parallelism)"
-        raise bad_argument("dist_strategy", expected, dist_strategy, wrong_type=True)
-    return comm_mode is not None or dist_strategy is not None
 
 
 class Replica:
     """Keeps one store's variables the same as on the other ranks. Hold the store's lock."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: VariableStore) -> None:
         self.world = mpi.world()
         self._store = store
         self._shared: set[VariableOp] = set()

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetu_bn.backends.mpi import World
 from hetu_bn.checkpoint.file import read_file, write_file
-from hetu_bn.dataloader import DataloaderOp
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import FLOATS, Array
-from hetu_bn.errors import StateError
-from hetu_bn.files import PathLike
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import FLOATS, Array
+from hetu_bn.core.errors import StateError
+from hetu_bn.core.files import PathLike
+from hetu_bn.dist.mpi import World
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.runtime import matching
+from hetu_bn.runtime.dataloader import DataloaderOp
 from hetu_bn.runtime.matching import Entry
 from hetu_bn.runtime.migration import migrated
-from hetu_bn.runtime.store import Store, is_optional
+from hetu_bn.runtime.store import VariableStore, is_optional
 
 _MODEL_KINDS = ("weight", "statistic")
 _AVERAGES = ("/average", "/average_updates")
@@ -29,17 +29,17 @@ _COUNT = "accumulated_gradients"
 _BY_RANK = "/by_rank"
 
 
-class State(NamedTuple):
+class ExecutorState(NamedTuple):
     """The parts of an executor that change as it runs."""
 
-    store: Store
+    store: VariableStore
     variables: Collection[VariableOp]
     lists: matching.Lists
     positions: dict[str, int]  # batches that each name has taken
     world: World | None  # in a data-parallel job
 
 
-def save(state: State, file_path: PathLike, file_name: str) -> None:
+def save(state: ExecutorState, file_path: PathLike, file_name: str) -> None:
     """Does the work of `Executor.save`."""
     sums = _gradient_sums_of_all_ranks(state)
     if state.world is not None and state.world.rank:
@@ -63,7 +63,7 @@ def save(state: State, file_path: PathLike, file_name: str) -> None:
     write_file(Path(file_path, file_name).expanduser(), arrays, record)
 
 
-def _gradient_sums_of_all_ranks(state: State) -> dict[str, Array]:
+def _gradient_sums_of_all_ranks(state: ExecutorState) -> dict[str, Array]:
     """Part way through an accumulation, each rank holds gradients that no other one has seen."""
     store, world = state.store, state.world
     if world is None or world.size == 1:
@@ -75,7 +75,7 @@ def _gradient_sums_of_all_ranks(state: State) -> dict[str, Array]:
     return {store.names[v]: world.gather(store.to_host(v)) for v in sums}
 
 
-def load(state: State, file_path: PathLike, file_name: str) -> None:
+def load(state: ExecutorState, file_path: PathLike, file_name: str) -> None:
     """Does the work of `Executor.load`."""
     state.store.require_writable(state.variables)
     path = Path(file_path, file_name).expanduser()
@@ -93,7 +93,7 @@ def load(state: State, file_path: PathLike, file_name: str) -> None:
         ) from None
 
 
-def _restore(state: State, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
+def _restore(state: ExecutorState, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
     store, here = state.store, _variables(state)
     saved = migrated(dict(record["variables"]), here.values(), store.names)
     arrays = migrated(arrays, here.values(), store.names)
@@ -153,7 +153,7 @@ def _restore(state: State, arrays: Mapping[str, Array], record: Mapping[str, Any
     store.write(here.values(), values, strict=False, problems=problems, also=also)
 
 
-def _variables(state: State) -> dict[str, VariableOp]:
+def _variables(state: ExecutorState) -> dict[str, VariableOp]:
     """By name, in the order in which they were defined."""
     ordered = sorted(state.variables, key=lambda variable: variable.id)
     return {state.store.names[variable]: variable for variable in ordered}
@@ -168,7 +168,7 @@ def _averages(kinds: Mapping[str, str]) -> list[str]:
 
 
 def _with_counters_by_their_sums(
-    state: State, saved: Mapping[str, str], arrays: Mapping[str, Array]
+    state: ExecutorState, saved: Mapping[str, str], arrays: Mapping[str, Array]
 ) -> tuple[dict[str, str], dict[str, Array], list[str]]:
     """Gives each count of accumulated gradients the value that was saved with its own sums.
 
@@ -196,7 +196,7 @@ def _with_counters_by_their_sums(
     )
 
 
-def _epoch(state: State, name: str) -> list[int] | None:
+def _epoch(state: ExecutorState, name: str) -> list[int] | None:
     """How many batches an epoch of this name has, and how many samples all ranks take in each."""
     ranks = 1 if state.world is None else state.world.size
     for node in topo_sort(state.lists[name]):
@@ -205,7 +205,7 @@ def _epoch(state: State, name: str) -> list[int] | None:
     return None
 
 
-def _position(state: State, name: str, record: Mapping[str, Any]) -> int:
+def _position(state: ExecutorState, name: str, record: Mapping[str, Any]) -> int:
     """The batch that holds the first sample that the saved run had yet to take."""
     position: int = record["positions"][name]
     if not (then := record.get("epochs", {}).get(name)) or not (now := _epoch(state, name)):

@@ -10,23 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from hetu_bn.backends.steps import Options, Value
 from hetu_bn.backends.threads import set_threads, usable_threads
-from hetu_bn.devices import Call, Host
-from hetu_bn.errors import BatchNormWarning, HetuError
+from hetu_bn.core.devices import Call, Host
+from hetu_bn.core.errors import BatchNormWarning, HetuError
+from hetu_bn.core.placement import Context
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Options, Value
+from hetu_bn.ops.base.planned import NotInvertible
 from hetu_bn.ops.base.writes import EffectOp
-from hetu_bn.ops.planned import NotInvertible
-from hetu_bn.placement import Context
 from hetu_bn.planner.pipeline import make_plan
 from hetu_bn.planner.plan import Plan
+from hetu_bn.runtime.bound_plan import BoundPlan, Observer
 from hetu_bn.runtime.buffers import Arenas, ResultPool
 from hetu_bn.runtime.cache import Cache
 from hetu_bn.runtime.commit import run_atomically
 from hetu_bn.runtime.prepared import Prepared
-from hetu_bn.runtime.program import Observer, Program
-from hetu_bn.runtime.store import Store
+from hetu_bn.runtime.store import VariableStore
 
 # An executor keeps the plans used last: up to PLAN_LIMIT of them, and fewer if they pass STEP_LIMIT
 # steps in all. A bound step takes about 20 kB, so that is an eighth of the machine's memory.
@@ -39,7 +39,7 @@ _ALWAYS_KEPT = 32
 class _Entry:
     plan: Plan
     prepared: Mapping[Value, Prepared] | None = None
-    program: Program | None = None
+    program: BoundPlan | None = None
 
 
 def _too_many(entries: Collection[_Entry]) -> bool:
@@ -58,7 +58,7 @@ def _warn(said: set[str], warning: Warning, once: bool) -> None:
 class Runner:
     """Makes and caches an executor's plans, and runs them. The caller holds the store's lock."""
 
-    def __init__(self, store: Store, options: Options) -> None:
+    def __init__(self, store: VariableStore, options: Options) -> None:
         self.store = store
         self.options = options
         self._entries: Cache[_Entry] = Cache(_too_many)
@@ -145,13 +145,13 @@ class Runner:
         key = fetches, tuple(shapes.items()), inference, staged, accumulating, rules, len(arrays)
         return self._entries.get(key, make)
 
-    def _program(self, entry: _Entry) -> Program:
+    def _program(self, entry: _Entry) -> BoundPlan:
         if entry.program is None:
             if not self._arenas.fits(entry.plan.arena_bytes):
                 self._grow_arenas(entry.plan.arena_bytes)
             if entry.prepared is None:
                 entry.prepared = self.store.prepared.of(entry.plan)
-            entry.program = Program(entry.plan, self.store, self._arenas, entry.prepared)
+            entry.program = BoundPlan(entry.plan, self.store, self._arenas, entry.prepared)
         return entry.program
 
     def _grow_arenas(self, sizes: dict[Context, int]) -> None:
@@ -168,7 +168,7 @@ class Runner:
 
     def _execute(
         self,
-        program: Program,
+        program: BoundPlan,
         feeds: Mapping[Op, Any],
         observer: Observer | None,
         commit: Sequence[Call] | None,

@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.casting import cast_on_the_host
-from hetu_bn.devices import Call, open_device
-from hetu_bn.dtypes import Array
-from hetu_bn.errors import OutOfMemoryError, StateError
+from hetu_bn.core.casting import cast_on_the_host
+from hetu_bn.core.devices import Call, open_device
+from hetu_bn.core.dtypes import Array
+from hetu_bn.core.errors import OutOfMemoryError, StateError
+from hetu_bn.core.placement import Context, device_of
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.variables import VariableOp, known_shape
 from hetu_bn.ndarray import accept, unwrapped
-from hetu_bn.placement import Context, device_of
 from hetu_bn.runtime.commit import run_atomically
 from hetu_bn.runtime.migration import migrated
 from hetu_bn.runtime.prepared import PreparedWeights
@@ -41,7 +41,7 @@ def _no_match(given: Iterable[str], known: Iterable[str]) -> str:
     )
 
 
-class Store:
+class VariableStore:
     """Holds the variables' arrays and names.
 
     Hold `lock` to read or write. An array is never replaced, since kernels are bound to it.
@@ -207,7 +207,7 @@ class Store:
 
 
 # A fork waits for runs in other threads, so that the child gets whole variables and free locks.
-_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+_stores: weakref.WeakSet[VariableStore] = weakref.WeakSet()
 _forking = threading.Lock()
 _held: list[Any] = []
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.backends.numpy import evaluate
-from hetu_bn.dtypes import FLOAT64, FLOATS, HALVES, Array, DType, widened
+from hetu_bn.backends.steps import Step, Value
+from hetu_bn.core.dtypes import FLOAT64, FLOATS, HALVES, Array, DType, widened
 from hetu_bn.graph.builtin import Builtin
-from hetu_bn.ir import Step, Value
-from hetu_bn.ops.described import DescribedOp
-from hetu_bn.ops.foreach import ForEachOp
-from hetu_bn.ops.planned import ReorderOp, TransferOp
+from hetu_bn.ops.base.described import DescribedOp
+from hetu_bn.ops.base.foreach import ForEachOp
+from hetu_bn.ops.base.planned import ReorderOp, TransferOp
 from hetu_bn.runtime.replay import reference, widest
 from hetu_bn.testing.rounding import (
     Bounded,

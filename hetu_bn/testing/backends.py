@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from hetu_bn.backends.steps import Step
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import FLOAT64, FLOATS, Array, widened
+from hetu_bn.core.errors import BackendWarning
+from hetu_bn.core.placement import HOST, Ctx
 from hetu_bn.debug.statistics import peek
 from hetu_bn.debug.tables import in_creation_order
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import FLOAT64, FLOATS, Array, widened
-from hetu_bn.errors import BackendWarning
 from hetu_bn.graph.node import Op, rewired
 from hetu_bn.graph.traversal import as_nodes
-from hetu_bn.ir import Step
 from hetu_bn.ndarray import accept
-from hetu_bn.ops.arguments import number
-from hetu_bn.placement import HOST, Ctx
+from hetu_bn.ops.base.arguments import number
 from hetu_bn.planner.plan import Plan
 from hetu_bn.planner.table import fused_nodes, subject
 from hetu_bn.runtime.executor import Executor

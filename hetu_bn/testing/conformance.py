@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.backends.registry import named_backends
-from hetu_bn.devices import open_device
-from hetu_bn.dtypes import FLOAT32, FLOATS, as_dtype
-from hetu_bn.errors import BackendWarning, BatchNormWarning
-from hetu_bn.ops.arguments import bad_argument, integer, number
-from hetu_bn.placement import HOST, Ctx, as_context, device_of
+from hetu_bn.core.devices import open_device
+from hetu_bn.core.dtypes import FLOAT32, FLOATS, as_dtype
+from hetu_bn.core.errors import BackendWarning, BatchNormWarning
+from hetu_bn.core.placement import HOST, Ctx, as_context, device_of
+from hetu_bn.ops.base.arguments import bad_argument, integer, number
 from hetu_bn.testing.backends import Mismatch
 from hetu_bn.testing.protocol import PROMISES
 from hetu_bn.testing.ranges import CASES, SHARES
@@ -23,7 +23,8 @@ from hetu_bn.testing.search import Search
 
 # The files that call rules, kernels and a device's methods.
 _EXITS = {
-    Path(__file__).parents[1] / name for name in ("extend.py", "testing/guards.py", "devices.py")
+    Path(__file__).parents[1] / name
+    for name in ("extend.py", "testing/guards.py", "core/devices.py")
 }
 
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from hetu_bn.dtypes import FLOATS, Array, DType, as_dtype
+from hetu_bn.core.dtypes import FLOATS, Array, DType, as_dtype
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.variables import Variable
-from hetu_bn.ops.window import channels_last
+from hetu_bn.ops.nn.window import channels_last
 from hetu_bn.testing.values import Rng, values
 
 _T = TypeVar("_T")
@@ -38,17 +38,17 @@ class Range(NamedTuple):
     is_size: bool = False
 
 
-class Call:
+class Signature:
     """A function, and a range for each of its arguments.
 
-    A range is a list of values with the default first, or a function of the `Draw`, such as
-    another `Call`. The function's argument gets the result.
+    A range is a list of values with the default first, or a function of the `Drawing`, such as
+    another `Signature`. The function's argument gets the result.
     """
 
     def __init__(self, function: Callable[..., Any], /, **ranges: Any) -> None:
         self.function, self.ranges = function, ranges
 
-    def __call__(self, draw: "Draw") -> Any:
+    def __call__(self, draw: "Drawing") -> Any:
         """Draws the arguments, and calls the function."""
         arguments = {name: draw.argument(name, each) for name, each in self.ranges.items()}
         result = self.function(**arguments)
@@ -69,7 +69,7 @@ class _Input(NamedTuple):
         return self.fill is None
 
 
-class Draw:
+class Drawing:
     """Builds one graph. It takes each choice from `given`, or from `rng`, or else its default."""
 
     def __init__(
@@ -213,10 +213,10 @@ class Draw:
         return feeds
 
 
-def either(**calls: Callable[[Draw], Any]) -> Callable[[Draw], Any]:
+def either(**calls: Callable[[Drawing], Any]) -> Callable[[Drawing], Any]:
     """A range that takes one of these, by its name."""
     return functools.partial(_either, calls)
 
 
-def _either(calls: Mapping[str, Callable[[Draw], Any]], draw: Draw) -> Any:
+def _either(calls: Mapping[str, Callable[[Drawing], Any]], draw: Drawing) -> Any:
     return calls[draw.pick("op", list(calls))](draw)

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hetu_bn.core.dtypes import FLOAT64, FLOATS, Array, as_numbers
+from hetu_bn.core.errors import FeedError, GraphError, HetuError, ShapeError
 from hetu_bn.debug.statistics import peek
 from hetu_bn.debug.tables import in_creation_order
-from hetu_bn.dtypes import FLOAT64, FLOATS, Array, as_numbers
-from hetu_bn.errors import FeedError, GraphError, HetuError, ShapeError
 from hetu_bn.graph.autodiff import gradients
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op, rewired
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.graph.variables import Variable, VariableOp
-from hetu_bn.ops.arguments import bad_argument, integer, number
+from hetu_bn.ops.base.arguments import bad_argument, integer, number
 from hetu_bn.ops.base.structure import IdentityOp, SelectOp
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.runtime.replay import widest

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.devices import ALIGNMENT, BYTE, open_device
-from hetu_bn.dtypes import Array
-from hetu_bn.ir import Opaque, Step, Value, strides
+from hetu_bn.backends.steps import Opaque, Step, Value, strides
+from hetu_bn.core.devices import ALIGNMENT, BYTE, open_device
+from hetu_bn.core.dtypes import Array
 
 _GUARD = 16 * ALIGNMENT
 # For each run in turn, the byte around the inputs and within outputs and scratch, and the one

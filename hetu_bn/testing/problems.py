@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hetu_bn.dtypes import FLOATS, Array
+from hetu_bn.core.dtypes import FLOATS, Array
 from hetu_bn.graph.autodiff import gradients
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
@@ -12,19 +12,19 @@ from hetu_bn.graph.variables import VariableOp
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime.executor import Executor
 from hetu_bn.testing.backends import Mismatch, StepChecker, difference
-from hetu_bn.testing.draws import Draw
+from hetu_bn.testing.draws import Drawing
 from hetu_bn.testing.report import Target
 from hetu_bn.testing.rounding import default_tolerance
 from hetu_bn.testing.values import KINDS, NOT_FINITE, SERIES
 
-Case = Callable[[Draw], Any]
+Case = Callable[[Drawing], Any]
 _TRAINING_RUNS = 2
 
 
 class Problem:
     """One draw of a case: the nodes to fetch, and how to run them."""
 
-    def __init__(self, case: Case, draw: Draw) -> None:
+    def __init__(self, case: Case, draw: Drawing) -> None:
         self.draw = d = draw
         made = case(d)
         self.text = d.text(made)

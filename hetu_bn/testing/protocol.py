@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.devices import ALIGNMENT, BYTE, Driver
-from hetu_bn.dtypes import Array, DType
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Order, plain, strides
+from hetu_bn.backends.steps import Order, plain, strides
+from hetu_bn.core.devices import ALIGNMENT, BYTE, Driver
+from hetu_bn.core.dtypes import Array, DType
+from hetu_bn.core.shapes import Shape
 from hetu_bn.testing.backends import Mismatch
 
 _MANY_BYTES = 5 * 2**20 + 3  # more than a staging buffer is likely to hold

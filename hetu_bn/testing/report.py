@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import Backend, Declined
+from hetu_bn.backends.steps import NO_KERNEL, Options, Step
+from hetu_bn.core.placement import Context
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import NO_KERNEL, Options, Step
-from hetu_bn.ops.planned import ReorderOp, TransferOp
-from hetu_bn.placement import Context
+from hetu_bn.ops.base.planned import ReorderOp, TransferOp
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime.executor import Executor
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetu_bn.dtypes import FLOAT64, FLOATS, Array, DType, as_dtype, is_bfloat16, widened
-from hetu_bn.ir import Step
+from hetu_bn.backends.steps import Step
+from hetu_bn.core.dtypes import FLOAT64, FLOATS, Array, DType, as_dtype, is_bfloat16, widened
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.interpret import evaluate
 from hetu_bn.kernels.ir import Expr
-from hetu_bn.ops.described import DescribedOp
-from hetu_bn.ops.foreach import ForEachOp
+from hetu_bn.ops.base.described import DescribedOp
+from hetu_bn.ops.base.foreach import ForEachOp
 
 _EXACT = {"load", "constant", "parameter", "neg", "abs", "floor", "select", "bitcast", "rem"}
 # Textbooks write these as exp(x) - 1, log(1 + x) and 1 - erf(x), which round by the size of 1.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import hetu_bn as ht
-from hetu_bn.dtypes import FLOAT32, HALVES, Array, DType, widened
+from hetu_bn.core.dtypes import FLOAT32, HALVES, Array, DType, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.testing.backends import Mismatch, difference
 from hetu_bn.testing.report import Target

@@ -5,9 +5,9 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hetu_bn.dtypes import DType
-from hetu_bn.errors import GraphError
-from hetu_bn.testing.draws import INTEGERS, LONG, Choices, Draw, Range, TooLarge
+from hetu_bn.core.dtypes import DType
+from hetu_bn.core.errors import GraphError
+from hetu_bn.testing.draws import INTEGERS, LONG, Choices, Drawing, Range, TooLarge
 from hetu_bn.testing.problems import Case, Problem
 from hetu_bn.testing.report import Target
 
@@ -33,14 +33,14 @@ class Search:
 
     def build(self, given: Choices) -> Problem:
         """Raises `GraphError` if the op refuses these choices, or else `TooLarge`."""
-        return Problem(self._case, Draw(self._dtype, given, _LARGEST))
+        return Problem(self._case, Drawing(self._dtype, given, _LARGEST))
 
     def _fitted(
         self, given: Choices, limit: int, rng: random.Random | None, fixed: str = ""
     ) -> Problem | None:
         """With smaller sizes until it fits, of which the extreme ones and `fixed` go last."""
         while True:
-            draw = Draw(self._dtype, given, limit, rng)
+            draw = Drawing(self._dtype, given, limit, rng)
             try:
                 return Problem(self._case, draw)
             except GraphError:
@@ -160,7 +160,7 @@ class Search:
         return failure
 
 
-def _simpler(draw: Draw) -> Iterator[Choices]:
+def _simpler(draw: Drawing) -> Iterator[Choices]:
     """The draw with one choice at its default, or else at a smaller or an earlier value."""
     choices = draw.choices
     for name in choices:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.dtypes import FLOATS, Array, DType
-from hetu_bn.graph.shapes import Shape
+from hetu_bn.core.dtypes import FLOATS, Array, DType
+from hetu_bn.core.shapes import Shape
 from hetu_bn.testing.rounding import largest_number
 
 Rng = np.random.Generator

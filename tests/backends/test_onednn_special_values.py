@@ -12,10 +12,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import backends_of, error, run, slots
 
 import hetu_bn as ht
-from hetu_bn.ops.batch_norm.nodes import BatchNormGradientOp, BatchNormOp
-from hetu_bn.ops.unary import ReluGradientOp
+from hetu_bn.ops.math.unary import ReluGradientOp
+from hetu_bn.ops.norm.batch_norm.nodes import BatchNormGradientOp, BatchNormOp
 
-pytestmark = pytest.mark.filterwarnings("ignore::hetu_bn.errors.BatchNormWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::hetu_bn.core.errors.BatchNormWarning")
 
 inf, nan = np.inf, np.nan
 SPECIAL = np.float32([nan, inf, -inf, 0, -0.0, 3e38, -3e38, 1e20, -1e20, 200, -200, 1.5, -1.5])

@@ -8,7 +8,7 @@ import pytest
 from support import run, slots
 
 import hetu_bn as ht
-from hetu_bn.runtime.program import Program
+from hetu_bn.runtime.bound_plan import BoundPlan
 
 LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
 FE_INVALID = 1
@@ -28,7 +28,7 @@ SIGNALLING_NAN = np.array([0x7F800001], np.uint32).view(np.uint8)
     ],
 )
 def test_a_layer_whose_channels_leave_spare_lanes(shape, weight, implementation, monkeypatch):
-    bind, signalled = Program._bind, {}
+    bind, signalled = BoundPlan._bind, {}
 
     def bind_with_a_trap(program, step):
         call = bind(program, step)
@@ -41,7 +41,7 @@ def test_a_layer_whose_channels_leave_spare_lanes(shape, weight, implementation,
 
         return trapped if step.scratch and step.backend == "numba" else call
 
-    monkeypatch.setattr(Program, "_bind", bind_with_a_trap)
+    monkeypatch.setattr(BoundPlan, "_bind", bind_with_a_trap)
     rng = np.random.default_rng(0)
     (x, w), feeds = slots(*(rng.standard_normal(each, np.float32) for each in (shape, weight)))
     y = ht.conv_op(x, w, padding="same", groups=shape[1] // weight[1])

@@ -18,8 +18,8 @@ import hetu_bn as ht
 from gpu_links import cuda
 from gpu_links.cudnn import convolution, library
 from gpu_links.kernels import compiler
-from hetu_bn import devices
 from hetu_bn.backends import registry
+from hetu_bn.core import devices
 from hetu_bn.planner import memory
 
 

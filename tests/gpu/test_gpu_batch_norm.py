@@ -12,7 +12,7 @@ from support import backends_of, error, run, slots
 
 import hetu_bn as ht
 from hetu_bn.ops.base.structure import SecondOutputOp
-from hetu_bn.ops.batch_norm.settings import Settings
+from hetu_bn.ops.norm.batch_norm.settings import Settings
 
 GPU = ht.gpu(0)
 OWN = Target({"ctx": GPU}, {"cupy"})

@@ -36,7 +36,7 @@ def test_functions_of_floats(gpu, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::hetu_bn.errors.BatchNormWarning")
+@pytest.mark.filterwarnings("ignore::hetu_bn.core.errors.BatchNormWarning")
 def test_norms_of_huge_float64(gpu):
     (x, dy), feeds = slots(*np.random.default_rng(0).standard_normal((2, 3, 4, 5)))
     for norm in ht.batch_normalization_op, lambda x, *rest: ht.group_normalization_op(x, 2, *rest):

@@ -5,7 +5,7 @@ import pytest
 from support import run, slots
 
 import hetu_bn as ht
-from hetu_bn.ops.sorting import ArgsortOp
+from hetu_bn.ops.math.sorting import ArgsortOp
 
 
 def with_ties(shape, dtype):

@@ -7,7 +7,7 @@ from support import backends_of, error, has_amx, run, slots
 
 import hetu_bn as ht
 from hetu_bn import autocast
-from hetu_bn.dtypes import bfloat16
+from hetu_bn.core.dtypes import bfloat16
 
 RNG = np.random.default_rng(0)
 ULP = 2.0**-7  # of bfloat16, relative to the start of a binade

@@ -9,8 +9,8 @@ import hetu_bn as ht
 from hetu_bn.testing import check_backend
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore::hetu_bn.errors.BatchNormWarning"),
-    pytest.mark.filterwarnings("ignore::hetu_bn.errors.BackendWarning"),
+    pytest.mark.filterwarnings("ignore::hetu_bn.core.errors.BatchNormWarning"),
+    pytest.mark.filterwarnings("ignore::hetu_bn.core.errors.BackendWarning"),
 ]
 
 

@@ -9,7 +9,7 @@ from support import error
 
 import hetu_bn as ht
 
-pytestmark = pytest.mark.filterwarnings("ignore::hetu_bn.errors.BatchNormWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::hetu_bn.core.errors.BatchNormWarning")
 inf, nan = np.inf, np.nan
 
 

@@ -1,7 +1,7 @@
 """Runs on every rank: `mpiexec -n 3 python checks.py DIRECTORY [check ...]`.
 
 Each check compares this rank with one process that works on the joined batch. One that fails ends
-the job; one that passes leaves a file, which tests/runtime/test_distributed.py looks for.
+the job; one that passes leaves a file, which tests/dist/test_distributed.py looks for.
 """
 
 import os

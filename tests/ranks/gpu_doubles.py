@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 from gpu_links.cudnn import library
-from hetu_bn.backends import nccl
+from hetu_bn.dist import nccl
 
 sys.path.append(str(Path(__file__).parents[1] / "gpu"))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hetu_bn as ht
-from hetu_bn.ops.batch_norm import ghost
+from hetu_bn.ops.norm.batch_norm import ghost
 
 DATA = np.float32([[1, 2], [3, 5], [6, 7], [2, 2]])
 

@@ -11,18 +11,18 @@ import numpy as np
 import pytest
 
 import hetu_bn as ht
-from hetu_bn.testing.draws import Call, Draw, TooLarge
+from hetu_bn.testing.draws import Drawing, Signature, TooLarge
 from hetu_bn.testing.problems import Problem
 from hetu_bn.testing.ranges import CASES
 
-CALLS = [each for each in gc.get_objects() if type(each) is Call]
+CALLS = [each for each in gc.get_objects() if type(each) is Signature]
 
 
 def problems(name, count):
     rng = random.Random(0)
     for _ in range(count):
         with contextlib.suppress(ht.GraphError, TooLarge):
-            yield Problem(CASES[name], Draw(np.dtype(np.float32), {}, 2**20, rng))
+            yield Problem(CASES[name], Drawing(np.dtype(np.float32), {}, 2**20, rng))
 
 
 def test_every_op_function_and_optimizer_has_ranges():
@@ -48,14 +48,14 @@ def test_the_ops_accept_every_value_of_their_ranges():
     """A draw that the op refuses is skipped, so a wrong range would quietly test nothing."""
     unused = {}
     for name, case in CASES.items():
-        usual = Problem(case, Draw(np.dtype(np.float32), {}, 2**20)).draw
+        usual = Problem(case, Drawing(np.dtype(np.float32), {}, 2**20)).draw
         settings = {k: r for k, r in usual.ranges.items() if not r.is_size and "type" not in k}
         for key, among in settings.items():
             for value in (v for v in among.values if not key.startswith("values")):
                 for attempt in range(30):
                     rng = random.Random(attempt) if attempt else None
                     with contextlib.suppress(ht.GraphError, TooLarge):
-                        Problem(case, Draw(np.dtype(np.float32), {key: value}, 2**20, rng))
+                        Problem(case, Drawing(np.dtype(np.float32), {key: value}, 2**20, rng))
                         break
                 else:
                     unused[name, key] = value

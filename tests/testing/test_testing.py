@@ -10,7 +10,7 @@ import hetu_bn as ht
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import Backend
 from hetu_bn.backends.numpy import reference
-from hetu_bn.ops.unary import TanhOp
+from hetu_bn.ops.math.unary import TanhOp
 from hetu_bn.planner import pipeline
 from hetu_bn.testing import check_backend, check_gradients, compare_backends
 

@@ -5,16 +5,16 @@ from typing import Any
 
 from gpu_links.cudnn.batch_norm import BatchNorm
 from hetu_bn.backends.base import require
-from hetu_bn.backends.channels import alike_layouts, around_axes
 from hetu_bn.backends.cudnn.common import rule
-from hetu_bn.devices import Call
-from hetu_bn.ir import Kernel, Options, Step
-from hetu_bn.ops.batch_norm.nodes import BatchNormGradientOp, BatchNormOp, BatchNormPass
+from hetu_bn.backends.shared.channels import alike_layouts, around_axes
+from hetu_bn.backends.steps import Offer, Options, Step
+from hetu_bn.core.devices import Call
+from hetu_bn.ops.norm.batch_norm.nodes import BatchNormGradientOp, BatchNormOp, BatchNormPass
 
 
 def _kernel(
     op: BatchNormPass, step: Step, method: Callable[..., Call], roles: str, outputs: Sequence[str]
-) -> Kernel:
+) -> Offer:
     x = step.inputs[0]
     others = sorted(set(op.roles) - set(roles.split()))
     require(not others, f"it has no input for {', '.join(others)}")
@@ -32,18 +32,18 @@ def _kernel(
         return method(problem, arrays, scratch, op.settings.eps)
 
     layouts = alike_layouts(op, step, x.order)
-    return Kernel(bind, "NHWC" if channels_last else "NCHW", *layouts, problem.scratch_bytes)
+    return Offer(bind, "NHWC" if channels_last else "NCHW", *layouts, problem.scratch_bytes)
 
 
 @rule(BatchNormOp)
-def forward(op: BatchNormOp, step: Step, options: Options) -> Kernel:
+def forward(op: BatchNormOp, step: Step, options: Options) -> Offer:
     """Batch norm without a mask, in training or in inference."""
     method = BatchNorm.training if op.settings.training else BatchNorm.inference
     return _kernel(op, step, method, "x scale bias mean var", ("y", "stats"))
 
 
 @rule(BatchNormGradientOp)
-def backward(op: BatchNormGradientOp, step: Step, options: Options) -> Kernel:
+def backward(op: BatchNormGradientOp, step: Step, options: Options) -> Offer:
     """The gradient of batch norm on the batch's own statistics."""
     require(op.settings.training, "it has no gradient for frozen statistics")
     require(not op.inverted, "it cannot recover x from y")

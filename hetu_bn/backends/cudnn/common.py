@@ -6,11 +6,11 @@ from typing import Any
 from gpu_links.cudnn.library import CuDNNError, Unsupported
 from hetu_bn.backends.base import Backend, Declined, Rule, require
 from hetu_bn.backends.cupy.common import require_bfloat16_support
-from hetu_bn.devices import open_device
-from hetu_bn.errors import BackendError, OutOfMemoryError
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Kernel, Options, Order, Step, plain
-from hetu_bn.ops import window
+from hetu_bn.backends.steps import Offer, Options, Order, Step, plain
+from hetu_bn.core.devices import open_device
+from hetu_bn.core.errors import BackendError, OutOfMemoryError
+from hetu_bn.core.shapes import Shape
+from hetu_bn.ops.nn import window
 
 BACKEND = Backend("cudnn", "gpu")
 
@@ -19,7 +19,7 @@ def rule(*op_classes: type) -> Callable[[Rule], Rule]:
     """Registers a rule that declines what cuDNN refuses. Any other failure is an error."""
 
     def register(function: Rule) -> Rule:
-        def on_its_device(op: Any, step: Step, options: Options) -> Kernel:
+        def on_its_device(op: Any, step: Step, options: Options) -> Offer:
             try:
                 with open_device(step.device).current():
                     require_bfloat16_support(step)

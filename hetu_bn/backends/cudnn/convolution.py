@@ -9,19 +9,19 @@ from gpu_links.cuda import chain
 from gpu_links.cudnn.convolution import Request
 from gpu_links.cudnn.library import Unsupported
 from hetu_bn.backends.base import require
-from hetu_bn.backends.convolution import convolution_of
 from hetu_bn.backends.cudnn.common import BACKEND, element_of, image_layouts, image_order, rule
 from hetu_bn.backends.cudnn.padding import EvenImage
 from hetu_bn.backends.cupy.common import GENERATOR
 from hetu_bn.backends.cupy.scratch import on_copies
-from hetu_bn.devices import Call
-from hetu_bn.ir import NO_KERNEL, Kernel, Options, Step
+from hetu_bn.backends.shared.convolution import convolution_of
+from hetu_bn.backends.steps import NO_KERNEL, Offer, Options, Step
+from hetu_bn.core.devices import Call
 from hetu_bn.kernels.convolution import forward_roles
 from hetu_bn.kernels.ir import HALVES
-from hetu_bn.ops.convolution import ConvolutionPass
+from hetu_bn.ops.nn.convolution import ConvolutionPass
 
 
-def _library_call(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+def _library_call(op: ConvolutionPass, step: Step, options: Options) -> Offer:
     element = element_of(step)
     tf32 = options.allow_tf32 and element == "float32"
     if tf32 or element in HALVES:
@@ -31,7 +31,7 @@ def _library_call(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
     return _in_layout(step, element, tf32, channels_last=False)
 
 
-def _in_layout(step: Step, element: str, tf32: bool, channels_last: bool) -> Kernel:
+def _in_layout(step: Step, element: str, tf32: bool, channels_last: bool) -> Offer:
     problem = convolution_of(step)
     x = forward_roles(problem.direction, *step.inputs, *step.outputs)[0]
     image = EvenImage(x, problem.axes, image_order(x.shape, channels_last))
@@ -48,12 +48,12 @@ def _in_layout(step: Step, element: str, tf32: bool, channels_last: bool) -> Ker
         return chain([*pad, algorithm.bind(x, weight, y, rest)])
 
     layouts, scratch_bytes = image_layouts(step, channels_last), image.scratch_bytes
-    return Kernel(
+    return Offer(
         bind, f"algorithm {algorithm.number}", *layouts, scratch_bytes + algorithm.scratch_bytes
     )
 
 
-def _in_one_type(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+def _in_one_type(op: ConvolutionPass, step: Step, options: Options) -> Offer:
     """cuDNN wants all three tensors in one type, so the operands are cast to the result's."""
     dtype = step.outputs[0].dtype
     wanted = [x if x.dtype == dtype else dataclasses.replace(x, dtype=dtype) for x in step.inputs]
@@ -61,7 +61,7 @@ def _in_one_type(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
 
 
 @rule(ConvolutionPass)
-def convolve(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+def convolve(op: ConvolutionPass, step: Step, options: Options) -> Offer:
     """A bias and an epilogue are one generated pass over the result."""
     require(isinstance(op, ConvolutionPass), NO_KERNEL)
     return GENERATOR.after(_in_one_type, step, options)

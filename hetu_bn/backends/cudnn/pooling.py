@@ -13,9 +13,9 @@ from hetu_bn.backends.base import require
 from hetu_bn.backends.cudnn.common import element_of, image_layouts, image_order, rule
 from hetu_bn.backends.cudnn.padding import EvenImage
 from hetu_bn.backends.cupy.scratch import array_in
-from hetu_bn.devices import Call
-from hetu_bn.ir import Kernel, Options, Step, Value
-from hetu_bn.ops.pooling import (
+from hetu_bn.backends.steps import Offer, Options, Step, Value
+from hetu_bn.core.devices import Call
+from hetu_bn.ops.nn.pooling import (
     AvgPool2dGradientOp,
     AvgPool2dOp,
     AvgPoolingPass,
@@ -40,12 +40,12 @@ class _Problem:
             mode, batch, channels, self.image.axes, element_of(self.step), self.channels_last
         )
 
-    def kernel(self, bind: Any, scratch_bytes: int) -> Kernel:
-        return Kernel(bind, "", *image_layouts(self.step, self.channels_last), scratch_bytes)
+    def kernel(self, bind: Any, scratch_bytes: int) -> Offer:
+        return Offer(bind, "", *image_layouts(self.step, self.channels_last), scratch_bytes)
 
 
 @rule(MaxPool2dOp, MaxPool2dGradientOp)
-def maximum(op: PoolingPass, step: Step, options: Options) -> Kernel:
+def maximum(op: PoolingPass, step: Step, options: Options) -> Offer:
     """Max pooling and its gradient."""
     problem = _Problem(op, step, step.inputs[0])
     pooling, image = problem.pooling(MAX), problem.image
@@ -67,7 +67,7 @@ def maximum(op: PoolingPass, step: Step, options: Options) -> Kernel:
 
 
 @rule(AvgPool2dOp, AvgPool2dGradientOp)
-def average(op: AvgPoolingPass, step: Step, options: Options) -> Kernel:
+def average(op: AvgPoolingPass, step: Step, options: Options) -> Offer:
     """Average pooling and its gradient."""
     is_forward = isinstance(op, AvgPool2dOp)
     problem = _Problem(op, step, step.inputs[0] if is_forward else step.outputs[0])

@@ -6,11 +6,11 @@ from gpu_links import cuda
 from gpu_links.kernels.launch import Launch
 from hetu_bn.backends import numpy as on_numpy
 from hetu_bn.backends.base import Backend, require
-from hetu_bn.backends.batching import BatchingGenerator
-from hetu_bn.devices import open_device
-from hetu_bn.dtypes import is_bfloat16
+from hetu_bn.backends.shared.batching import BatchingGenerator
+from hetu_bn.backends.steps import Layout, Offer, Options, Step, plain
+from hetu_bn.core.devices import open_device
+from hetu_bn.core.dtypes import is_bfloat16
 from hetu_bn.graph.builtin import Builtin
-from hetu_bn.ir import Kernel, Layout, Options, Step, plain
 
 GENERATOR = BatchingGenerator(lambda program, tasks, options: Launch(program, tasks), cuda.chain)
 BACKEND = GENERATOR.backend("cupy", "gpu")
@@ -19,7 +19,7 @@ REFERENCE = Backend("cupy", "gpu")
 
 
 @REFERENCE.rule(Builtin)
-def reference(op: Builtin, step: Step, options: Options) -> Kernel:
+def reference(op: Builtin, step: Step, options: Options) -> Offer:
     """The slow way to run any op: its NumPy code, whose calls NumPy hands on to CuPy."""
     return dataclasses.replace(on_numpy.reference(op, step, options), implementation="reference")
 

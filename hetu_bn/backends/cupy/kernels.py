@@ -7,16 +7,16 @@ from typing import Any
 from gpu_links.cuda import chain, nothing
 from gpu_links.kernels import dropout, sort
 from hetu_bn.backends import copies
-from hetu_bn.backends.argmax import argmax
 from hetu_bn.backends.cupy.common import BACKEND, GENERATOR, plain_inputs
-from hetu_bn.devices import Call, open_device
-from hetu_bn.ir import Kernel, Options, Step
-from hetu_bn.ops.basic import ConstantOp
-from hetu_bn.ops.batch_norm.inplace import CheckInvertibleOp
-from hetu_bn.ops.dropout import DropoutMaskOp
-from hetu_bn.ops.planned import ReorderOp, TransferOp
-from hetu_bn.ops.reduction import ArgmaxOp
-from hetu_bn.ops.sorting import ArgsortOp
+from hetu_bn.backends.shared.argmax import argmax
+from hetu_bn.backends.steps import Offer, Options, Step
+from hetu_bn.core.devices import Call, open_device
+from hetu_bn.ops.base.basic import ConstantOp
+from hetu_bn.ops.base.planned import ReorderOp, TransferOp
+from hetu_bn.ops.math.reduction import ArgmaxOp
+from hetu_bn.ops.math.sorting import ArgsortOp
+from hetu_bn.ops.nn.dropout import DropoutMaskOp
+from hetu_bn.ops.norm.batch_norm.inplace import CheckInvertibleOp
 
 BACKEND.rule(ReorderOp)(GENERATOR.copy)
 BACKEND.rule(ArgmaxOp)(functools.partial(argmax, GENERATOR))
@@ -25,17 +25,17 @@ BACKEND.rule(TransferOp)(copies.transfer)
 
 
 @BACKEND.rule(DropoutMaskOp)
-def dropout_mask(op: DropoutMaskOp, step: Step, options: Options) -> Kernel:
+def dropout_mask(op: DropoutMaskOp, step: Step, options: Options) -> Offer:
     """Draws the mask on the device, from the run's random key."""
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         return dropout.draw_mask(outputs[0], inputs[0], op.keep_prob)
 
-    return Kernel(bind)
+    return Offer(bind)
 
 
 @BACKEND.rule(ArgsortOp)
-def argsort(op: ArgsortOp, step: Step, options: Options) -> Kernel:
+def argsort(op: ArgsortOp, step: Step, options: Options) -> Offer:
     """A merge sort, with one launch for each doubling of the sorted runs."""
     (out,) = step.outputs
 
@@ -43,11 +43,11 @@ def argsort(op: ArgsortOp, step: Step, options: Options) -> Kernel:
         axis = op.axis % len(out.shape)
         return chain(sort.bind(inputs[0], outputs[0], scratch, axis, op.descending))
 
-    return Kernel(bind, "merge sort", plain_inputs(step), scratch_bytes=out.nbytes)
+    return Offer(bind, "merge sort", plain_inputs(step), scratch_bytes=out.nbytes)
 
 
 @BACKEND.rule(CheckInvertibleOp)
-def check_invertible(op: CheckInvertibleOp, step: Step, options: Options) -> Kernel:
+def check_invertible(op: CheckInvertibleOp, step: Step, options: Options) -> Offer:
     """The host judges a copy of the parameters, once the rest of the run is under way."""
     judge = functools.partial(op.evaluate_all, [])
 
@@ -57,4 +57,4 @@ def check_invertible(op: CheckInvertibleOp, step: Step, options: Options) -> Ker
         # Among ranks a run may start again only before its first collective.
         return check if options.ranks == 1 else chain([check, device.finish_checks])
 
-    return Kernel(bind, "checked on the host", plain_inputs(step))
+    return Offer(bind, "checked on the host", plain_inputs(step))

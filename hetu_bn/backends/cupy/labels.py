@@ -8,17 +8,17 @@ import numpy as np
 from gpu_links import cuda
 from gpu_links.kernels.launch import Launch
 from hetu_bn.backends.cupy.common import BACKEND, plain_inputs
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import Array
-from hetu_bn.ir import Kernel, Options, Step
+from hetu_bn.backends.steps import Offer, Options, Step
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import Array
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.program import Program, Store
-from hetu_bn.ops.losses import OneHotOp
+from hetu_bn.ops.nn.losses import OneHotOp
 
 
 @BACKEND.rule(OneHotOp)
-def one_hot(op: OneHotOp, step: Step, options: Options) -> Kernel:
+def one_hot(op: OneHotOp, step: Step, options: Options) -> Offer:
     """A bad label gives a row of zeros, and the host finds it in a copy of the labels."""
     (labels,), (out,) = step.inputs, step.outputs
     classes, size = out.shape[-1], out.dtype.itemsize
@@ -35,4 +35,4 @@ def one_hot(op: OneHotOp, step: Step, options: Options) -> Kernel:
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         return cuda.chain(launch.bind([*inputs, *outputs, cuda.cupy().asarray(numbers)], None))
 
-    return Kernel(bind, "one-hot", plain_inputs(step), input_check=judge)
+    return Offer(bind, "one-hot", plain_inputs(step), input_check=judge)

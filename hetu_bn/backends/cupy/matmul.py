@@ -9,14 +9,14 @@ from gpu_links import cublas, cuda
 from hetu_bn.backends.base import require
 from hetu_bn.backends.cupy.common import BACKEND, require_bfloat16_support
 from hetu_bn.backends.cupy.scratch import copy, on_copies
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import FLOATS
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Kernel, Options, Order, Step, Value, plain, strides
-from hetu_bn.ops.matmul import BatchMatMulOp
+from hetu_bn.backends.steps import Offer, Options, Order, Step, Value, plain, strides
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import FLOATS
+from hetu_bn.core.shapes import Shape
+from hetu_bn.ops.math.matmul import BatchMatMulOp
 
 
-def _product(op: BatchMatMulOp, step: Step, options: Options) -> Kernel:
+def _product(op: BatchMatMulOp, step: Step, options: Options) -> Offer:
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         (a, b, *bias), (out,) = inputs, outputs
         a = a.swapaxes(-1, -2) if op.trans_A else a
@@ -25,7 +25,7 @@ def _product(op: BatchMatMulOp, step: Step, options: Options) -> Kernel:
         before = copy(out, bias[0], plain(out.shape)) if bias else []
         return cuda.chain([*before, cublas.product(a, b, out, bool(bias), options.allow_tf32)])
 
-    return Kernel(bind, "cuBLAS")
+    return Offer(bind, "cuBLAS")
 
 
 def _readable(x: Value, out: Value) -> Value:
@@ -42,7 +42,7 @@ def _readable(x: Value, out: Value) -> Value:
 
 
 @BACKEND.rule(BatchMatMulOp)
-def matmul(op: BatchMatMulOp, step: Step, options: Options) -> Kernel:
+def matmul(op: BatchMatMulOp, step: Step, options: Options) -> Offer:
     """An operand of another type, or one that cuBLAS cannot walk, is copied first."""
     (a, b, *bias), (out,) = step.inputs, step.outputs
     require(out.dtype in FLOATS, "cuBLAS takes only floats")

@@ -6,17 +6,17 @@ from typing import Any
 
 from gpu_links.kernels import adaptive_pooling
 from hetu_bn.backends.cupy.common import GENERATOR, REFERENCE
-from hetu_bn.backends.pooling import max_pooling
-from hetu_bn.devices import Call
-from hetu_bn.ir import Kernel, Options, Step, plain
-from hetu_bn.ops.pooling import AdaptiveAvgPoolGradientOp, AdaptivePoolingPass, MaxPoolingPass
-from hetu_bn.ops.window import channels_last
+from hetu_bn.backends.shared.pooling import max_pooling
+from hetu_bn.backends.steps import Offer, Options, Step, plain
+from hetu_bn.core.devices import Call
+from hetu_bn.ops.nn.pooling import AdaptiveAvgPoolGradientOp, AdaptivePoolingPass, MaxPoolingPass
+from hetu_bn.ops.nn.window import channels_last
 
 REFERENCE.rule(MaxPoolingPass)(functools.partial(max_pooling, GENERATOR))
 
 
 @REFERENCE.rule(AdaptivePoolingPass)
-def adaptive(op: AdaptivePoolingPass, step: Step, options: Options) -> Kernel:
+def adaptive(op: AdaptivePoolingPass, step: Step, options: Options) -> Offer:
     (x,), (y,) = step.inputs, step.outputs
     is_last = x.order == channels_last(len(x.shape))
     is_gradient = isinstance(op, AdaptiveAvgPoolGradientOp)
@@ -26,4 +26,4 @@ def adaptive(op: AdaptivePoolingPass, step: Step, options: Options) -> Kernel:
         return adaptive_pooling.bind(code, [*inputs, *outputs], x.shape, y.shape, is_last)
 
     order = x.order if is_last else plain(x.shape)
-    return Kernel(bind, "windows", {0: order}, {0: order})
+    return Offer(bind, "windows", {0: order}, {0: order})

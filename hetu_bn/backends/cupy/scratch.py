@@ -11,10 +11,10 @@ import numpy as np
 from gpu_links import cuda
 from gpu_links.kernels.launch import Launch
 from hetu_bn.backends.base import Rule
-from hetu_bn.devices import ALIGNMENT, Call
-from hetu_bn.dtypes import DType
-from hetu_bn.graph.shapes import Shape
-from hetu_bn.ir import Kernel, Opaque, Options, Order, Step, Value, plain
+from hetu_bn.backends.steps import Offer, Opaque, Options, Order, Step, Value, plain
+from hetu_bn.core.devices import ALIGNMENT, Call
+from hetu_bn.core.dtypes import DType
+from hetu_bn.core.shapes import Shape
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.program import Program, Store
@@ -41,7 +41,7 @@ def copy(target: Any, source: Any, order: Order) -> list[Call]:
     return Launch(program, [task]).bind([source, target], None)
 
 
-def on_copies(rule: Rule, wanted: Sequence[Value], step: Step, options: Options) -> Kernel:
+def on_copies(rule: Rule, wanted: Sequence[Value], step: Step, options: Options) -> Offer:
     """The rule's kernel for `wanted` inputs. Each that is not the step's own is a copy of that."""
     kernel = rule(step.op, dataclasses.replace(step, inputs=list(wanted)), options)
     copied = [i for i, value in enumerate(wanted) if value is not step.inputs[i]]
@@ -63,4 +63,4 @@ def on_copies(rule: Rule, wanted: Sequence[Value], step: Step, options: Options)
         for i, layout in kernel.input_layouts.items()
     }
     nbytes = end + kernel.scratch_bytes
-    return Kernel(bind, kernel.implementation, layouts, kernel.output_layouts, nbytes)
+    return Offer(bind, kernel.implementation, layouts, kernel.output_layouts, nbytes)

@@ -11,20 +11,20 @@ from cpu_links.jit.convolution.winograd import convolve as winograd
 from cpu_links.jit.convolution.winograd import gradient as winograd_gradient
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import Declined, require
-from hetu_bn.backends.compose import epilogue
-from hetu_bn.backends.convolution import convolution_of
-from hetu_bn.backends.memo import once
 from hetu_bn.backends.numba.common import BACKEND, GENERATOR
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import FLOAT32
+from hetu_bn.backends.shared.compose import epilogue
+from hetu_bn.backends.shared.convolution import convolution_of
+from hetu_bn.backends.shared.memo import once
+from hetu_bn.backends.steps import NO_KERNEL, Layout, Offer, Opaque, Options, Step
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import FLOAT32
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import NO_KERNEL, Kernel, Layout, Opaque, Options, Step
-from hetu_bn.ops.convolution import ConvolutionPass
-from hetu_bn.ops.planned import ReorderOp
-from hetu_bn.ops.window import channels_last
+from hetu_bn.ops.base.planned import ReorderOp
+from hetu_bn.ops.nn.convolution import ConvolutionPass
+from hetu_bn.ops.nn.window import channels_last
 
 
-def fused(op: Op, step: Step, options: Options) -> Kernel:
+def fused(op: Op, step: Step, options: Options) -> Offer:
     rule = convolve if isinstance(op, ConvolutionPass) else GENERATOR.described
     return rule(op, step, options)
 
@@ -33,11 +33,11 @@ BACKEND.fused = fused
 
 
 @BACKEND.rule(ConvolutionPass)
-def convolve(op: Op, step: Step, options: Options) -> Kernel:
+def convolve(op: Op, step: Step, options: Options) -> Offer:
     return once(_convolve, step, options) or GENERATOR.after(convolve, step, options)
 
 
-def _convolve(step: Step, options: Options) -> Kernel | None:
+def _convolve(step: Step, options: Options) -> Offer | None:
     """None if the epilogue has to be a pass of its own."""
     problem, threads = convolution_of(step), options.threads
     tensors = *step.unfused[0].inputs[:2], step.outputs[0]
@@ -61,22 +61,22 @@ def _convolve(step: Step, options: Options) -> Kernel | None:
     return kernel
 
 
-def _kernel(own: Any, input_layouts: dict[int, Layout]) -> Kernel:
+def _kernel(own: Any, input_layouts: dict[int, Layout]) -> Offer:
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         call: Call = own.bind([*inputs, *outputs], scratch)
         return call
 
-    return Kernel(bind, own.implementation, input_layouts, scratch_bytes=own.scratch_bytes)
+    return Offer(bind, own.implementation, input_layouts, scratch_bytes=own.scratch_bytes)
 
 
 @BACKEND.rule(ReorderOp)
-def reorder(op: ReorderOp, step: Step, options: Options) -> Kernel:
+def reorder(op: ReorderOp, step: Step, options: Options) -> Offer:
     (x,), (out,) = step.inputs, step.outputs
     if isinstance(out.layout, Opaque):
         packed = out.layout.details
         if not isinstance(packed, winograd.TransformedFilter | PackedFilter):
             raise Declined(NO_KERNEL)
-        return Kernel(lambda i, o, _: packed.bind(i[0], o[0], options.threads), out.layout.name)
+        return Offer(lambda i, o, _: packed.bind(i[0], o[0], options.threads), out.layout.name)
     # oneDNN knows its own formats, and transposes in blocks as long as its offsets fit in 32 bits.
     has_onednn = "onednn" in options.backends and registry.is_loaded("onednn")
     is_onednns = has_onednn and x.dtype == FLOAT32 and x.nbytes < 2**31

@@ -8,17 +8,17 @@ import numpy as np
 from cpu_links.calls import chain
 from cpu_links.jit.launch import Launch
 from hetu_bn.backends.numba.common import BACKEND
-from hetu_bn.devices import Call
-from hetu_bn.ir import Kernel, Options, Step, plain
+from hetu_bn.backends.steps import Offer, Options, Step, plain
+from hetu_bn.core.devices import Call
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.losses import one_hot
 from hetu_bn.kernels.program import Program, Store
-from hetu_bn.ops.losses import OneHotOp
+from hetu_bn.ops.nn.losses import OneHotOp
 
 
 @BACKEND.rule(OneHotOp)
-def encode(op: OneHotOp, step: Step, options: Options) -> Kernel:
+def encode(op: OneHotOp, step: Step, options: Options) -> Offer:
     (labels,), (out,) = step.inputs, step.outputs
     classes, valid = np.arange(out.shape[-1], dtype=np.float64), np.ones(1, np.uint8)
     label, size = ir.load(0, labels.dtype.name).wide, out.dtype.itemsize
@@ -39,4 +39,4 @@ def encode(op: OneHotOp, step: Step, options: Options) -> Kernel:
 
         return run
 
-    return Kernel(bind, input_layouts={0: plain(labels.shape)}, scratch_bytes=launch.scratch_bytes)
+    return Offer(bind, input_layouts={0: plain(labels.shape)}, scratch_bytes=launch.scratch_bytes)

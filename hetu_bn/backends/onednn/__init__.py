@@ -5,7 +5,7 @@ import warnings
 from cpu_links.onednn import library
 from hetu_bn.backends.onednn import batch_norm, convolution, elementwise, matmul, pooling
 from hetu_bn.backends.onednn.common import BACKEND
-from hetu_bn.errors import BackendWarning
+from hetu_bn.core.errors import BackendWarning
 
 __all__ = ["BACKEND", "batch_norm", "convolution", "elementwise", "matmul", "pooling"]
 

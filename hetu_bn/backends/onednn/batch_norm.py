@@ -11,7 +11,6 @@ from cpu_links.calls import chain
 from cpu_links.onednn.batch_norm import BatchNorm
 from cpu_links.onednn.elementwise import Widened
 from hetu_bn.backends.base import require
-from hetu_bn.backends.channels import alike_layouts, full_size_inputs
 from hetu_bn.backends.onednn.common import (
     Extreme,
     or_reference,
@@ -19,11 +18,12 @@ from hetu_bn.backends.onednn.common import (
     require_within,
     rule,
 )
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import HALVES, Array
-from hetu_bn.ir import Kernel, Options, Step
-from hetu_bn.ops.batch_norm.nodes import BatchNormGradientOp, BatchNormOp, BatchNormPass
-from hetu_bn.ops.batch_norm.settings import FULL_SIZE_ROLES
+from hetu_bn.backends.shared.channels import alike_layouts, full_size_inputs
+from hetu_bn.backends.steps import Offer, Options, Step
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import HALVES, Array
+from hetu_bn.ops.norm.batch_norm.nodes import BatchNormGradientOp, BatchNormOp, BatchNormPass
+from hetu_bn.ops.norm.batch_norm.settings import FULL_SIZE_ROLES
 
 _ROLES = {"x", "dy", "scale", "bias", "mean", "var", "stats", "sums"}
 _Body = Callable[[BatchNorm, dict[str, Array], Any, Sequence[Any], Array], None]
@@ -32,7 +32,7 @@ _Body = Callable[[BatchNorm, dict[str, Array], Any, Sequence[Any], Array], None]
 _LIMIT = 1e15
 
 
-def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Kernel:
+def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Offer:
     x = step.inputs[0]
     require_usable(x, halves=True)
     unknown = sorted(set(op.roles) - _ROLES)
@@ -71,7 +71,7 @@ def _kernel(op: BatchNormPass, step: Step, body: _Body, overwritten: str) -> Ker
     layouts = alike_layouts(op, step, order)
     scratch_bytes = max(ends, default=0) + primitives.scratch_bytes
     overwrites = {0: [op.roles.index(overwritten)]}
-    return Kernel(bind, primitives.implementation, *layouts, scratch_bytes, overwrites)
+    return Offer(bind, primitives.implementation, *layouts, scratch_bytes, overwrites)
 
 
 def _vector(given: dict[str, Array], role: str, default: float) -> Array:
@@ -101,7 +101,7 @@ def _store(outputs: Sequence[Any], *values: Any) -> None:
 
 
 @rule(BatchNormOp, checks_types=True)
-def forward(op: BatchNormOp, step: Step, options: Options) -> Kernel:
+def forward(op: BatchNormOp, step: Step, options: Options) -> Offer:
     def body(
         primitives: BatchNorm, given: dict[str, Array], y: Any, rest: Sequence[Any], scratch: Array
     ) -> None:
@@ -125,7 +125,7 @@ def forward(op: BatchNormOp, step: Step, options: Options) -> Kernel:
 
 
 @rule(BatchNormGradientOp, checks_types=True)
-def backward(op: BatchNormGradientOp, step: Step, options: Options) -> Kernel:
+def backward(op: BatchNormGradientOp, step: Step, options: Options) -> Offer:
     def body(
         primitives: BatchNorm, given: dict[str, Array], dx: Any, rest: Sequence[Any], scratch: Array
     ) -> None:

@@ -17,9 +17,9 @@ from cpu_links.onednn.memory import Desc
 from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends.base import require
 from hetu_bn.backends.onednn.common import kernel, require_fast
-from hetu_bn.devices import Call, Host
-from hetu_bn.dtypes import FLOAT32, Array
-from hetu_bn.ir import Kernel, Opaque
+from hetu_bn.backends.steps import Offer, Opaque
+from hetu_bn.core.devices import Call, Host
+from hetu_bn.core.dtypes import FLOAT32, Array
 from hetu_bn.kernels.convolution import Convolution
 
 _INFINITY, _SIGN = 0x7F80, 0x8000  # as bits; NaN is whatever is greater
@@ -36,8 +36,8 @@ def require_filter_gradient(problem: Convolution) -> None:
 
 
 def convolution(
-    problem: Convolution, primitive: Primitive, in_float32: Callable[[], tuple[Kernel, Opaque]]
-) -> Kernel:
+    problem: Convolution, primitive: Primitive, in_float32: Callable[[], tuple[Offer, Opaque]]
+) -> Offer:
     """The primitive's kernel, checked against NaN. `in_float32` makes the one to fall back on."""
     require_fast(primitive)
     name = primitive.implementation
@@ -58,7 +58,7 @@ def convolution(
     )
 
 
-def checked(fast: Kernel, again: Callable[[Sequence[Any], Sequence[Any]], object]) -> Kernel:
+def checked(fast: Offer, again: Callable[[Sequence[Any], Sequence[Any]], object]) -> Offer:
     """Runs `fast`, and then `again(outputs, inputs)` if the result holds NaN."""
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
@@ -81,7 +81,7 @@ def _has_nan(bits: Array) -> bool:
     return any(p.view(np.int16).max() > _INFINITY or p.max() > _SIGN | _INFINITY for p in parts)
 
 
-def _recompute(narrow: Primitive, wide: Kernel, layout: Opaque, arrays: Sequence[Array]) -> None:
+def _recompute(narrow: Primitive, wide: Offer, layout: Opaque, arrays: Sequence[Array]) -> None:
     """Overwrites the last array. This is rare, so the plan keeps no memory for it."""
     (at,) = (i for i, arg in enumerate(narrow.args) if arg in (Arg.WEIGHTS, Arg.DIFF_WEIGHTS))
     descs = narrow.desc(narrow.args[at]), layout.details[0]

@@ -11,10 +11,10 @@ from cpu_links.onednn.library import OneDNNError
 from cpu_links.onednn.memory import MAX_RANK, Desc, dense
 from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends.base import Backend, Declined, Rule, require
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import FLOAT32, HALVES, Array, is_bfloat16
+from hetu_bn.backends.steps import Offer, Options, Order, Step, Value
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import FLOAT32, HALVES, Array, is_bfloat16
 from hetu_bn.graph.builtin import Builtin
-from hetu_bn.ir import Kernel, Options, Order, Step, Value
 
 BACKEND = Backend("onednn")
 
@@ -49,7 +49,7 @@ def rule(*op_classes: type, checks_types: bool = False) -> Callable[[Rule], Rule
 
     def register(function: Rule) -> Rule:
         @functools.wraps(function)
-        def guarded(op: Any, step: Step, options: Options) -> Kernel:
+        def guarded(op: Any, step: Step, options: Options) -> Offer:
             if not checks_types:
                 for value in (*step.inputs, *step.outputs):
                     require_usable(value)
@@ -67,7 +67,7 @@ def described(value: Value, order: Order | None = None) -> Desc:
     return dense(value.shape, order or value.order, value.dtype.name)
 
 
-def kernel(primitive: Bindable, **details: Any) -> Kernel:
+def kernel(primitive: Bindable, **details: Any) -> Offer:
     """For a primitive that binds the step's inputs and then its output."""
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
@@ -75,7 +75,7 @@ def kernel(primitive: Bindable, **details: Any) -> Kernel:
 
     if isinstance(primitive, Primitive):
         details["pointer_setters"] = dict(enumerate(primitive.pointer_setters()))
-    return Kernel(bind, primitive.implementation, scratch_bytes=primitive.scratch_bytes, **details)
+    return Offer(bind, primitive.implementation, scratch_bytes=primitive.scratch_bytes, **details)
 
 
 class Extreme(Exception):

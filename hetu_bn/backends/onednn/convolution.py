@@ -14,7 +14,6 @@ from cpu_links.onednn.library import Algorithm, Arg
 from cpu_links.onednn.memory import Desc, dense
 from hetu_bn.backends import registry
 from hetu_bn.backends.base import Declined, require
-from hetu_bn.backends.convolution import convolution_of
 from hetu_bn.backends.onednn import bfloat16
 from hetu_bn.backends.onednn.common import (
     BACKEND,
@@ -24,21 +23,22 @@ from hetu_bn.backends.onednn.common import (
     require_usable,
     rule,
 )
-from hetu_bn.devices import Call, Host
-from hetu_bn.dtypes import FLOAT32
-from hetu_bn.ir import NO_KERNEL, Kernel, Layout, Opaque, Options, Order, Step, Value
+from hetu_bn.backends.shared.convolution import convolution_of
+from hetu_bn.backends.steps import NO_KERNEL, Layout, Offer, Opaque, Options, Order, Step, Value
+from hetu_bn.core.devices import Call, Host
+from hetu_bn.core.dtypes import FLOAT32
 from hetu_bn.kernels.convolution import Convolution
-from hetu_bn.ops.arithmetic import AddOp
-from hetu_bn.ops.convolution import (
+from hetu_bn.ops.base.planned import ReorderOp
+from hetu_bn.ops.math.arithmetic import AddOp
+from hetu_bn.ops.math.unary import LeakyReluOp, ReluOp
+from hetu_bn.ops.nn.convolution import (
     Conv2dGradientOfDataOp,
     Conv2dGradientOfFilterOp,
     Conv2dOp,
     ConvolutionPass,
     ConvTransposeOp,
 )
-from hetu_bn.ops.planned import ReorderOp
-from hetu_bn.ops.unary import LeakyReluOp, ReluOp
-from hetu_bn.ops.window import channels_last
+from hetu_bn.ops.nn.window import channels_last
 
 _NO_POST_OPS = "it has no post-ops for this epilogue"
 
@@ -53,7 +53,7 @@ def _multiplies_padding(problem: Convolution, implementation: str) -> bool:
     return problem.is_padded and "gemm" in implementation
 
 
-def _kernel(problem: Convolution, dtype: str, **post_ops: Any) -> tuple[Kernel, Opaque]:
+def _kernel(problem: Convolution, dtype: str, **post_ops: Any) -> tuple[Offer, Opaque]:
     """The kernel of this pass, and the layout that oneDNN chose for its filter."""
     require(all(a.high >= 0 for a in problem.axes), "output_padding exceeds stride and padding")
     primitive = convolution.primitive(problem, dtype, **post_ops)
@@ -78,7 +78,7 @@ def _kernel(problem: Convolution, dtype: str, **post_ops: Any) -> tuple[Kernel, 
         return run
 
     scratch_bytes = max(result.scratch_bytes, careful.scratch_bytes)
-    return Kernel(bind, result.implementation, scratch_bytes=scratch_bytes), layout
+    return Offer(bind, result.implementation, scratch_bytes=scratch_bytes), layout
 
 
 def _post_ops(step: Step) -> tuple[Value | None, float | None]:
@@ -98,7 +98,7 @@ def _post_ops(step: Step) -> tuple[Value | None, float | None]:
     return residual, slope
 
 
-def fused(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+def fused(op: ConvolutionPass, step: Step, options: Options) -> Offer:
     """What post-ops cannot do is one generated pass over the result."""
     require(isinstance(op, ConvolutionPass), NO_KERNEL)
     bare = forward if isinstance(op, Conv2dOp) else backward_data
@@ -117,7 +117,7 @@ BACKEND.fused = fused
 
 
 @rule(Conv2dOp, checks_types=True)
-def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
+def forward(op: Conv2dOp, step: Step, options: Options) -> Offer:
     require_multipliable(step)
     (residual, slope), images = _post_ops(step), _images(step.outputs[0])
     post_ops = {"bias": "bias" in op.roles, "accumulate": residual is not None, "slope": slope}
@@ -141,7 +141,7 @@ def forward(op: Conv2dOp, step: Step, options: Options) -> Kernel:
 
 
 @rule(Conv2dGradientOfDataOp, ConvTransposeOp, checks_types=True)
-def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
+def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Offer:
     require_multipliable(step)
     bias, out = step.inputs[2:], step.outputs[0]
     if isinstance(op, ConvTransposeOp):
@@ -163,7 +163,7 @@ def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Kernel:
 
 
 @rule(Conv2dGradientOfFilterOp, checks_types=True)
-def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) -> Kernel:
+def backward_filter(op: Conv2dGradientOfFilterOp, step: Step, options: Options) -> Offer:
     require_multipliable(step)
     x, problem = step.inputs[0], convolution_of(step)
     if x.dtype != FLOAT32:
@@ -186,7 +186,7 @@ def _described_like(value: Value, other: Value) -> Desc:
 
 
 @rule(ReorderOp, checks_types=True)
-def copy(op: ReorderOp, step: Step, options: Options) -> Kernel:
+def copy(op: ReorderOp, step: Step, options: Options) -> Offer:
     source, result = step.inputs[0], step.outputs[0]
     is_filter = any(isinstance(value.layout, Opaque) for value in (source, result))
     require_usable(source, halves=is_filter)

@@ -21,13 +21,13 @@ from hetu_bn.backends.onednn.common import (
     require_within,
     rule,
 )
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import Array
+from hetu_bn.backends.steps import Layout, Offer, Options, Step
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import Array
 from hetu_bn.graph.node import Op
-from hetu_bn.ir import Kernel, Layout, Options, Step
-from hetu_bn.ops.arithmetic import AddOp, DivByConstOp, DivOp, MinusOp, MulOp, ScaleShiftOp
 from hetu_bn.ops.elementwise import ElementwiseOp
-from hetu_bn.ops.unary import (
+from hetu_bn.ops.math.arithmetic import AddOp, DivByConstOp, DivOp, MinusOp, MulOp, ScaleShiftOp
+from hetu_bn.ops.math.unary import (
     AbsOp,
     GeluGradientOp,
     GeluOp,
@@ -59,7 +59,7 @@ _Bind = Callable[[Sequence[Any], Sequence[Any], Any], Call]
 
 def _flat(
     step: Step, primitive: Primitive, overwritten: int | None, bind: _Bind | None = None
-) -> Kernel:
+) -> Offer:
     """All operands lie alike, so that the primitive can see them as vectors.
 
     `bind` is for a kernel that does more than hand the primitive its inputs and output.
@@ -76,12 +76,12 @@ def _flat(
 
 
 @rule(*_UNARY)
-def unary(op: Op, step: Step, options: Options) -> Kernel:
+def unary(op: Op, step: Step, options: Options) -> Offer:
     return _flat(step, elementwise.unary(_UNARY[type(op)], dense([step.inputs[0].size])), 0)
 
 
 @rule(ScaleShiftOp)
-def scale_shift(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
+def scale_shift(op: ElementwiseOp, step: Step, options: Options) -> Offer:
     vector = dense([step.inputs[0].size])
     factor, shift = op.attributes["scale"], op.attributes["shift"]
     if shift:
@@ -92,11 +92,11 @@ def scale_shift(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
 
 
 @rule(DivByConstOp)
-def divide(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
+def divide(op: ElementwiseOp, step: Step, options: Options) -> Offer:
     return _with_number(step, Algorithm.BINARY_DIV, op.attributes["divisor"])
 
 
-def _with_number(step: Step, algorithm: Algorithm, number: float) -> Kernel:
+def _with_number(step: Step, algorithm: Algorithm, number: float) -> Offer:
     primitive = elementwise.binary(algorithm, dense([step.inputs[0].size]), dense([1]))
     with np.errstate(over="ignore"):
         operand = np.array([number], np.float32)
@@ -108,7 +108,7 @@ def _with_number(step: Step, algorithm: Algorithm, number: float) -> Kernel:
 
 
 @rule(ReluOp, LeakyReluOp)
-def relu(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
+def relu(op: ElementwiseOp, step: Step, options: Options) -> Offer:
     primitive = elementwise.relu(dense([step.inputs[0].size]), op.attributes["slope"])
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
@@ -125,7 +125,7 @@ def _require_selectable(y: Array, dy: Array) -> None:
 
 
 @rule(ReluGradientOp)
-def relu_gradient(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
+def relu_gradient(op: ElementwiseOp, step: Step, options: Options) -> Offer:
     vector = dense([step.inputs[0].size])
     primitive = elementwise.unary_backward(Algorithm.ELTWISE_RELU, vector, op.attributes["slope"])
     add_zero = elementwise.unary(Algorithm.ELTWISE_LINEAR, vector, 1.0, 0.0)
@@ -141,7 +141,7 @@ def relu_gradient(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
 
 
 @rule(GeluOp)
-def gelu(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
+def gelu(op: ElementwiseOp, step: Step, options: Options) -> Offer:
     primitive = elementwise.unary(Algorithm.ELTWISE_GELU_ERF, dense([step.inputs[0].size]))
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
@@ -156,7 +156,7 @@ def gelu(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
 
 
 @rule(GeluGradientOp)
-def gelu_gradient(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
+def gelu_gradient(op: ElementwiseOp, step: Step, options: Options) -> Offer:
     primitive = elementwise.unary_backward(Algorithm.ELTWISE_GELU_ERF, dense([step.inputs[0].size]))
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
@@ -169,7 +169,7 @@ def gelu_gradient(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
 
 
 @rule(*_BINARY)
-def binary(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
+def binary(op: ElementwiseOp, step: Step, options: Options) -> Offer:
     out, algorithm = step.outputs[0], _BINARY[type(op)]
     if all(value.shape == out.shape for value in step.inputs):
         vector = dense([out.size])
@@ -188,7 +188,7 @@ def binary(op: ElementwiseOp, step: Step, options: Options) -> Kernel:
     missing = len(padded) - len(right.shape)
     order = tuple(axis - missing for axis in left.order if axis >= missing)
     layouts: dict[int, Layout] = {1 - full: order}
-    return Kernel(
+    return Offer(
         bind,
         primitive.implementation,
         layouts,

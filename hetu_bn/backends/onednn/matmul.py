@@ -14,9 +14,9 @@ from hetu_bn.backends.onednn.common import (
     require_multipliable,
     rule,
 )
-from hetu_bn.dtypes import FLOAT32
-from hetu_bn.ir import Kernel, Options, Order, Step, Value, plain
-from hetu_bn.ops.matmul import BatchMatMulOp
+from hetu_bn.backends.steps import Offer, Options, Order, Step, Value, plain
+from hetu_bn.core.dtypes import FLOAT32
+from hetu_bn.ops.math.matmul import BatchMatMulOp
 
 _LONG_SUM = 2048
 
@@ -50,7 +50,7 @@ def _operand(value: Value, layout: Order, transposed: bool, rank: int) -> Desc:
 
 
 @rule(BatchMatMulOp, checks_types=True)
-def product(op: BatchMatMulOp, step: Step, options: Options) -> Kernel:
+def product(op: BatchMatMulOp, step: Step, options: Options) -> Offer:
     require_multipliable(step)
     (a, b, *bias), out = step.inputs, step.outputs[0]
     rank = len(out.shape)

@@ -22,11 +22,12 @@ from hetu_bn.backends.onednn.common import (
     require_within,
     rule,
 )
-from hetu_bn.devices import Call
-from hetu_bn.dtypes import Array
-from hetu_bn.ir import Kernel, Options, Step, Value, plain
+from hetu_bn.backends.steps import Offer, Options, Step, Value, plain
+from hetu_bn.core.devices import Call
+from hetu_bn.core.dtypes import Array
 from hetu_bn.kernels.convolution import Axis
-from hetu_bn.ops.pooling import (
+from hetu_bn.ops.math.reduction import ReduceMeanOp, SpreadOp
+from hetu_bn.ops.nn.pooling import (
     AdaptiveAvgPoolOp,
     AdaptivePoolingPass,
     AvgPool2dGradientOp,
@@ -38,8 +39,7 @@ from hetu_bn.ops.pooling import (
     bins,
     counts,
 )
-from hetu_bn.ops.reduction import ReduceMeanOp, SpreadOp
-from hetu_bn.ops.window import channels_last
+from hetu_bn.ops.nn.window import channels_last
 
 _LOWEST, _LARGEST = np.finfo(np.float32).min, float(np.finfo(np.float32).max)
 
@@ -52,14 +52,14 @@ def _problem(mode: Mode, image: Value, axes: Sequence[Axis]) -> Pooling:
     return Pooling(mode, described(image, order), result, *window)
 
 
-def _on_channels_last(primitive: Bindable, step: Step) -> Kernel:
+def _on_channels_last(primitive: Bindable, step: Step) -> Offer:
     order = channels_last(len(step.outputs[0].shape))
     layouts = dict.fromkeys(range(len(step.inputs)), order)
     return kernel(primitive, input_layouts=layouts, output_layouts={0: order})
 
 
 @rule(MaxPool2dOp, MaxPool2dGradientOp)
-def maximum(op: MaxPoolingPass, step: Step, options: Options) -> Kernel:
+def maximum(op: MaxPoolingPass, step: Step, options: Options) -> Offer:
     x = step.inputs[0]
     problem = _problem(Mode.MAX, x, op.axes(x.shape))
     forward = isinstance(op, MaxPool2dOp)
@@ -80,7 +80,7 @@ def maximum(op: MaxPoolingPass, step: Step, options: Options) -> Kernel:
 
 
 @rule(AvgPool2dOp, AvgPool2dGradientOp)
-def average(op: AvgPoolingPass, step: Step, options: Options) -> Kernel:
+def average(op: AvgPoolingPass, step: Step, options: Options) -> Offer:
     forward = isinstance(op, AvgPool2dOp)
     x = step.inputs[0] if forward else step.outputs[0]
     mode = Mode.AVERAGE_WITH_PADDING if op.count_include_pad else Mode.AVERAGE_WITHOUT_PADDING
@@ -97,7 +97,7 @@ def _shares(size: int, count: int) -> Array:
 
 
 @rule(AdaptivePoolingPass)
-def adaptive(op: AdaptivePoolingPass, step: Step, options: Options) -> Kernel:
+def adaptive(op: AdaptivePoolingPass, step: Step, options: Options) -> Offer:
     """Windows of unequal lengths, as one matrix product for each spatial axis."""
     forward = isinstance(op, AdaptiveAvgPoolOp)
     given, wanted = step.inputs[0].shape, step.outputs[0].shape
@@ -126,7 +126,7 @@ def adaptive(op: AdaptivePoolingPass, step: Step, options: Options) -> Kernel:
 
     layouts = {0: channels_last(len(given))}
     scratch_bytes = starts[-1] + max(product.scratch_bytes for product in products)
-    return Kernel(bind, products[0].implementation, layouts, layouts, scratch_bytes)
+    return Offer(bind, products[0].implementation, layouts, layouts, scratch_bytes)
 
 
 def _whole_image(op: ReduceMeanOp | SpreadOp, image: Value) -> Pooling:
@@ -138,7 +138,7 @@ def _whole_image(op: ReduceMeanOp | SpreadOp, image: Value) -> Pooling:
 
 
 @rule(ReduceMeanOp)
-def global_mean(op: ReduceMeanOp, step: Step, options: Options) -> Kernel:
+def global_mean(op: ReduceMeanOp, step: Step, options: Options) -> Offer:
     (x,) = step.inputs
     primitive = _whole_image(op, x).forward()
 
@@ -149,11 +149,11 @@ def global_mean(op: ReduceMeanOp, step: Step, options: Options) -> Kernel:
         return or_reference(call, op, inputs, outputs)
 
     layouts = {0: channels_last(len(x.shape))}
-    return Kernel(bind, primitive.implementation, layouts, scratch_bytes=primitive.scratch_bytes)
+    return Offer(bind, primitive.implementation, layouts, scratch_bytes=primitive.scratch_bytes)
 
 
 @rule(SpreadOp)
-def global_mean_backward(op: SpreadOp, step: Step, options: Options) -> Kernel:
+def global_mean_backward(op: SpreadOp, step: Step, options: Options) -> Offer:
     out = step.outputs[0]
     return kernel(
         _whole_image(op, out).backward(),

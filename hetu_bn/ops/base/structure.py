@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from hetu_bn.dtypes import DType
+from hetu_bn.core.dtypes import DType
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
 
 
 class SameShapeOp(Builtin):

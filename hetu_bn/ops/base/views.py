@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from hetu_bn.errors import ShapeError
+from hetu_bn.core.errors import ShapeError
+from hetu_bn.core.shapes import Shape, axis_indices
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape, axis_indices
 
 
 class ReshapeOp(Builtin):

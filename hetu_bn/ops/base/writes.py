@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hetu_bn.dtypes import DType
+from hetu_bn.core.dtypes import DType
+from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.shapes import Shape
 from hetu_bn.graph.variables import VariableOp
+from hetu_bn.ops.base.foreach import ForEachOp, Job, Pass
 from hetu_bn.ops.base.structure import IdentityOp, SameShapeOp
-from hetu_bn.ops.foreach import ForEachOp, Job, Pass
 
 
 class EffectOp(Builtin):

@@ -5,7 +5,7 @@ from typing import Any
 
 import hetu_bn as ht
 from hetu_bn.graph.node import Op
-from hetu_bn.testing.draws import Call, Draw, either
+from hetu_bn.testing.draws import Drawing, Signature, either
 from hetu_bn.testing.ranges import tensors
 from hetu_bn.testing.ranges.common import (
     FLAG,
@@ -24,15 +24,15 @@ from hetu_bn.testing.ranges.common import (
 from hetu_bn.testing.ranges.elementwise import condition
 
 
-def _of_shape(*sizes: int) -> Callable[[Draw], Op]:
+def _of_shape(*sizes: int) -> Callable[[Drawing], Op]:
     return lambda d: d.tensor(sizes)
 
 
-def _probabilities(d: Draw) -> Op:
+def _probabilities(d: Drawing) -> Op:
     return d.tensor((5, 7), fill=between(0, 1))
 
 
-def _classes(d: Draw) -> Op:
+def _classes(d: Drawing) -> Op:
     return indices(d, (5,), whole(0, 7))
 
 
@@ -50,42 +50,46 @@ _REDUCE = {"node": floats, "axes": axes, "keepdims": FLAG}
 _REPEAT = {"node": with_axes, "reps": [2, (2, 1), (3, 1, 2)]}
 
 _SPELLINGS = [
-    Call(ht.addmm_op, **_product(False)),
-    Call(ht.arange_op, start=[0, -2.5], end=[9, 1061], step=[1, 0.25]),
-    Call(ht.avg_pool2d_op, **_POOL),
-    Call(ht.baddbmm_op, **_product(True)),
-    Call(ht.binarycrossentropy_op, node_A=_probabilities, node_B=_probabilities),
-    Call(ht.bool_op, node=floats, input=optional(floats, "input"), val=[None, 1], cond=range(5)),
-    Call(ht.broadcast_shape_op, node_A=_of_shape(3, 3), shape=[(3, 3, 3)], add_axes=[(), [1]]),
-    Call(ht.concat_op, node_A=with_axes, node_B=with_axes, axis=axis),
-    Call(ht.const_pow_op, node=floats, val=[2, 0.5]),
-    Call(ht.conv2d_add_bias_op, bias=_of_shape(6), **_CONV),
-    Call(ht.conv2d_broadcastto_op, node_A=_of_shape(4), node_B=_IMAGE),
-    Call(ht.conv2d_op, **_CONV),
-    Call(ht.conv2d_reducesum_op, node=_IMAGE),
-    Call(ht.crossentropy_op, node_y=_probabilities, node_y_=_probabilities),
-    Call(ht.crossentropy_sparse_op, node_y=_probabilities, node_y_=_classes, ignored_index=[-1, 2]),
-    Call(ht.div_handle_zero_op, node_A=floats, node_B=floats),
-    Call(ht.full_like_op, node=floats, fill_value=NUMBER),
-    Call(ht.mask_op, input=floats, mask=condition),
-    Call(ht.masked_fill_op, input=floats, mask=condition, val=NUMBER),
-    Call(ht.max_op, node_A=floats, node_B=[None], dim=axis, keepdim=FLAG),
-    Call(ht.max_pool2d_op, **_POOL),
-    Call(ht.min_op, node_A=floats, node_B=[None], dim=axis, keepdim=FLAG),
-    Call(ht.nll_loss_op, input=_of_shape(5, 7), target=_classes, cols=[7]),
-    Call(ht.norm_op, node=floats, axis=axes, p=[2, 1, 3], keepdims=FLAG),
-    Call(ht.pow_op, node=floats, eps=[2, 0.5]),
-    Call(ht.rand_op, size=shape),
-    Call(ht.reduce_norm1_op, **_REDUCE),
-    Call(ht.reduce_norm2_op, **_REDUCE),
-    Call(ht.reducesumaxiszero_op, node=floats),
-    Call(ht.repeat_op, **_REPEAT),
-    Call(ht.reshape_to_op, node=_of_shape(4, 6), target=_of_shape(3, 8)),
-    Call(ht.roll_op, node=with_axes, shift=[2, -8, 0], axis=axes),
-    Call(ht.split_op, node=with_axes, axes=[[0], [-1]], indices=[[1], [0]], splits=[[2], [3]]),
-    Call(ht.stop_gradient_op, node=tensors.MATMUL),
-    Call(ht.tile_op, **_REPEAT),
-    Call(ht.where_const_op, node_A=floats, cond=condition, const_attr=NUMBER),
+    Signature(ht.addmm_op, **_product(False)),
+    Signature(ht.arange_op, start=[0, -2.5], end=[9, 1061], step=[1, 0.25]),
+    Signature(ht.avg_pool2d_op, **_POOL),
+    Signature(ht.baddbmm_op, **_product(True)),
+    Signature(ht.binarycrossentropy_op, node_A=_probabilities, node_B=_probabilities),
+    Signature(
+        ht.bool_op, node=floats, input=optional(floats, "input"), val=[None, 1], cond=range(5)
+    ),
+    Signature(ht.broadcast_shape_op, node_A=_of_shape(3, 3), shape=[(3, 3, 3)], add_axes=[(), [1]]),
+    Signature(ht.concat_op, node_A=with_axes, node_B=with_axes, axis=axis),
+    Signature(ht.const_pow_op, node=floats, val=[2, 0.5]),
+    Signature(ht.conv2d_add_bias_op, bias=_of_shape(6), **_CONV),
+    Signature(ht.conv2d_broadcastto_op, node_A=_of_shape(4), node_B=_IMAGE),
+    Signature(ht.conv2d_op, **_CONV),
+    Signature(ht.conv2d_reducesum_op, node=_IMAGE),
+    Signature(ht.crossentropy_op, node_y=_probabilities, node_y_=_probabilities),
+    Signature(
+        ht.crossentropy_sparse_op, node_y=_probabilities, node_y_=_classes, ignored_index=[-1, 2]
+    ),
+    Signature(ht.div_handle_zero_op, node_A=floats, node_B=floats),
+    Signature(ht.full_like_op, node=floats, fill_value=NUMBER),
+    Signature(ht.mask_op, input=floats, mask=condition),
+    Signature(ht.masked_fill_op, input=floats, mask=condition, val=NUMBER),
+    Signature(ht.max_op, node_A=floats, node_B=[None], dim=axis, keepdim=FLAG),
+    Signature(ht.max_pool2d_op, **_POOL),
+    Signature(ht.min_op, node_A=floats, node_B=[None], dim=axis, keepdim=FLAG),
+    Signature(ht.nll_loss_op, input=_of_shape(5, 7), target=_classes, cols=[7]),
+    Signature(ht.norm_op, node=floats, axis=axes, p=[2, 1, 3], keepdims=FLAG),
+    Signature(ht.pow_op, node=floats, eps=[2, 0.5]),
+    Signature(ht.rand_op, size=shape),
+    Signature(ht.reduce_norm1_op, **_REDUCE),
+    Signature(ht.reduce_norm2_op, **_REDUCE),
+    Signature(ht.reducesumaxiszero_op, node=floats),
+    Signature(ht.repeat_op, **_REPEAT),
+    Signature(ht.reshape_to_op, node=_of_shape(4, 6), target=_of_shape(3, 8)),
+    Signature(ht.roll_op, node=with_axes, shift=[2, -8, 0], axis=axes),
+    Signature(ht.split_op, node=with_axes, axes=[[0], [-1]], indices=[[1], [0]], splits=[[2], [3]]),
+    Signature(ht.stop_gradient_op, node=tensors.MATMUL),
+    Signature(ht.tile_op, **_REPEAT),
+    Signature(ht.where_const_op, node_A=floats, cond=condition, const_attr=NUMBER),
 ]
 
 CASES: Cases = {"spellings": either(**{call.function.__name__: call for call in _SPELLINGS})}

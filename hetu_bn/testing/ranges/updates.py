@@ -8,7 +8,7 @@ import hetu_bn as ht
 from hetu_bn import optim
 from hetu_bn.graph.node import Op
 from hetu_bn.ops.base.writes import WriteInModeOp
-from hetu_bn.testing.draws import Call, Draw, either
+from hetu_bn.testing.draws import Drawing, Signature, either
 from hetu_bn.testing.ranges import tensors
 from hetu_bn.testing.ranges.common import FLAG, Cases, indices, shape, whole
 
@@ -16,7 +16,7 @@ from hetu_bn.testing.ranges.common import FLAG, Cases, indices, shape, whole
 class _Rate:
     """A learning rate that changes from run to run."""
 
-    def __init__(self, draw: Draw) -> None:
+    def __init__(self, draw: Drawing) -> None:
         self._draw, self._first = draw, draw.pick("learning_rate", [0.5, 1e-3], [0])
 
     def get(self) -> float:
@@ -26,26 +26,26 @@ class _Rate:
         return f"{self._first} / (1 + run)"
 
 
-def _weights(d: Draw) -> list[Op]:
+def _weights(d: Drawing) -> list[Op]:
     shapes = [shape(d, (2, 1, 4, 0)), (1,), (35,), *[(3,)] * 34]
     return [d.variable(each) for each in shapes[: d.pick("weights", [2, 1, 3], [37])]]
 
 
-def _pairs(d: Draw) -> list[tuple[Op, Op]]:
+def _pairs(d: Drawing) -> list[tuple[Op, Op]]:
     return [(d.tensor(weight.shape), weight) for weight in _weights(d)]  # type: ignore[arg-type]
 
 
-def _update(optimizer: Callable[[Draw], Any], **others: Any) -> Call:
+def _update(optimizer: Callable[[Drawing], Any], **others: Any) -> Signature:
     ranges = {"clip_norm": [None], "accumulate": [1], **others}
-    return Call(optim.Optimizer.apply_gradients, self=optimizer, pairs=_pairs, **ranges)
+    return Signature(optim.Optimizer.apply_gradients, self=optimizer, pairs=_pairs, **ranges)
 
 
-def _looked_up(d: Draw) -> Op:
+def _looked_up(d: Drawing) -> Op:
     rows = ht.embedding_lookup_op(d.variable(tensors.table(d)), tensors.rows(d))
     return (rows * d.tensor(rows.shape)).sum()  # type: ignore[arg-type]
 
 
-def _network(d: Draw) -> Op:
+def _network(d: Drawing) -> Op:
     """A loss whose training step has many kernels in a row, with nothing that waits between."""
     batch, width = d.size("batch", 4, among=(2, 16)), d.size("width", 4, among=(16, 33))
     x = ht.conv2d_op(d.tensor((batch, 3, 8, 8)), d.variable((width, 3, 3, 3)), 1)
@@ -57,13 +57,13 @@ def _network(d: Draw) -> Op:
     return ht.softmaxcrossentropy_sparse_op(logits, indices(d, (batch,), whole(0, 5))).mean()
 
 
-def _swap(d: Draw) -> list[Op]:
+def _swap(d: Drawing) -> list[Op]:
     """No write may come before the other's read."""
     a, b = (d.variable(shape(d), d.element_type()) for _ in range(2))
     return [ht.assign_op(a, b), ht.assign_op(b, a)]
 
 
-def _written_in_a_forward_pass(d: Draw) -> Op:
+def _written_in_a_forward_pass(d: Drawing) -> Op:
     state = d.variable((5, 7), trainable=False)
     return WriteInModeOp(state, d.tensor((5, 7), fill=whole(-9, 9)), training=True)
 
@@ -72,9 +72,9 @@ def _averaged(average: Any, variables: list[Op]) -> list[Op]:
     return [average.update, *(ht.assign_op(weight, 1 - weight * 2) for weight in variables)]
 
 
-def _moving_average(decay: list[float | None]) -> Call:
-    average = Call(optim.MovingAverage, variables=_weights, decay=decay)
-    return Call(_averaged, average=average, variables=lambda d: d.arguments["variables"])
+def _moving_average(decay: list[float | None]) -> Signature:
+    average = Signature(optim.MovingAverage, variables=_weights, decay=decay)
+    return Signature(_averaged, average=average, variables=lambda d: d.arguments["variables"])
 
 
 # Each default is large enough to show in a single step, and the usual value follows it.
@@ -82,19 +82,19 @@ _L2, _MOMENTUM, _EPS = [0.25, 0], [0.7, 0.9], [0.125, 1e-8]
 _ADAM = {"learning_rate": _Rate, "beta1": [0.7, 0.9, 0], "beta2": [0.5, 0.999], "epsilon": _EPS}
 
 
-def _sgd(momentum: list[float], nesterov: bool) -> Call:
+def _sgd(momentum: list[float], nesterov: bool) -> Signature:
     ranges = {"l2reg": _L2, "momentum": momentum, "nesterov": [nesterov]}
-    return Call(optim.SGDOptimizer, learning_rate=_Rate, **ranges)
+    return Signature(optim.SGDOptimizer, learning_rate=_Rate, **ranges)
 
 
-def _momentum(nesterov: bool) -> Call:
+def _momentum(nesterov: bool) -> Signature:
     ranges = {"momentum": [*_MOMENTUM, 0], "nesterov": [nesterov], "l2reg": _L2}
-    return Call(optim.MomentumOptimizer, learning_rate=_Rate, **ranges)
+    return Signature(optim.MomentumOptimizer, learning_rate=_Rate, **ranges)
 
 
-def _adagrad(l2reg: list[float]) -> Call:
+def _adagrad(l2reg: list[float]) -> Signature:
     ranges = {"initial_accumulator_value": [0.5, 0], "eps": _EPS, "l2reg": l2reg}
-    return Call(optim.AdaGradOptimizer, learning_rate=_Rate, **ranges)
+    return Signature(optim.AdaGradOptimizer, learning_rate=_Rate, **ranges)
 
 
 _OPTIMIZERS = {
@@ -104,21 +104,21 @@ _OPTIMIZERS = {
     "momentum": _momentum(False),
     "nesterov": _momentum(True),
     "adagrad": _adagrad(_L2),
-    "rmsprop": Call(
+    "rmsprop": Signature(
         optim.RMSPropOptimizer, learning_rate=_Rate, alpha=[0.7, 0.99], eps=_EPS, l2reg=_L2
     ),
-    "adam": Call(optim.AdamOptimizer, l2reg=_L2, amsgrad=FLAG, **_ADAM),
-    "amsgrad": Call(optim.AMSGradOptimizer, l2reg=_L2, **_ADAM),
-    "adamw": Call(optim.AdamWOptimizer, weight_decay=_L2, **_ADAM),
-    "lamb": Call(optim.LambOptimizer, weight_decay=_L2, **_ADAM),
+    "adam": Signature(optim.AdamOptimizer, l2reg=_L2, amsgrad=FLAG, **_ADAM),
+    "amsgrad": Signature(optim.AMSGradOptimizer, l2reg=_L2, **_ADAM),
+    "adamw": Signature(optim.AdamWOptimizer, weight_decay=_L2, **_ADAM),
+    "lamb": Signature(optim.LambOptimizer, weight_decay=_L2, **_ADAM),
 }
 _ANY = either(**_OPTIMIZERS)
 _CLIP_NORM = [1, 1e4, 6]  # below, above and near the gradients' norm
 
 
-def _minimize(optimizer: Callable[[Draw], Any], loss: Callable[[Draw], Op]) -> Call:
+def _minimize(optimizer: Callable[[Drawing], Any], loss: Callable[[Drawing], Op]) -> Signature:
     ranges = {"var_list": [None], "clip_norm": [None, 1], "accumulate": [1]}
-    return Call(optim.Optimizer.minimize, self=optimizer, loss=loss, **ranges)
+    return Signature(optim.Optimizer.minimize, self=optimizer, loss=loss, **ranges)
 
 
 CASES: Cases = {
@@ -130,7 +130,7 @@ CASES: Cases = {
     "assignment": either(
         swap=_swap,
         forward=_written_in_a_forward_pass,
-        fed=Call(
+        fed=Signature(
             ht.assign_op,
             variable=lambda d: d.variable(shape(d), d.element_type()),
             value=lambda d: d.tensor(shape(d)[d.pick("broadcast", [0, 1]) :]),

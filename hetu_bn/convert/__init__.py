@@ -1,1 +1,0 @@
-"""What the ONNX and PyTorch importers share: other frameworks' ops, spelled in ours."""

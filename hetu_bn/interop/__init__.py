@@ -1,0 +1,1 @@
+"""Models and names from other frameworks. ONNX is in `hetu_bn.onnx`."""

@@ -1,0 +1,1 @@
+"""Hetu's spellings of our ops, and errors for the names of Hetu's that we lack."""

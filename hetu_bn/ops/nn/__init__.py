@@ -1,0 +1,1 @@
+"""The layers of a network other than its norms, and its losses."""

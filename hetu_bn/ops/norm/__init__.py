@@ -1,0 +1,1 @@
+"""Batch norm, and the norms that share its formulas."""

@@ -1,0 +1,1 @@
+"""Ops that move elements: reshapes, slices, padding, lookups and scatters."""
