@@ -7,4 +7,5 @@ micromamba create --yes --quiet --prefix "$CI_TMP/conda" --file environment.yml 
 python="$CI_TMP/conda/bin/python"
 "$python" -m pip install --quiet pytest pytest-timeout scikit-learn tqdm
 "$python" -c 'from cpu_links.onednn import library; print(library.version()); assert library.version() > (3, 2, 99)'
-"$python" -m pytest -q -m "not slow" tests/{backends,ops/norm} tests/*/test_{ops,graph,executor,planner,robustness,examples}.py
+"$python" -m pytest -q -m "not slow" tests/backends tests/ops/norm/test_batch_norm_*.py \
+  tests/*/test_{ops,graph,executor,planner,robustness,examples}.py

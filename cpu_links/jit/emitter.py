@@ -277,7 +277,8 @@ class Emitter:
         kind, typed = _type(dtype, width), [self._typed(arg, width) for arg in node.args]
         unsigned = not source.startswith("int")
         if op in _INTRINSICS:
-            function = f"@llvm.{_INTRINSICS[op]}.{(f'v{width}' if width > 1 else '')}f{dtype[-2:]}"
+            lanes = f"v{width}" if width > 1 else ""
+            function = f"@llvm.{_INTRINSICS[op]}.{lanes}f{dtype[-2:]}"
             self._declarations[f"declare {kind} {function}({', '.join([kind] * len(typed))})"] = (
                 None
             )

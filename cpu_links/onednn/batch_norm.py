@@ -136,8 +136,10 @@ class BatchNorm:
 
     def _near_mean(self, values: Array) -> Array:
         """The median of a sample of rows, which an outlier cannot drag away from the rest."""
-        sample = values[(_SAMPLE * self._rows).astype(np.intp)]
-        return _single(np.sort(sample, axis=0)[len(sample) // 2])
+        sample = np.sort(values[(_SAMPLE * self._rows).astype(np.intp)], axis=0)
+        low, median, high = sample[[len(sample) // 8, len(sample) // 2, -1 - len(sample) // 8]]
+        # Values that lie around 0 are centred already. Moving them makes the float32 sums drift.
+        return _single(np.where((low < 0) & (high > 0), 0, median))
 
     def _each(self, scratch: Array) -> Iterator[_Work]:
         temporary, rest = scratch[: self._temporary_bytes], scratch[self._temporary_bytes :]

@@ -71,7 +71,8 @@ class MultiHeadAttention(BaseLayer):
 
 def _causal_softmax(scores: Op, length: int) -> Op:
     seen = ConstantOp(value=np.tri(length, dtype=bool))
-    # Finite, so that `check_numerics` passes. Another mask may be lower still: hence the product.
+    # Finite, so that `check_numerics` passes. Another mask may have made the earlier scores lower
+    # still, so the weights of later positions are also multiplied by 0.
     lowest = -65504.0 if scores.dtype == np.float16 else -3e38
     return losses.softmax_op(where_op(seen, scores, as_node(lowest, scores))) * seen
 

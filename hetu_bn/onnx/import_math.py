@@ -170,7 +170,7 @@ def _arg_extreme(largest: bool) -> Rule:
 
 def _cumulative_sum(call: Call) -> Op:
     x, (axis,) = call.node(), call.integers("axis", 1)
-    mirrored = [axis] * bool(call.get("reverse", 0))
+    mirrored = [axis] if call.get("reverse", 0) else []
     y = as_type(shapes.flipped(x, mirrored).cumsum(axis), x.dtype)
     return shapes.flipped(arithmetic.shifted(y, axis, bool(call.get("exclusive", 0))), mirrored)
 

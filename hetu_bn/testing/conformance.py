@@ -94,9 +94,9 @@ class _Check:
         return f"{_explained(error)}\n  in {problem.text}\n  repeat with {repeat}"
 
     def _call(self, name: str) -> str:
-        arguments = [repr(self.target.backend)] * (self.target.backend is not None)
-        arguments += [f"ctx='{self.target.device}'"] * (self.target.device != HOST)
-        arguments += [f"dtype='{self.dtype}'"] * (self.dtype != FLOAT32)
+        arguments = [repr(self.target.backend)] if self.target.backend is not None else []
+        arguments += [f"ctx='{self.target.device}'"] if self.target.device != HOST else []
+        arguments += [f"dtype='{self.dtype}'"] if self.dtype != FLOAT32 else []
         return f"ht.testing.check_backend({', '.join([*arguments, f'cases={[name]}'])}"
 
     def idle(self) -> list[str]:

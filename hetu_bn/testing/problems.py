@@ -75,7 +75,8 @@ class Problem:
             yield self.draw.feeds(self.draw.run), True
             self.draw.run += 1
         for kind in self._kinds:
-            # The first input and all at once will do, but for values that would ruin every result.
+            # Try them in the first input and in all. Inf and NaN in all inputs would hide every
+            # result, so those go into each input by itself too.
             for place in self._places[: None if kind in NOT_FINITE else 2]:
                 yield self.draw.feeds(self.draw.run, kind, place), is_single
 

@@ -27,7 +27,7 @@ class Tally:
     def __str__(self) -> str:
         reasons = [f"{reason} ({count})" for reason, count in self.declined.most_common(3)]
         others = len(self.declined) - len(reasons)
-        return "; ".join([*reasons, *[f"{others} other reasons"] * (others > 0)])
+        return "; ".join([*reasons, *([f"{others} other reasons"] if others > 0 else [])])
 
 
 class Report(list[str]):
@@ -109,7 +109,10 @@ class Target:
                 self._used.add(
                     next(b.rule_for(step) for b in self._backends if b.name == step.backend)
                 )
-                for name in [*(part.op_type for part in step.unfused), *[FUSED] * bool(step.parts)]:
+                for name in [
+                    *(part.op_type for part in step.unfused),
+                    *([FUSED] if step.parts else []),
+                ]:
                     self.ops[name].ran += 1
             elif not is_copy and step.backend != "device":
                 for part in step.unfused:

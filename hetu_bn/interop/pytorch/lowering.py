@@ -64,7 +64,7 @@ def _promote(call: TracedCall, arguments: dict[str, Any], result: Result) -> Non
 def _example(operand: Any) -> Any:
     """What promotes as the operand does."""
     if isinstance(operand, TracedTensor):
-        return torch.empty((1,) * bool(operand.spec.shape), dtype=operand.spec.dtype)
+        return torch.empty(((1,) if operand.spec.shape else ()), dtype=operand.spec.dtype)
     if isinstance(operand, sympy.Basic):
         return 1 if operand.is_integer else 1.0
     return operand

@@ -154,7 +154,7 @@ def _index_node(index: Any, expected: str = "a node or an array of integers") ->
         except (TypeError, ValueError):
             raise bad_argument("an index", expected, index, wrong_type=True) from None
         if array.dtype.kind not in "iu" and (array.size or isinstance(index, np.ndarray)):
-            expected += "; for a mask, use where_op" * (array.dtype.kind == "b")
+            expected += "; for a mask, use where_op" if array.dtype.kind == "b" else ""
             raise bad_argument("an index", expected, index, wrong_type=True)
         index = ConstantOp(value=array if array.size else array.astype(np.int64))
     if index.dtypes and index.dtype.kind == "b":

@@ -48,7 +48,9 @@ def _sums(graph: Rewriter, root: Step) -> list[Step]:
         for value in step.inputs:
             source, is_own = value.producer, graph.sole_reader(value) is step
             if source and isinstance(source.op, AddOp) and is_own:
-                sums += [source] * all(_is_alike(x, root.outputs[0]) for x in source.inputs)
+                sums += (
+                    [source] if all(_is_alike(x, root.outputs[0]) for x in source.inputs) else []
+                )
     return sums
 
 

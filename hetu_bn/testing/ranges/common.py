@@ -94,7 +94,9 @@ def axes(d: Drawing) -> Any:
     """Some axes of the main input, in every spelling."""
     counts = range(2, rank(d) + 1)
     several = [list(c) for n in counts for c in itertools.combinations(range(rank(d)), n)]
-    return d.pick("axes", [-1, None, *range(rank(d)), *several, *[[-1, 0]] * (rank(d) > 1)])
+    return d.pick(
+        "axes", [-1, None, *range(rank(d)), *several, *([[-1, 0]] if rank(d) > 1 else [])]
+    )
 
 
 def optional(make: Callable[[Drawing], Op], name: str) -> Callable[[Drawing], Op | None]:

@@ -139,7 +139,7 @@ def _shares(d: Drawing, form: Shape) -> Op:
 
 def _sparse_labels(d: Drawing) -> Op:
     *samples, classes = d.arguments["node_A"].shape
-    form = (*samples, *[1] * d.pick("labels as a column", FLAG))
+    form = (*samples, *([1] if d.pick("labels as a column", FLAG) else []))
     return _labels(d, form, classes, d.arguments["ignored_index"])
 
 

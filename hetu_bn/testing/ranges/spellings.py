@@ -37,7 +37,7 @@ def _classes(d: Drawing) -> Op:
 
 
 def _product(batched: bool) -> dict[str, Any]:
-    batch = (2,) * batched
+    batch = (2,) if batched else ()
     factors = {"node_B": _of_shape(*batch, 5, 7), "node_C": _of_shape(*batch, 7, 3)}
     return {"node_A": _of_shape(3), **factors, "alpha": NUMBER, "beta": NUMBER}
 

@@ -119,7 +119,7 @@ def layer(weights: Callable[[Drawing, Shape], Op]) -> Signature:
 
 def _mode(d: Drawing) -> str:
     linear = ["linear", "bilinear", "trilinear"][_spatial_axes(d) - 1]
-    return d.pick("mode", [linear, "nearest", *["bicubic"] * (_spatial_axes(d) == 2)])
+    return d.pick("mode", [linear, "nearest", *(["bicubic"] if _spatial_axes(d) == 2 else [])])
 
 
 _CONVOLUTION = {
