@@ -47,9 +47,6 @@ class Rewriter:
         at = self._places[step].index(step)
         self._places[step][at:at] = map(self._connect, new)
 
-    def insert_after(self, step: Step, *new: Step) -> None:
-        self._places[step] += map(self._connect, new)
-
     def replace(self, step: Step, *new: Step) -> None:
         self.insert_before(step, *new)
         self._places[step].remove(step)
