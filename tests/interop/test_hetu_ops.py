@@ -93,7 +93,9 @@ each_row = pytest.mark.parametrize(("ours", "theirs", "arrays"), ROWS.values(), 
 
 
 def test_every_spelling_has_a_row():
-    names = {name for name in ht.__all__ if inspect.getmodule(getattr(ht, name)) is ht.ops.hetu}
+    names = {
+        name for name in ht.__all__ if inspect.getmodule(getattr(ht, name)) is ht.interop.hetu.ops
+    }
     assert names - {f"{name.split()[0]}_op" for name in ROWS} == {"rand_op"}
     (values,), _ = run([ht.rand_op((50, 2))], seed=0, backends=["numpy"])
     assert values.shape == (50, 2) and 0 <= values.min() < 0.1 < 0.9 < values.max() < 1

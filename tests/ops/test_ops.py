@@ -75,7 +75,13 @@ def test_float32_first_and_second_derivatives_match_float64(case, backend):
 def test_every_op_function_has_a_row():
     table = inspect.getsource(known_answers)
     # Hetu's spellings have a table of their own, in tests/interop/test_hetu_ops.py.
-    elsewhere = {"assign_op", "placeholder_op", "dataloader_op", "concat_op", *vars(ht.ops.hetu)}
+    elsewhere = {
+        "assign_op",
+        "placeholder_op",
+        "dataloader_op",
+        "concat_op",
+        *vars(ht.interop.hetu.ops),
+    }
     names = {name for name in ht.__all__ if name.endswith("_op") and "_gradient_o" not in name}
     assert [name for name in names - elsewhere if f"ht.{name}" not in table] == []
 

@@ -1,4 +1,4 @@
-"""Ghost batch norm's statistics. Its passes over the data are in `ops/blocks.py`."""
+"""Ghost batch norm's statistics. Its passes over the data are in `norm/blocks.py`."""
 
 from typing import Any
 
