@@ -24,7 +24,7 @@ class CompositeOp(Builtin):
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         unread = (0, *self.shape_inputs) if self.is_linear else self.shape_inputs
         forward: dict[str, Any] = {"kind": type(self), "settings": self.attributes}
-        forward["shape_inputs"] = tuple(position + 1 for position in unread)
+        forward.update(name=self.name, shape_inputs=tuple(position + 1 for position in unread))
         return [
             None
             if i and self.is_linear
