@@ -23,6 +23,8 @@ from hetu_bn.interop.pytorch.model import as_array
 
 # The ops that may draw would first seed PyTorch's generator, for which a module is refused.
 invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+# Importing PyTorch's tests freezes `torch.backends`, whose flags other tests of this process set.
+torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
 OPS = {op.full_name: op for op in invocations.op_db}
 PER_MODULE = 16
 TOLERANCES = {"bfloat16": 2e-2, "float16": 2e-2, "float32": 2e-4, "float64": 1e-7}

@@ -77,7 +77,7 @@ def _affine(y: Op, scale: Op | None, bias: Op | None) -> Op:
 def layer_norm(x: Op, axes: Sequence[int], scale: Op | None, bias: Op | None, eps: float) -> Op:
     """Mean 0 and variance 1 over some axes, then a scale and a bias that broadcast."""
     wide = as_type(x, np.dtype(real_type(x.dtype.name)))
-    y = NormalizeOp(wide, axes=tuple(axes), eps=number("eps", eps, low=0))
+    y = NormalizeOp(wide, axes=tuple(axes), eps=float(eps))
     return as_type(_affine(y, scale, bias), floating(x.dtype))
 
 
@@ -120,7 +120,7 @@ def layer_normalization_op(
     """
     as_nodes([node_in, ln_scale, ln_bias], "the first three arguments")
     with context(ctx or get_current_context()):
-        return layer_norm(node_in, [-1], ln_scale, ln_bias, eps)
+        return layer_norm(node_in, [-1], ln_scale, ln_bias, number("eps", eps, low=0))
 
 
 def instance_normalization2d_op(node_in: Op, eps: float = 0.01, ctx: Ctx = None) -> Op:
@@ -131,7 +131,7 @@ def instance_normalization2d_op(node_in: Op, eps: float = 0.01, ctx: Ctx = None)
     """
     as_nodes(node_in, "node_in")
     with context(ctx or get_current_context()):
-        return layer_norm(node_in, [2, 3], None, None, eps)
+        return layer_norm(node_in, [2, 3], None, None, number("eps", eps, low=0))
 
 
 def batch_norm_with_stats_op(
