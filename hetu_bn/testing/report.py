@@ -146,6 +146,7 @@ class Target:
 
 
 def _is_in_the_table(kind: type) -> bool:
-    """Users' own ops are not, and neither are the ops between ranks."""
+    """Users' own ops are not, nor the importers' own, nor the ops between ranks."""
     between_ranks = kind.__name__.startswith(("AllReduce", "AllGather", "Agree"))
-    return kind.__module__.startswith("hetu_bn.") and not between_ranks
+    is_ours = kind.__module__.startswith(("hetu_bn.ops.", "hetu_bn.planner."))
+    return is_ours and not between_ranks

@@ -178,6 +178,6 @@ def on_each_rank():
 @needs_mpi
 @pytest.mark.slow
 def test_all_ranks_skip_together(tmp_path):
-    script = "from training.test_loss_scaling import *; on_each_rank()"
+    script = "from optim.test_loss_scaling import *; on_each_rank()"
     status, output = launch(2, "-c", script, cwd=tmp_path)
     assert status == 0, output

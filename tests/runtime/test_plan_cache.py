@@ -122,7 +122,7 @@ def test_shapes_that_come_again_are_neither_planned_nor_bound(monkeypatch):
 
     cycle()
     monkeypatch.setattr(runner, "make_plan", None)
-    monkeypatch.setattr(runner, "Program", None)
+    monkeypatch.setattr(runner, "BoundPlan", None)
     cycle()
     (arena,) = executor._runner._arenas.blocks.values()
     assert arena.nbytes <= 1.25 * max(executor.plan().arena_bytes.values())
