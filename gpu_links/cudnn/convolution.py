@@ -125,10 +125,9 @@ def workspace_size(request: Request, number: int, descriptors: dict[str, Object]
 @functools.lru_cache(4096)
 def _fastest(request: Request, device_id: int) -> Algorithm:
     strict = request.math == Constant.FMA_MATH
-    barred = [
-        Constant.TENSOR_OP_MATH_ALLOW_CONVERSION,
-        *([Constant.TENSOR_OP_MATH] if strict else []),
-    ]
+    barred = [Constant.TENSOR_OP_MATH_ALLOW_CONVERSION]
+    if strict:
+        barred.append(Constant.TENSOR_OP_MATH)
     for result in search(request):  # fastest first
         if result.status != Constant.STATUS_SUCCESS or result.mathType in barred:
             continue

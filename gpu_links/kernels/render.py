@@ -90,9 +90,8 @@ def _operation(node: Expr, args: Sequence[str]) -> str:
         return f"0 - {args[0]}" if source not in FLOATS else f"-{args[0]}"
     if op in _OPERATORS:
         return f" {_OPERATORS[op]} ".join(args)
-    return (
-        f"{'fabs' if op == 'abs' else op}{('f' if source == 'float32' else '')}({', '.join(args)})"
-    )
+    name, suffix = "fabs" if op == "abs" else op, "f" if source == "float32" else ""
+    return f"{name}{suffix}({', '.join(args)})"
 
 
 def _of_channel(dtype: str, operand: int) -> str:

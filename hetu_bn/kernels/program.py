@@ -132,7 +132,8 @@ class Program:
         for stage in self.stages:
             for node in ir.walk(stage.pass_roots, lambda n: n.level < Level.ELEMENT or n in stored):
                 if node.level < Level.ELEMENT:
-                    stage.coefficients += [node] if node.op != "constant" else []
+                    if node.op != "constant":
+                        stage.coefficients.append(node)
                 elif node in stored or node.op == "load":
                     stage.loads[node] = stored.get(node, node.data)
             elements = (store for store in stage.stores if store.value.level == Level.ELEMENT)

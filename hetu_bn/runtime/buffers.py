@@ -1,4 +1,4 @@
-"""The memory that an executor's programs share."""
+"""The memory that an executor's bound plans share."""
 
 import contextlib
 import sys

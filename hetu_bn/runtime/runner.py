@@ -39,7 +39,7 @@ _ALWAYS_KEPT = 32
 class _Entry:
     plan: Plan
     prepared: Mapping[Value, Prepared] | None = None
-    program: BoundPlan | None = None
+    bound: BoundPlan | None = None
 
 
 def _too_many(entries: Collection[_Entry]) -> bool:
@@ -100,7 +100,7 @@ class Runner:
                 if self.store.lent and commit is not None:
                     self.store.require_writable(value.node for value in entry.plan.writes)
                 try:
-                    return entry.plan, self._execute(self._program(entry), feeds, observer, commit)
+                    return entry.plan, self._execute(self._bind(entry), feeds, observer, commit)
                 except NotInvertible as unsafe:
                     kept = self.options.keep_input | {unsafe.layer}
                     self.options = dataclasses.replace(self.options, keep_input=kept)
@@ -145,30 +145,30 @@ class Runner:
         key = fetches, tuple(shapes.items()), inference, staged, accumulating, rules, len(arrays)
         return self._entries.get(key, make)
 
-    def _program(self, entry: _Entry) -> BoundPlan:
-        if entry.program is None:
+    def _bind(self, entry: _Entry) -> BoundPlan:
+        if entry.bound is None:
             if not self._arenas.fits(entry.plan.arena_bytes):
                 self._grow_arenas(entry.plan.arena_bytes)
             if entry.prepared is None:
                 entry.prepared = self.store.prepared.of(entry.plan)
-            entry.program = BoundPlan(entry.plan, self.store, self._arenas, entry.prepared)
-        return entry.program
+            entry.bound = BoundPlan(entry.plan, self.store, self._arenas, entry.prepared)
+        return entry.bound
 
     def _grow_arenas(self, sizes: dict[Context, int]) -> None:
-        """Moves the bound programs to larger arenas, so that their next runs are no slower."""
-        bound = [entry for entry in self._entries.entries.values() if entry.program]
-        for entry in bound:
-            entry.program = None
+        """Moves the bound plans to larger arenas, so that their next runs are no slower."""
+        entries = [entry for entry in self._entries.entries.values() if entry.bound]
+        for entry in entries:
+            entry.bound = None
         # With many shapes more are likely to come, and room to spare makes such moves rare.
-        self._arenas.grow(sizes, spare=0.25 if len(bound) >= 8 else 0)
-        for entry in bound:
+        self._arenas.grow(sizes, spare=0.25 if len(entries) >= 8 else 0)
+        for entry in entries:
             # After a failed allocation, an arena may be too small for an earlier plan.
             if self._arenas.fits(entry.plan.arena_bytes):
-                self._program(entry)
+                self._bind(entry)
 
     def _execute(
         self,
-        program: BoundPlan,
+        bound: BoundPlan,
         feeds: Mapping[Op, Any],
         observer: Observer | None,
         commit: Sequence[Call] | None,
@@ -176,12 +176,12 @@ class Runner:
         try:
             # NaN and inf are values here, as on the other back ends.
             with np.errstate(all="ignore"):
-                results = program.compute(feeds, self._pool, observer)
+                results = bound.compute(feeds, self._pool, observer)
             if commit is not None:
                 # Before the commit, since a warning filter can make these raise.
-                program.report(functools.partial(_warn, self._said))
-                self.store.version += bool(program.plan.writes)
-                run_atomically([*program.commit_calls(), *commit], program.commits_in_python)
+                bound.report(functools.partial(_warn, self._said))
+                self.store.version += bool(bound.plan.writes)
+                run_atomically([*bound.commit_calls(), *commit], bound.commits_in_python)
             return results
         finally:
-            program.release()
+            bound.release()

@@ -109,11 +109,10 @@ class Target:
                 self._used.add(
                     next(b.rule_for(step) for b in self._backends if b.name == step.backend)
                 )
-                for name in [
-                    *(part.op_type for part in step.unfused),
-                    *([FUSED] if step.parts else []),
-                ]:
-                    self.ops[name].ran += 1
+                for part in step.unfused:
+                    self.ops[part.op_type].ran += 1
+                if step.parts:
+                    self.ops[FUSED].ran += 1
             elif not is_copy and step.backend != "device":
                 for part in step.unfused:
                     self.ops[part.op_type].declined[self._reason(part, plan.options)] += 1

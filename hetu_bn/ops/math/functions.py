@@ -92,9 +92,8 @@ def product(a: Op, b: Op, flip_a: bool = False, flip_b: bool = False) -> Op:
     b = shapes.unsqueezed(b, [1]) if column else b
     multiply = matmul_op if rank_of(a) == rank_of(b) == 2 else batch_matmul_op
     y = multiply(a, b, flip_a and not row, flip_b and not column)
-    return (
-        shapes.squeezed(y, ([-2] if row else []) + ([-1] if column else [])) if row or column else y
-    )
+    added = [axis for axis, is_added in ((-2, row), (-1, column)) if is_added]
+    return shapes.squeezed(y, added) if added else y
 
 
 def linear(x: Op, weight: Op, bias: Op | None, flip: bool) -> Op:

@@ -47,10 +47,10 @@ def _sums(graph: Rewriter, root: Step) -> list[Step]:
     for step in sums:
         for value in step.inputs:
             source, is_own = value.producer, graph.sole_reader(value) is step
-            if source and isinstance(source.op, AddOp) and is_own:
-                sums += (
-                    [source] if all(_is_alike(x, root.outputs[0]) for x in source.inputs) else []
-                )
+            if not (source and isinstance(source.op, AddOp) and is_own):
+                continue
+            if all(_is_alike(x, root.outputs[0]) for x in source.inputs):
+                sums.append(source)
     return sums
 
 
