@@ -52,3 +52,13 @@ def test_a_zero_has_the_sign_that_numpy_gives_it(case, backends):
     for got, want in [*zip(values, wanted, strict=True)][: 1 if summed else None]:
         zeros = (got == 0) & (want == 0)
         np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(want[zeros]))
+
+
+@pytest.mark.parametrize("backend", ["numba", "numpy"])
+def test_a_frozen_scales_gradient_does_not_depend_on_the_scale_even_at_nan(backend):
+    (x, scale, dy), feeds = slots(np.ones((4, 3)), np.ones(3), np.full((4, 3), np.nan))
+    (slope,) = ht.gradients(ht.batch_normalization_op(x, scale, None, training=False), [scale], dy)
+    (got,), executor = run(ht.gradients(slope.sum(), [scale]), feeds, backends=[backend])
+    steps = [s for s in executor.plan().steps if s.op_type == "BatchNormDoubleGradientOp"]
+    assert [step.backend for step in steps] == [backend]
+    assert got.tolist() == [0, 0, 0]

@@ -116,6 +116,8 @@ def double_backward(settings: Settings, given: Mapping[str, Array]) -> list[Arra
     u, v, w = data.get("ddx", np.zeros_like(dy)), data.get("ddscale", 0), data.get("ddbias", 0)
     terms = dy, data.weighted(dy, xhat), data.masked(u), data.masked(u * xhat), u * dy
     sums = [data.total(term) for term in terms]
+    if "ddx" not in given:  # these sums have no terms, so a NaN in x or dy must not reach them
+        sums[2:] = [np.zeros_like(sums[0])] * 3
     s1, s2, u1, u2, p = data.rows("sums") if "sums" in given else sums
     if not settings.training:
         return [r * v * dy, (r * p).ravel(), gain * u + v * xhat + w, _stack(sums)]
