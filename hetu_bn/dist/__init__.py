@@ -1,9 +1,9 @@
 """Data-parallel training over MPI. See docs/distributed.md."""
 
-from hetu_bn.dist.mpi import world as _world
-from hetu_bn.ops.state.collective import all_reduce_op
-from hetu_bn.dist.strategy import DataParallel
 from hetu_bn.core.errors import UnsupportedNameError as _UnsupportedNameError
+from hetu_bn.dist.mpi import world as _world
+from hetu_bn.dist.strategy import DataParallel
+from hetu_bn.ops.state.collective import all_reduce_op
 
 __all__ = ["DataParallel", "all_reduce_op", "local_rank", "nrank", "rank"]
 

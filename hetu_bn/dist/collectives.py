@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from hetu_bn.dist import mpi, nccl
 from hetu_bn.backends import numpy
 from hetu_bn.backends.base import Backend
-from hetu_bn.core.devices import Call
 from hetu_bn.backends.steps import Offer, Options, Step, plain
+from hetu_bn.core.devices import Call
+from hetu_bn.dist import mpi, nccl
 from hetu_bn.ops.state.collective import AgreeOp, CollectiveOp, Peers
 
 NCCL = Backend("nccl", "gpu")  # registered once the ranks have connected

@@ -4,8 +4,8 @@ import functools
 import importlib
 from typing import Any
 
-from hetu_bn.dist.mpi import World, world
 from hetu_bn.core.placement import Context
+from hetu_bn.dist.mpi import World, world
 
 
 class Nccl:

@@ -1,4 +1,5 @@
 """How a user asks for data-parallel training."""
+
 from hetu_bn.core.errors import UnsupportedError
 from hetu_bn.ops.base.arguments import bad_argument
 

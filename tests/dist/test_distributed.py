@@ -64,7 +64,7 @@ def test_a_rank_that_fails_ends_the_job(how, message):
 
 
 ABORTS = """
-from hetu_bn.backends import mpi
+from hetu_bn.dist import mpi
 mpi._FLUSH_SECONDS = {}
 print("the last loss")
 mpi.world().abort(ValueError("a bad sample"))
