@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from hetu_bn.core.dtypes import FLOAT32, FLOAT64, DType, widened
+from hetu_bn.core.dtypes import FLOAT32, FLOAT64, INT64, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.onnx import export_indexing, export_sized, export_windows
 from hetu_bn.onnx.export_elementwise import elementwise
@@ -26,7 +26,6 @@ from hetu_bn.ops.shape import reshaping, slicing
 from hetu_bn.ops.state import sampling
 
 OPSET = 20
-_INT64: DType = np.dtype(np.int64)
 
 Rule = Callable[[Writer, Any], str]
 
@@ -74,7 +73,7 @@ def _sample(w: Writer, node: sampling.SampleOp) -> str:
     unit = w.emit("RandomNormalLike" if is_normal else "RandomUniformLike", like)
     values = w.emit("Mul", unit, w.constant(b if is_normal else b - a, FLOAT64))
     if node.distribution == "randint":
-        return w.emit("Add", w.cast(values, FLOAT64, _INT64), w.constant(a))
+        return w.emit("Add", w.cast(values, FLOAT64, INT64), w.constant(a))
     return w.cast(w.emit("Add", values, w.constant(a, FLOAT64)), FLOAT64, node.dtype)
 
 
@@ -144,7 +143,7 @@ def _reduce(w: Writer, node: reduction.Reduction) -> str:
 def _argmax(w: Writer, node: reduction.ArgmaxOp) -> str:
     (x,) = node.inputs
     index = w.emit("ArgMax", w.names[x], axis=node.dim, keepdims=int(w.rank(x) == w.rank(node)))
-    return w.cast(index, _INT64, node.dtype)
+    return w.cast(index, INT64, node.dtype)
 
 
 def _along_axis(w: Writer, node: reshaping.AlongAxisOp) -> str:
@@ -176,12 +175,12 @@ def _pad(w: Writer, node: slicing.PadOp) -> str:
 
 
 def _one_hot(w: Writer, node: losses.OneHotOp) -> str:
-    indices = w.value(node.inputs[0], _INT64)
+    indices = w.value(node.inputs[0], INT64)
     return w.emit("OneHot", indices, w.constant(node.num_classes), w.constant([0, 1], FLOAT32))
 
 
 def _sparse_labels(w: Writer, node: losses.SparseLabelsOp) -> str:
-    labels = w.emit("Unsqueeze", w.value(node.inputs[0], _INT64), w.constant([-1]))
+    labels = w.emit("Unsqueeze", w.value(node.inputs[0], INT64), w.constant([-1]))
     count = w.emit("Squeeze", w.shape_of(node.inputs[1], start=-1), w.constant([0]))
     hits = w.emit("Equal", labels, w.emit("Range", w.constant(0), count, w.constant(1)))
     counted = w.emit("Not", w.emit("Equal", labels, w.constant(node.ignored_index)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.core.dtypes import FLOAT32, FLOAT64, DType
+from hetu_bn.core.dtypes import FLOAT32, FLOAT64, INT64, DType
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.sizes import Size, terms
 from hetu_bn.onnx.writer import Writer
@@ -13,11 +13,10 @@ from hetu_bn.ops.nn.resize import ResampleOp
 from hetu_bn.ops.shape import sized
 from hetu_bn.ops.shape.rearranging import RollOp, SplitOp, TileOp
 
-_INT64: DType = np.dtype(np.int64)
 _BOOL: DType = np.dtype(bool)
 
 
-def _entries(w: Writer, node: sized.SizedOp, dtype: DType = _INT64) -> list[str]:
+def _entries(w: Writer, node: sized.SizedOp, dtype: DType = INT64) -> list[str]:
     """Each of the node's sizes, as a vector of one."""
     models = dict(zip(node.axes, (node.inputs[i] for i in node.shape_inputs), strict=True))
     names: dict[Size, str] = {}
@@ -27,7 +26,7 @@ def _entries(w: Writer, node: sized.SizedOp, dtype: DType = _INT64) -> list[str]
         ]
         if term in models:
             name = w.cast(
-                w.shape_of(models[term], start=term.axis, end=term.axis + 1), _INT64, FLOAT64
+                w.shape_of(models[term], start=term.axis, end=term.axis + 1), INT64, FLOAT64
             )
         elif term.operation == "Cast":
             name = w.cast(w.cast(args[0], FLOAT64, FLOAT32), FLOAT32, FLOAT64)
@@ -44,7 +43,7 @@ def _entries(w: Writer, node: sized.SizedOp, dtype: DType = _INT64) -> list[str]
     ]
 
 
-def _vector(w: Writer, node: sized.SizedOp, dtype: DType = _INT64) -> str:
+def _vector(w: Writer, node: sized.SizedOp, dtype: DType = INT64) -> str:
     return w.emit("Concat", *_entries(w, node, dtype), axis=0) if node.sizes else w.constant([])
 
 
@@ -60,7 +59,7 @@ def _slice(w: Writer, node: sized.SliceBySizesOp) -> str:
 
 
 def _range(w: Writer, node: sized.RangeOp) -> str:
-    dtype = _INT64 if node.dtype.kind in "iu" else FLOAT64
+    dtype = INT64 if node.dtype.kind in "iu" else FLOAT64
     bounds = (w.reshape(entry, ()) for entry in _entries(w, node, dtype))
     return w.cast(w.emit("Range", *bounds), dtype, node.dtype)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.core.dtypes import FLOATS, Array, DType
+from hetu_bn.core.dtypes import FLOATS, INT64, Array, DType
 from hetu_bn.core.shapes import axis_index, axis_indices
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.sizes import Size, formula, truncated
@@ -15,7 +15,7 @@ from hetu_bn.onnx.files import as_array, numpy_type
 from hetu_bn.onnx.reader import SMALL, Call, Value, known, type_of
 from hetu_bn.ops.base.arguments import require
 from hetu_bn.ops.shape import functions as shapes
-from hetu_bn.ops.shape.functions import END, INT64, as_type, is_free, rank_of, sizes_of
+from hetu_bn.ops.shape.functions import END, as_type, is_free, rank_of, sizes_of
 from hetu_bn.ops.shape.indexing import gather_op
 from hetu_bn.ops.shape.rearranging import TileOp
 from hetu_bn.ops.shape.slicing import concatenate_op

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hetu_bn.core.dtypes import FLOAT64, FLOATS, widened
+from hetu_bn.core.dtypes import FLOAT64, FLOATS, INT64, widened
 from hetu_bn.core.shapes import Shape, axis_index, axis_indices
 from hetu_bn.graph.node import Op
 from hetu_bn.ops.base.arguments import require
@@ -17,7 +17,7 @@ from hetu_bn.ops.math.product import ReduceMulOp
 from hetu_bn.ops.math.reduction import ReduceMaxOp, ReduceMinOp, ReduceSumOp
 from hetu_bn.ops.nn import activations
 from hetu_bn.ops.shape import functions as shapes
-from hetu_bn.ops.shape.functions import INT64, as_type, rank_of, reshaped, scalar, sizes_of
+from hetu_bn.ops.shape.functions import as_type, rank_of, reshaped, scalar, sizes_of
 
 
 def ceil(x: Op) -> Op:

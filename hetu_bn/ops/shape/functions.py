@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.core.dtypes import FLOATS, DType
+from hetu_bn.core.dtypes import FLOATS, INT64, DType
 from hetu_bn.core.shapes import FREE, Shape, axis_index, axis_indices
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.sizes import Size, formula
@@ -22,7 +22,6 @@ from hetu_bn.ops.shape.scatter import scatter
 from hetu_bn.ops.shape.sized import ExpandOp, RangeOp, ReshapeBySizesOp, SizesOp, SliceBySizesOp
 from hetu_bn.ops.shape.slicing import concatenate_op, pad_op
 
-INT64: DType = np.dtype(np.int64)
 END = 2**63 - 1  # a slice's stop that leaves nothing out
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.core.dtypes import FLOAT32, Array, DType, floating
+from hetu_bn.core.dtypes import FLOAT32, INT64, Array, DType, floating
 from hetu_bn.core.placement import Ctx
 from hetu_bn.core.shapes import Shape, broadcast
 from hetu_bn.graph.builtin import Builtin
@@ -20,8 +20,6 @@ from hetu_bn.ops.base.described import DescribedOp
 from hetu_bn.ops.base.structure import SameShapeOp
 from hetu_bn.ops.base.views import ReshapeOp
 
-_INT64: DType = np.dtype(np.int64)
-
 
 def random_key(name: str, ctx: Ctx) -> VariableOp:
     """A variable that seeds one node's draws. Its first value follows from the executor's seed."""
@@ -29,7 +27,7 @@ def random_key(name: str, ctx: Ctx) -> VariableOp:
         ctx=ctx,
         name=name,
         kind="random",
-        element_type=_INT64,
+        element_type=INT64,
         declared_shape=(1,),
         sample=key_sampler,
     )
@@ -69,8 +67,8 @@ class SampleOp(_Random):
         # A kernel does not know which element it is at, so two short tables add up to its number.
         sizes = shape or (1,)
         cut = min(range(len(sizes)), key=lambda i: math.prod(sizes[:i]) + math.prod(sizes[i:]))
-        within = np.arange(math.prod(sizes[cut:]), dtype=_INT64).reshape(sizes[cut:])
-        starts = np.arange(math.prod(sizes[:cut]), dtype=_INT64) * within.size
+        within = np.arange(math.prod(sizes[cut:]), dtype=INT64).reshape(sizes[cut:])
+        starts = np.arange(math.prod(sizes[:cut]), dtype=INT64) * within.size
         tables = starts.reshape(*sizes[:cut], *[1] * within.ndim), within
         settings: dict[str, Any] = {k: v for k, v in self.attributes.items() if k != "size"}
         values = RandomValuesOp(self.inputs[0], *(ConstantOp(value=t) for t in tables), **settings)
@@ -105,7 +103,7 @@ def _sample(distribution: str, shape: Any, settings: tuple[float, float], ctx: C
         size=() if like else integers("shape", shape, 0),
         distribution=distribution,
         settings=settings,
-        element_type=_INT64 if distribution == "randint" else dtype,
+        element_type=INT64 if distribution == "randint" else dtype,
         ctx=ctx,
     )
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hetu_bn.core.dtypes import FLOATS
+from hetu_bn.core.dtypes import FLOATS, INT64
 from hetu_bn.graph.node import Op
 from hetu_bn.interop.pytorch.aten.rules import Result, Rule, WithResults, batched
 from hetu_bn.ops.math.arithmetic import MinimumOp, where_op
@@ -15,7 +15,7 @@ from hetu_bn.ops.math.division import TruncDivideOp
 from hetu_bn.ops.math.unary import clamp_op
 from hetu_bn.ops.nn.pooling import adaptive_avg_pool_op, avg_pool_op, max_pool_op
 from hetu_bn.ops.shape import functions as shapes
-from hetu_bn.ops.shape.functions import INT64, along, arange, rank_of, scalar, sizes_of
+from hetu_bn.ops.shape.functions import along, arange, rank_of, scalar, sizes_of
 from hetu_bn.ops.shape.indexing import gather_op
 
 

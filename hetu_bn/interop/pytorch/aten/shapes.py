@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from hetu_bn.core.dtypes import FLOATS
+from hetu_bn.core.dtypes import FLOATS, INT64
 from hetu_bn.core.shapes import axis_index
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.sizes import Size
@@ -14,16 +14,7 @@ from hetu_bn.ops.base.modes import OverwriteOp
 from hetu_bn.ops.math.arithmetic import where_op
 from hetu_bn.ops.math.functions import reduced_axes
 from hetu_bn.ops.shape import functions as shapes
-from hetu_bn.ops.shape.functions import (
-    END,
-    INT64,
-    as_type,
-    filled,
-    rank_of,
-    reshaped,
-    scalar,
-    sizes_of,
-)
+from hetu_bn.ops.shape.functions import END, as_type, filled, rank_of, reshaped, scalar, sizes_of
 from hetu_bn.ops.shape.indexing import gather_op
 from hetu_bn.ops.shape.rearranging import RollOp, TileOp
 from hetu_bn.ops.shape.slicing import concatenate_op
