@@ -19,10 +19,21 @@ from hetu_bn.layers.hetu import (
     SumLayers,
 )
 from hetu_bn.layers.normalization import BatchNorm, GroupNorm, LayerNorm
-from hetu_bn.layers.simple import AvgPool2d, DropOut, Identity, MaxPool2d, Relu, Reshape, Sequence
+from hetu_bn.layers.simple import (
+    AdaptiveAvgPool2d,
+    AvgPool2d,
+    DropOut,
+    Flatten,
+    Identity,
+    MaxPool2d,
+    Relu,
+    Reshape,
+    Sequence,
+)
 from hetu_bn.layers.weighted import Conv1d, Conv2d, Conv3d, ConvTranspose2d, Embedding, Linear
 
 __all__ = [
+    "AdaptiveAvgPool2d",
     "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
@@ -36,6 +47,7 @@ __all__ = [
     "ConvTranspose2d",
     "DropOut",
     "Embedding",
+    "Flatten",
     "GroupNorm",
     "Identity",
     "LayerNorm",

@@ -1,6 +1,9 @@
 """What all layers share."""
 
-from collections.abc import Callable, Iterable
+import inspect
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
 
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
@@ -13,11 +16,27 @@ Size = int | Iterable[int]
 
 
 class BaseLayer:
-    """A layer is called on a node, and returns a node."""
+    """A layer is called on a node, and returns a node. It prints as the call that made it."""
+
+    _arguments: tuple[str, ...]
+    # The layers that this one calls, if it is a container.
+    layers: tuple[Layer, ...] = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls)
+        layer._arguments = tuple(_spelled(cls, args, kwargs))
+        return layer
+
+    def __repr__(self) -> str:
+        title = type(self).__name__
+        if not self.layers:
+            return f"{title}({', '.join(self._arguments)})"
+        lines = "".join(f"{line},\n" for line in (*map(_text, self.layers), *self._arguments))
+        return f"{title}(\n{textwrap.indent(lines, '    ')})"
 
     def _parts(self) -> Iterable[object]:
         """The nodes and layers that this one holds."""
-        return ()
+        return self.layers
 
     def parameters(self) -> list[VariableOp]:
         """The trainable variables, each once and in order, as for `minimize(loss, var_list)`."""
@@ -28,6 +47,23 @@ class BaseLayer:
             elif hasattr(part, "parameters"):
                 found += part.parameters()
         return list({variable.id: variable for variable in found}.values())
+
+
+def _text(value: object) -> str:
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def _spelled(kind: type[BaseLayer], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[str]:
+    """A constructor's arguments, less the defaults, the initializer and any layers to call."""
+    known = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    names = [each.name for each in known if each.kind is each.POSITIONAL_OR_KEYWORD]
+    required = [each.name for each in known[:2] if each.default is each.empty]
+    defaults = {each.name: _text(each.default) for each in known}
+    given = dict(zip(names, args, strict=False)) | kwargs
+    for name in dict.fromkeys([*filter(given.__contains__, names), *given]):
+        text = _text(given[name])
+        if name not in ("initializer", "layers", "sequence") and text != defaults.get(name):
+            yield text if name in required else f"{name}={text}"
 
 
 def checked_padding(padding: Padding, axes: int) -> Padding:

@@ -111,9 +111,6 @@ class _Branches(BaseLayer):
         if not self.layers:
             raise bad_argument("layers", "a list of one layer or more", layers)
 
-    def _parts(self) -> Iterable[object]:
-        return self.layers
-
 
 class ConcatenateLayers(_Branches):
     """Applies each layer to the input, and joins the results along `axis`."""

@@ -23,6 +23,7 @@ from hetu_bn.ops.norm.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.norm.group_norm import GroupNormOp
 from hetu_bn.ops.norm.normalization import NormalizeOp
 from hetu_bn.ops.shape import reshaping, slicing
+from hetu_bn.ops.shape.flatten import FlattenOp
 from hetu_bn.ops.state import sampling
 
 OPSET = 20
@@ -79,6 +80,16 @@ def _sample(w: Writer, node: sampling.SampleOp) -> str:
 
 def _reshape_like(w: Writer, node: Op) -> str:
     return w.emit("Reshape", _operand(w, node), w.shape_of(node.inputs[1]), allowzero=1)
+
+
+def _flatten(w: Writer, node: FlattenOp) -> str:
+    (x,) = node.inputs
+    start, stop = node.span(w.rank(x))
+    if (start, stop) == (1, w.rank(x)):
+        return w.emit("Flatten", _operand(w, node), axis=1)
+    joined = w.emit("ReduceProd", w.shape_of(x, start=start, end=stop))
+    shape = w.emit("Concat", w.shape_of(x, end=start), joined, w.shape_of(x, start=stop), axis=0)
+    return w.emit("Reshape", _operand(w, node), shape, allowzero=1)
 
 
 def _broadcast(w: Writer, node: Op) -> str:
@@ -263,6 +274,7 @@ RULES: dict[type[Op], Rule] = {
     reduction.ArgmaxOp: _argmax,
     views.ReshapeOp: lambda w, node: w.reshape(_operand(w, node), node.to),
     views.ReshapeLikeOp: _reshape_like,
+    FlattenOp: _flatten,
     reshaping.MatchTargetOp: _reshape_like,
     **export_sized.RULES,
     reshaping.AlongAxisOp: _along_axis,
