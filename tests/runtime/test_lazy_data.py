@@ -64,12 +64,12 @@ def test_a_lazy_data_set_gives_the_batches_of_an_array(options, prefetch):
     assert array[1].tolist() == [1, 1]
 
 
-def test_only_the_batch_is_read():
+def test_only_the_first_sample_and_the_batch_are_read():
     read = []
     executor = executor_for(Squares(10**12, read.append), 3)
-    assert read == [] and executor.get_batch_num() == 10**12 // 3
+    assert read == [0] and executor.get_batch_num() == 10**12 // 3
     take(executor, 2)
-    assert read == [0, 1, 2, 3, 4, 5]
+    assert read == [0, 0, 1, 2, 3, 4, 5]
 
 
 def test_a_data_frame_is_read_by_row():
@@ -88,7 +88,7 @@ def test_a_data_frame_is_read_by_row():
     [
         ([1, 2], r"raw_data\[3\]: expected shape \(\) as at \[2\], got \(2,\)"),
         ("cat.png", r"raw_data\[3\]: expected an array of real numbers"),
-        ((np.ones(2), 1), "inputs and labels need a loader each"),
+        ((np.ones(2), 1), "for inputs and labels, make every sample a tuple"),
     ],
 )
 def test_a_bad_sample_is_named(sample, message, prefetch):
@@ -139,6 +139,7 @@ def test_it_reads_ahead_in_one_thread_at_a_time_and_each_batch_once():
     x = ht.dataloader_op([ht.Dataloader(data, 1, "a", prefetch=2), ht.Dataloader(data, 1, "b")])
     y = ht.dataloader_op([ht.Dataloader(data, 1, "a")])
     executor = ht.Executor({"a": [x, y], "b": [x]})
+    read.clear()
     take(executor, 2, "a"), take(executor, 1, "b")
     here, behind = (0, threading.current_thread().name), "hetu_bn prefetch"
     assert read == [here, here, *[(i, behind) for i in (1, 1, 2, 2, 3, 3)], here]
