@@ -2,7 +2,7 @@
 
 import functools
 import operator
-import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from hetu_bn.backends.threads import usable_threads
 from hetu_bn.core.devices import open_device
 from hetu_bn.core.dtypes import Array
 from hetu_bn.core.errors import GraphError, GraphTypeError, UnsupportedError
+from hetu_bn.core.files import PathLike
 from hetu_bn.core.placement import HOST, Context, Ctx, as_context, device_of, get_current_context
 from hetu_bn.core.shapes import Shape
 from hetu_bn.dist.strategy import DataParallel, asks_for_ranks
@@ -29,6 +30,7 @@ from hetu_bn.runtime import feeds as feeding
 from hetu_bn.runtime import numerics, resume
 from hetu_bn.runtime.bound_plan import Observer
 from hetu_bn.runtime.cache import Cache
+from hetu_bn.runtime.dataloader import draw_batches
 from hetu_bn.runtime.prefetch import Prefetcher
 from hetu_bn.runtime.replica import Replica
 from hetu_bn.runtime.runner import PLAN_LIMIT, Runner
@@ -230,16 +232,19 @@ class Executor:
         is the plan of the name's latest run, if there was one. Nothing is computed.
         """
         fetches = self._fetches(name, None)
+        self._batches.wait((), self._draw(name))  # only one thread may read the data at a time
         with self._store.lock:
             if feed_shapes is None and name in self._latest:
                 return self._latest[name]
             given = feeding.require_slots({} if feed_shapes is None else feed_shapes)
             shapes: dict[Op, Shape] = {}
-            for node in self._inputs_of(fetches).slots:
+            inputs, draw = self._inputs_of(fetches), self._draw(name)
+            batches = draw_batches([node for node in inputs.loaders if node not in given], draw)
+            for node in inputs.slots:
                 if node in given:
                     shapes[node] = as_shape(given[node])
                 elif isinstance(node, DrawnOp):
-                    shapes[node] = node.draw(self._draw(name)).shape
+                    shapes[node] = (batches[node] if node in batches else node.draw(draw)).shape
                 elif node.shape is not None and None not in node.shape:
                     shapes[node] = as_shape(node.shape)
             return self._runner.plan(fetches, shapes, self.subexecutor[name]._inference)
@@ -275,26 +280,65 @@ class Executor:
         with self._store.lock:
             self._store.write(self._visible_variables(), state_dict, strict)
 
-    def save(self, file_path: str | os.PathLike[str], file_name: str) -> None:
-        """Writes the checkpoint `file_name` into the directory `file_path`, made if need be.
+    def save(
+        self,
+        path: PathLike | None = None,
+        file_name: str | None = None,
+        *,
+        metadata: Any = None,
+        file_path: PathLike | None = None,
+    ) -> None:
+        """Writes a checkpoint: the variables, and all else that `load` needs to resume exactly.
 
-        It holds the variables and all else that `load` needs to resume training exactly. The file
-        appears whole or not at all. In a data-parallel job, only rank 0 writes; part way through
-        an accumulation of gradients, all ranks must call this.
+        The file appears whole or not at all. In a data-parallel job, only rank 0 writes; part way
+        through an accumulation of gradients, all ranks must call this.
+
+        Args:
+            path: The file. Its directory is made if need be.
+            file_name: With this, `path` is the directory, as in Hetu.
+            metadata: Your own state, such as `{"epoch": 3}`, for `load` to return. It must fit in
+                JSON, so keys are strings, and a tuple comes back as a list. A result with one
+                element is stored as a number.
+            file_path: Hetu's name for `path`.
         """
+        file = resume.checkpoint_path(path, file_path, file_name)
         with self._store.lock:
-            resume.save(self._state(), file_path, file_name)
+            resume.save(self._state(), file, metadata)
 
-    def load(self, file_path: str | os.PathLike[str], file_name: str) -> None:
-        """Restores the checkpoint `file_name` from the directory `file_path`.
+    def load(
+        self,
+        path: PathLike | None = None,
+        file_name: str | None = None,
+        *,
+        file_path: PathLike | None = None,
+    ) -> Any:
+        """Restores a checkpoint, and returns its `metadata`, or None. Name the file as for `save`.
 
         Raises:
             CheckpointError: The file is damaged, or is not a checkpoint. Nothing was loaded.
             StateError: It was saved from another graph or optimizer. Nothing was loaded.
             MemoryError: There is no room for a copy of the state. Nothing was loaded.
         """
+        file = resume.checkpoint_path(path, file_path, file_name)
         with self._store.lock, self._replica.loading() if self._replica else nullcontext():
-            resume.load(self._state(), file_path, file_name)
+            return resume.load(self._state(), file)
+
+    def __repr__(self) -> str:
+        brief, options = reprlib.Repr(), self._runner.options
+        brief.maxother = 80
+        lists = (f"{name!r}: {brief.repr(list(nodes))}" for name, nodes in self._groups.items())
+        settings = {
+            "ctx": self.ctx,
+            "seed": self._store.seed,
+            "comm_mode": self._replica and "AllReduce",
+            "backends": list(options.backends),
+            "optimize": options.optimize,
+            "num_threads": options.threads,
+            "check_numerics": self._guard is not None,
+            "allow_tf32": options.allow_tf32,
+        }
+        lines = [f"{{{', '.join(lists)}}}", *(f"{k}={v!r}" for k, v in settings.items())]
+        return "Executor(\n" + "".join(f"  {line},\n" for line in lines) + ")"
 
     def _state(self) -> resume.ExecutorState:
         world = None if self._replica is None else self._replica.world

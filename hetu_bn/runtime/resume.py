@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -12,11 +13,13 @@ import numpy as np
 from hetu_bn.checkpoint.file import read_file, write_file
 from hetu_bn.core.devices import Call
 from hetu_bn.core.dtypes import FLOATS, Array
-from hetu_bn.core.errors import StateError
+from hetu_bn.core.errors import GraphTypeError, StateError
 from hetu_bn.core.files import PathLike
 from hetu_bn.dist.mpi import World
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import VariableOp
+from hetu_bn.ndarray import NDArray
+from hetu_bn.ops.base.arguments import bad_argument
 from hetu_bn.runtime import matching
 from hetu_bn.runtime.dataloader import DataloaderOp
 from hetu_bn.runtime.matching import Entry
@@ -39,8 +42,23 @@ class ExecutorState(NamedTuple):
     world: World | None  # in a data-parallel job
 
 
-def save(state: ExecutorState, file_path: PathLike, file_name: str) -> None:
+def checkpoint_path(path: PathLike | None, file_path: PathLike | None, file_name: Any) -> Path:
+    """The file that the arguments of `Executor.save` or `Executor.load` name."""
+    if path is not None and file_path is not None:
+        raise GraphTypeError("give path or file_path, not both")
+    if not isinstance(given := file_path if path is None else path, str | os.PathLike):
+        raise bad_argument("path", "a path", given, wrong_type=True)
+    if not isinstance(file_name, str | os.PathLike | None):
+        raise bad_argument("file_name", "a name (metadata is a keyword)", file_name, True)
+    text = os.path.expanduser(given if file_name is None else os.path.join(given, file_name))
+    if not os.path.basename(text) or os.path.isdir(text):
+        raise IsADirectoryError(f"a checkpoint is one file, and {text!r} names a directory")
+    return Path(text)
+
+
+def save(state: ExecutorState, path: Path, metadata: Any) -> None:
     """Does the work of `Executor.save`."""
+    metadata = _for_json(metadata, "metadata")  # first, so that all ranks refuse it
     sums = _gradient_sums_of_all_ranks(state)
     if state.world is not None and state.world.rank:
         return
@@ -60,7 +78,25 @@ def save(state: ExecutorState, file_path: PathLike, file_name: str) -> None:
     }
     if optional := [name for name, variable in variables.items() if is_optional(variable)]:
         record["optional"] = optional
-    write_file(Path(file_path, file_name).expanduser(), arrays, record)
+    if metadata is not None:
+        record["metadata"] = metadata
+    write_file(path, arrays, record)
+
+
+def _for_json(value: Any, where: str) -> Any:
+    """The value in plain types. JSON itself would turn the key 0 into "0" without a word."""
+    if isinstance(value, Mapping):
+        if odd := [key for key in value if not isinstance(key, str)]:
+            raise bad_argument(f"the keys of {where}", "strings, as in JSON", odd[0], True)
+        return {key: _for_json(item, f"{where}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item, f"{where}[{i}]") for i, item in enumerate(value)]
+    if isinstance(value, NDArray | np.ndarray | np.generic) and np.size(value) == 1:
+        value = value.item()
+    if not isinstance(value, str | int | float | None):
+        kinds = "a number, a string, a list, a dict or None"
+        raise GraphTypeError(f"{where} must fit in JSON as {kinds}, got {type(value).__name__}")
+    return value
 
 
 def _gradient_sums_of_all_ranks(state: ExecutorState) -> dict[str, Array]:
@@ -75,10 +111,9 @@ def _gradient_sums_of_all_ranks(state: ExecutorState) -> dict[str, Array]:
     return {store.names[v]: world.gather(store.to_host(v)) for v in sums}
 
 
-def load(state: ExecutorState, file_path: PathLike, file_name: str) -> None:
+def load(state: ExecutorState, path: Path) -> Any:
     """Does the work of `Executor.load`."""
     state.store.require_writable(state.variables)
-    path = Path(file_path, file_name).expanduser()
     arrays, record = read_file(path)
     if (world := state.world) is not None:
         for name, variable in _variables(state).items():
@@ -91,6 +126,7 @@ def load(state: ExecutorState, file_path: PathLike, file_name: str) -> None:
             f"{path} does not match this executor, so {error}\n"
             "To take what does match, use load_dict(ht.checkpoint.read(path), strict=False)."
         ) from None
+    return record.get("metadata")
 
 
 def _restore(state: ExecutorState, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:

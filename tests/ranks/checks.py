@@ -303,6 +303,18 @@ def loaders_share_the_data_out_evenly():
 
 
 @check()
+def loaders_of_tuples_share_out_and_resume_with_metadata():
+    pairs = [([float(i)], i) for i in range(12)]
+    nodes = ht.dataloader_op([ht.Dataloader(pairs, 1, shuffle=True, prefetch=1)])
+    executor = ht.Executor(nodes, **TOGETHER)
+    executor.save("pairs", metadata=ht.dist.rank())
+    epoch = [[int(part) for part in executor.run()] for _ in range(executor.get_batch_num())]
+    assert sorted(sum(everyones(epoch), [])) == [[i, i] for i in range(12)]
+    assert executor.load("pairs") == 0
+    assert [int(part) for part in executor.run()] == epoch[0]
+
+
+@check()
 def each_rank_draws_its_own_dropout_masks(ctx=None):
     (x,), feeds = slots(np.ones(64, np.float32))
     y = ht.dropout_op(x, 0.5)
