@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from hetu_bn.core.devices import ForeignArray, open_device
 from hetu_bn.core.dtypes import Array, DType, as_dtype
@@ -22,6 +23,9 @@ class OneElement(np.ndarray[Any, Any]):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
 
@@ -36,12 +40,14 @@ def as_result(host_array: Array) -> Array:
     return host_array.view(OneElement) if host_array.size == 1 else host_array
 
 
-class NDArray:
+class NDArray(NDArrayOperatorsMixin):
     """An array on a device, as `Executor.run`, `ht.array` and `ht.empty` return it.
 
     It can be fed to a run, assigned to (`a[:] = values`), and read by NumPy. On the CPU and the
     GPU, other libraries can share its memory through DLPack. One with a single element converts
-    to a number and formats as one. Reading waits for the device.
+    to a number, and formats and rounds as one. Reading waits for the device.
+
+    Its operators and its truth value are NumPy's. They compute on the host, and give NumPy arrays.
 
     Attributes:
         ctx: The device that holds it.
@@ -50,6 +56,8 @@ class NDArray:
         >>> loss = ht.array([0.25], ht.cpu())
         >>> f"{loss:.1e}", loss.item(), loss.asnumpy().shape
         ('2.5e-01', 0.25, (1,))
+        >>> round(2 * loss + 0.123, 2), bool(loss < 1)
+        (0.62, True)
     """
 
     def __init__(self, data: Any, ctx: Context) -> None:
@@ -74,6 +82,10 @@ class NDArray:
     def item(self) -> Any:
         """Returns the only element as a Python number."""
         return self.asnumpy().item()
+
+    def round(self, decimals: int = 0, out: Any = None) -> Any:
+        """Returns a NumPy array of the elements, rounded to this many decimals."""
+        return self.asnumpy().round(decimals, out)
 
     def copyto(self, target: "NDArray | Context") -> "NDArray":
         """Copies this into an NDArray of the same shape, or to a device. Returns the copy."""
@@ -106,6 +118,28 @@ class NDArray:
         if copy is False:
             raise ValueError(f"an array on {self.ctx} cannot be read without a copy")
         return np.asarray(self.asnumpy(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        targets = inputs[:1] if method == "at" else options.get("out", ())
+        ours = [x for x in (*inputs, *targets, options.get("where")) if isinstance(x, NDArray)]
+        on_host = {id(x): as_result(np.asarray(x)) for x in ours}
+        if "out" in options:
+            options["out"] = tuple(on_host.get(id(x), x) for x in targets)
+        options = {key: on_host.get(id(x), x) for key, x in options.items()}
+        result = getattr(ufunc, method)(*(on_host.get(id(x), x) for x in inputs), **options)
+        for target in targets:
+            if isinstance(target, NDArray) and target.ctx.kind != "cpu":  # NumPy wrote to a copy
+                target[:] = on_host[id(target)]
+        return targets[0] if "out" in options and len(targets) == 1 else result
+
+    __hash__ = object.__hash__  # which defining `==` takes away
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        values = self.asnumpy()
+        return round(values.item(), ndigits) if values.size == 1 else values.round(ndigits or 0)
 
     def _shareable(self) -> Any:
         if isinstance(self._data, ForeignArray):

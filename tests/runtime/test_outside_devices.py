@@ -148,6 +148,8 @@ def test_its_arrays():
     assert np.asarray(array).tolist() == [[7, 7], [3, 4]] and other[0].tolist() == [1, 2]
     assert (array.shape, array.dtype) == ((2, 2), np.float32)
     assert ht.array(array, ht.cpu(), np.int8).asnumpy().tolist() == [[7, 7], [3, 4]]
+    array -= other
+    assert str(array.ctx) == "card:0" and (array * other).tolist() == [[6, 10], [0, 0]]
     with pytest.raises(BufferError, match="asnumpy"):
         np.from_dlpack(array)
     with pytest.raises(ht.OutOfMemoryError, match="card:0 is out of memory"):
