@@ -1,5 +1,6 @@
 """Learning rate schedules. Give one to an optimizer as its `learning_rate`, and call `step()`."""
 
+import inspect
 import math
 import sys
 from collections.abc import Iterable, Mapping
@@ -33,9 +34,14 @@ class _Scheduler:
     _progress: ClassVar[tuple[str, ...]] = ("learning_rate", "steps")
 
     def __init__(self, learning_rate: float, ending: float = 0.0) -> None:
-        self.learning_rate = _amount("learning_rate", learning_rate)
+        self.learning_rate = self._given_rate = _amount("learning_rate", learning_rate)
         self.ending = _amount("ending", ending, self.learning_rate)
         self.steps = 0
+
+    def __repr__(self) -> str:
+        known = {**vars(self), "learning_rate": self._given_rate}
+        names = [name for name in inspect.signature(type(self)).parameters if name in known]
+        return f"{type(self).__name__}({', '.join(f'{name}={known[name]!r}' for name in names)})"
 
     def get(self) -> float:
         """The current rate: the one that `step` last returned, or at first that of step 0."""

@@ -46,6 +46,7 @@ class MovingAverage:
 
     def __init__(self, variables: Sequence[Op], decay: float | None = 0.999) -> None:
         decay = None if decay is None else number("decay", decay, 0, 1)
+        self._decay = decay
         by_device: dict[Context | None, list[VariableOp]] = {}
         for node in dict.fromkeys(as_nodes(variables, "variables")):
             if not isinstance(node, VariableOp) or node.dtype not in FLOATS:
@@ -69,6 +70,9 @@ class MovingAverage:
                     writes = tuple(range(len(state)))
                     writers.append(AverageOp(*state, *group, decay=decay, writes=writes))
             self.update: Op = MovingAverageOp(*writers)
+
+    def __repr__(self) -> str:
+        return f"MovingAverage({len(self._averages)} variables, decay={self._decay})"
 
     @contextmanager
     def applied(self, executor: Executor) -> Iterator[None]:

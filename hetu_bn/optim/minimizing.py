@@ -96,6 +96,10 @@ class Optimizer:
                 )
         super().__setattr__(name, value)
 
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._names)
+        return f"{type(self).__name__}({settings})"
+
     def _needs_other_slots(self, name: str, value: Any) -> bool:
         if name == "momentum":
             return bool(value) and self._rule.kind == "sgd"
