@@ -12,4 +12,5 @@ dependencies:
   - tabulate>=0.9
   - wcwidth
   - python-graphviz>=0.20
+  - pillow>=11
   - onednn=*=omp*

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.checkpoint import tensors
+from hetu_bn.core import formats
 from hetu_bn.core.dtypes import Array
 from hetu_bn.core.errors import CheckpointError
 from hetu_bn.core.files import PathLike, replacing
@@ -37,16 +38,18 @@ def read_file(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
     """Returns the arrays and the record, once the version and the checksum are known to fit."""
     try:
         with open(path, "rb") as file:
-            pickled = file.peek(1).startswith(b"\x80")
+            head = file.peek(formats.HEAD)
             metadata, header = tensors.read_header(file)
             _require_version(metadata.get("hetu_bn.version"), path)
             arrays = tensors.read_arrays(file, header)
     except CheckpointError:
         raise
     except ValueError as error:
-        hint = "; if Hetu wrote it, its weights are ht.data.read_pickle(path)['state_dict']"
+        found = formats.other_format(head, formats.CHECKPOINT)
+        if formats.identify(head) == formats.PICKLE:
+            found += ", and if Hetu wrote it, its weights are under the key 'state_dict'"
         raise CheckpointError(
-            f"{path} is truncated, corrupted or not a checkpoint ({error}){hint * pickled}"
+            f"{path} is truncated, corrupted or not a checkpoint{found or f' ({error})'}"
         ) from None
     text = metadata.get("hetu_bn.record", "")
     if _checksum(arrays, text) != metadata.get("hetu_bn.sha256"):

@@ -1,4 +1,4 @@
-"""Standard data sets, and readers for their files. docs/data.md says where each is looked for."""
+"""Folders of images, standard data sets, and readers for their files."""
 
 from hetu_bn.data.datasets import (
     cifar10,
@@ -9,9 +9,11 @@ from hetu_bn.data.datasets import (
     normalize_cifar,
 )
 from hetu_bn.data.idx import read_idx
+from hetu_bn.data.images import ImageFolder
 from hetu_bn.data.pickles import read_pickle
 
 __all__ = [
+    "ImageFolder",
     "cifar10",
     "cifar100",
     "convert_to_one_hot",

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hetu_bn.core import formats
 from hetu_bn.core.errors import DataError, DownloadError
 from hetu_bn.core.files import replacing
 from hetu_bn.data import streams
@@ -71,6 +72,8 @@ def unpack(archive: Path, names: Sequence[str], folder: Path) -> None:
     missing = set(names)
     try:
         with streams.opened(archive) as stream:
+            if found := formats.other_format(streams.head(stream), formats.TAR):
+                raise DataError(f"it is not a tar archive{found}")
             # Reading to the end first has gzip check its CRC before anything is written.
             size = streams.bytes_left(stream, archive)
             with tarfile.open(fileobj=stream, mode="r:") as tar:

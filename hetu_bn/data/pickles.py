@@ -10,10 +10,11 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
+from hetu_bn.core import formats
 from hetu_bn.core.dtypes import Array, DType
 from hetu_bn.core.errors import DataError
 from hetu_bn.core.files import PathLike
-from hetu_bn.data.streams import bytes_left, opened
+from hetu_bn.data.streams import bytes_left, head, opened
 
 
 class _ElementType:
@@ -116,6 +117,9 @@ def read_pickle(path: PathLike) -> Any:
     `DataError`. Python 2's `str` becomes text.
     """
     with opened(path) as stream:
+        # Ask first, since some other formats start like a whole pickle. Protocol 0 is text.
+        if found := formats.other_format(first := head(stream), formats.PICKLE, formats.TEXT):
+            raise DataError(f"{path} is not a pickle{found}")
         # From memory, a read gives what there is; from a file, it allocates what was asked for.
         contents = io.BytesIO(stream.read(bytes_left(stream, path)))
     try:
@@ -123,8 +127,9 @@ def read_pickle(path: PathLike) -> Any:
     except MemoryError:
         raise
     except EOFError:
-        raise DataError(f"{path} is truncated: it ends before its pickle does") from None
+        problem = "is truncated: it ends before its pickle does"
     except KeyError:
-        raise DataError(f"{path} is not a pickle, or is damaged") from None
+        problem = "is not a pickle, or is damaged"
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise DataError(f"{path} cannot be read as a pickle: {error}") from None
+        problem = f"cannot be read as a pickle: {error}"
+    raise DataError(f"{path} {problem}{formats.other_format(first, formats.PICKLE)}")

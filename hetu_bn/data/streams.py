@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from hetu_bn.core import formats
 from hetu_bn.core.errors import DataError
 from hetu_bn.core.files import PathLike
 
@@ -22,6 +23,14 @@ def opened(path: PathLike) -> Iterator[io.BufferedIOBase]:
             yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise DataError(f"{path} is a damaged or truncated gzip file: {error}") from None
+
+
+def head(stream: io.BufferedIOBase) -> bytes:
+    """The first bytes, which tell the format. The stream is at its start afterwards."""
+    stream.seek(0)
+    first = stream.read(formats.HEAD)
+    stream.seek(0)
+    return first
 
 
 def chunks(stream: io.BufferedIOBase, most: int) -> Iterator[bytes]:
