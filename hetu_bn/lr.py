@@ -129,7 +129,7 @@ class CosineScheduler(FixedScheduler):
     """A linear warm-up, then cosine decay.
 
     The rate climbs to `learning_rate` in `warmup_steps` steps, falls along half a cosine to
-    `ending` at step `total_steps`, and stays there.
+    `ending` at step `total_steps`, which counts the warm-up, and stays there.
 
     >>> schedule = CosineScheduler(1.0, total_steps=4, warmup_steps=2)
     >>> [round(schedule.step(), 3) for _ in range(5)]
@@ -167,7 +167,7 @@ class ReduceOnPlateauScheduler(_Scheduler):
         factor: What the rate is multiplied by.
         patience: How many values in a row may fail to improve. The next one lowers the rate.
         threshold: By how much a value must beat the best.
-        threshold_mode: "rel" if `threshold` is a share of the best value's size, or "abs".
+        threshold_mode: "rel" if `threshold` is a share of the best value's magnitude, or "abs".
         cooldown: How many values are ignored after the rate was lowered.
         ending: The lowest rate.
 

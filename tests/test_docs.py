@@ -18,7 +18,8 @@ import hetu_bn as ht
 from hetu_bn.backends import registry
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"  # test_tutorial.py runs it
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {TUTORIAL})]
 OPTIONAL = {"cupy", "jax", "matplotlib", "mpi4py", "onnx", "onnxruntime", "tensorboard", "torch"}
 WITH_EXAMPLES = [p for p in sorted(ROOT.glob("hetu_bn/**/*.py")) if ">>> " in p.read_text("utf-8")]
 FENCED = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)

@@ -16,6 +16,7 @@ from hetu_bn.core.errors import CheckpointError
 from hetu_bn.core.files import PathLike, replacing
 
 FORMAT_VERSION = 1
+"""The version of the files that this release writes."""
 
 
 def write_file(path: Path, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:

@@ -24,11 +24,11 @@ class ShapeError(GraphError):
 
 
 class FeedError(HetuError, ValueError):
-    """A feed is missing, or is not an array of numbers."""
+    """A feed or a batch is missing, is not an array of numbers, or does not fit its type."""
 
 
 class LabelError(HetuError, ValueError):
-    """A class index is out of range."""
+    """A class, an index or an integer exponent is out of range."""
 
 
 class NumericsError(HetuError, FloatingPointError):

@@ -1,4 +1,4 @@
-"""Optimizers, and moving averages of weights. docs/training.md has the update rules.
+"""Optimizers, and moving averages of weights.
 
 An optimizer's `minimize` gives one node. Each run that fetches it makes one update:
 

@@ -22,7 +22,7 @@ class MovingAverage:
 
     Each run that fetches `update` sets `average = decay * average + (1 - decay) * variable`, from
     the variable as it was before that run. The first one sets the average to the variable. The
-    averages are part of `state_dict` and of checkpoints, as "<name>/average".
+    averages are part of `state_dict` and of checkpoints, as `<name>/average`.
 
     Args:
         variables: Float variables, such as a model's weights and its running statistics.
