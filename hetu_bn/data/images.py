@@ -160,5 +160,7 @@ def _pixels(image: "Image", size: tuple[int, int], mode: str) -> Array:
     if image.has_transparency_data and mode != "RGBA":
         # Dropping the alpha would turn a black drawing on a clear ground into a black square.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode == "LAB":  # Pillow has no direct way from there to grey
+        image = image.convert("RGB")
     image = image.convert(mode).resize(size[::-1], Image.Resampling.BILINEAR)
     return np.stack([np.asarray(band, np.float32) / 255 for band in image.split()])

@@ -92,7 +92,9 @@ class Dataloader:
             self.raw_data: Any = mapped if _is_lazy(mapped) else as_samples(mapped, self.dtype)
             empty = getattr(self.raw_data, "shape", None) == () or len(self.raw_data) == 0
         except (TypeError, ValueError) as error:
-            raise GraphTypeError(f"Dataloader {name!r}: raw_data: {error}") from None
+            zips = isinstance(mapped, tuple | zip)
+            hint = "; for inputs and labels, give list(zip(inputs, labels))" if zips else ""
+            raise GraphTypeError(f"Dataloader {name!r}: raw_data: {error}{hint}") from None
         if empty:
             raise bad_argument("raw_data", "an array of one sample or more", self.raw_data)
         self.batch_size = integer("batch_size", batch_size, 1)

@@ -77,6 +77,11 @@ def test_colours_come_through_every_mode(mode, kind, read):
     assert_shows(read(contents, mode="L"), luma, 0.51 / 255)
 
 
+def test_lab_becomes_grey(read):
+    contents = encoded(Image.new("RGB", (2, 2), (90, 90, 90)).convert("LAB"), "TIFF")
+    assert_shows(read(contents, 1, mode="L"), np.array([[[90]]]), 1 / 255)
+
+
 def test_a_cmyk_jpeg_is_not_inverted(read):
     contents = encoded(Image.new("RGB", (8, 8), (200, 40, 0)).convert("CMYK"), "JPEG")
     assert_shows(read(contents, 1), np.array([[[200, 40, 0]]]), 2 / 255)

@@ -83,6 +83,7 @@ def test_a_memory_map_is_read_a_batch_at_a_time(tmp_path):
         (lambda: ht.Dataloader([], 1), "one sample or more"),
         (lambda: ht.Dataloader([[1], [1, 2]], 1), "raw_data: expected an array"),
         (lambda: ht.Dataloader("train.npy", 1), "raw_data: expected an array"),
+        (lambda: ht.Dataloader((np.eye(2), [0, 1, 2]), 1), r"give list\(zip\(inputs, labels"),
         (lambda: ht.Dataloader([1], 0), "batch_size must be 1 or more"),
         (lambda: ht.Dataloader([1], 1, ("a", "b")), "name must be one name"),
         (lambda: ht.Dataloader([1], 1, "a", None, True), "batch_func must be a function"),
