@@ -19,6 +19,7 @@ nav:
       - Distributed training: distributed.md
       - performance.md
   - Other frameworks:
+      - compile.md
       - pytorch.md
       - onnx.md
       - migrating.md

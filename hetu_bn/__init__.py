@@ -69,6 +69,7 @@ from hetu_bn.interop.hetu.ops import (
 )
 from hetu_bn.interop.hetu.unsupported import missing_attribute as _missing_attribute
 from hetu_bn.interop.pytorch import from_torch
+from hetu_bn.interop.pytorch.compile import compile_report
 from hetu_bn.ndarray import NDArray, array, empty
 from hetu_bn.ops.autocast import autocast
 from hetu_bn.ops.base.basic import cast_op, oneslike_op, stop_gradient_op, zeroslike_op
@@ -254,6 +255,7 @@ __all__ = [
     "broadcastto_op",
     "cast_op",
     "clamp_op",
+    "compile_report",
     "concat_op",
     "concatenate_op",
     "const_pow_op",

@@ -3,6 +3,7 @@
 `tracing` runs `torch.export` once for each mode, under a `watcher` that leaves `notes` of what such
 a trace would lose. `replay` and `recorder` make each trace a list of pure calls, `importer` merges
 the two lists into one graph, and `aten` is the table of ops. `conversion` leads through all that.
+`compile` is the back end of `torch.compile`, on the same `recorder` and table.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -47,13 +48,17 @@ def from_torch(
         executor = ht.Executor(model.outputs)
         (logits,) = executor.run(feed_dict={model.inputs[0]: images})
     """
-    import torch
-
-    if ".".join(torch.__version__.split(".")[:2]) not in _RELEASES:
-        # It rests on parts of `torch.export` that change from one release to the next.
-        raise UnsupportedError(
-            f"from_torch needs PyTorch {' or '.join(_RELEASES)}, got {torch.__version__}"
-        )
+    require_release("from_torch")
     from hetu_bn.interop.pytorch.conversion import convert
 
     return convert(module, example_inputs, bool(freeze_batch_norm), dynamic_shapes)
+
+
+def require_release(feature: str) -> None:
+    """Tracing rests on parts of PyTorch that change from one release to the next."""
+    import torch
+
+    if ".".join(torch.__version__.split(".")[:2]) not in _RELEASES:
+        raise UnsupportedError(
+            f"{feature} needs PyTorch {' or '.join(_RELEASES)}, got {torch.__version__}"
+        )

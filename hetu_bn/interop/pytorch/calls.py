@@ -56,6 +56,12 @@ class TracedCall:
         path, kind = self.module
         return f"in {path!r}, a {kind.rpartition('.')[2]}" if path else "in the top module"
 
+    @property
+    def moves_statistics(self) -> bool:
+        """Whether it is a batch norm that updates running statistics."""
+        given = self.arguments
+        return self.op == "batch_norm" and given["training"] and given["running_mean"] is not None
+
     def symbols(self) -> set[Any]:
         """The free sizes that its arguments and results mention."""
         specs = [*self.results, *(value.spec for value in self.inputs)]

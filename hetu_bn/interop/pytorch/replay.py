@@ -143,7 +143,7 @@ class Replay(Recorder):
         starts = [*self.starts.values(), *(call for call, _ in self.constants)]
         ends = [*values[len(names) :], *(self.value(x) for _, x in self.constants)]
         writes = [(a, b) for a, b in zip(starts, ends, strict=True) if b.call is not a]
-        effects = [call for call in self.calls if call.op == "check" or _moves_statistics(call)]
+        effects = [call for call in self.calls if call.op == "check" or call.moves_statistics]
         outputs = list(zip(names, values, strict=False))
         self.result = Trace([*self.calls], [*self.inputs], outputs, writes, effects, (), ())
 
@@ -215,8 +215,3 @@ class Replay(Recorder):
 
     def _state_now(self) -> list[TracedTensor]:
         return [self.read(tensor) for tensor in self.state.values()]
-
-
-def _moves_statistics(call: TracedCall) -> bool:
-    given = call.arguments
-    return call.op == "batch_norm" and given["training"] and given["running_mean"] is not None
