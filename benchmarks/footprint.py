@@ -56,11 +56,11 @@ def startup(threads):
     ]
 
 
-def memory(threads):
+def memory(threads, own=("ours", "default")):
     lines = ["| Work | hetu_bn | PyTorch | PyTorch last | Ratio |", "|---" * 5 + "|"]
     ratios = []
     for name, work in WORKS.items():
-        contestants = [("ours", "default"), ("pytorch", "eager"), ("pytorch", "last")]
+        contestants = [own, ("pytorch", "eager"), ("pytorch", "last")]
         ours, *theirs = (
             _in_new_process(*each, threads, name, 3)[0]
             for each in contestants[: len(work.shape) - 1]

@@ -58,12 +58,12 @@ def _time(step):
 
 
 class Field:
-    def __init__(self, names, threads):
+    def __init__(self, names, threads, contestants=CONTESTANTS):
         context = multiprocessing.get_context("spawn")
         self.pipes, self.processes = {}, []
         for name in names:
             self.pipes[name], theirs = context.Pipe()
-            arguments = theirs, *CONTESTANTS[name], threads
+            arguments = theirs, *contestants[name], threads
             self.processes.append(context.Process(target=_serve, args=arguments))
             self.processes[-1].start()
             theirs.close()

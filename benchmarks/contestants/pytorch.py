@@ -1,4 +1,4 @@
-"""PyTorch: eager in either layout, and under torch.compile."""
+"""PyTorch: eager in either layout, and under torch.compile with Inductor or our back end."""
 
 import torch
 from torch.nn import functional as F
@@ -16,7 +16,7 @@ def make(work, variant, threads):
     if work.kind in ("bn", "bn2"):
         # torch.compile has no double backward.
         return None if (work.kind, variant) == ("bn2", "compile") else _batch_norm(work, wrap)
-    last = variant != "eager" and len(work.shape) == 4
+    last = variant in ("last", "compile") and len(work.shape) == 4
     weights, (images,) = torch_models.tensors(work.weights(), last), work.inputs(1)
     define, labels = work.network.define, work.labels()
 
@@ -24,9 +24,15 @@ def make(work, variant, threads):
         x = torch.from_numpy(images)
         return x.contiguous(memory_format=torch.channels_last) if last else x
 
+    def model(x):
+        return define(torch_models.TorchLayers(weights), x)
+
+    if variant == "backend":  # only the model, and in its usual layout
+        model = torch.compile(model, backend="hetu_bn")
+
     @wrap
     def compute_loss(x, y):
-        return F.cross_entropy(define(torch_models.TorchLayers(weights), x), y)
+        return F.cross_entropy(model(x), y)
 
     optimizer = torch.optim.SGD(torch_models.parameters(weights), RATE, MOMENTUM)
 
