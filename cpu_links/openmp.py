@@ -1,19 +1,23 @@
-"""The one OpenMP pool that oneDNN and the Numba kernels share."""
+"""OpenMP, on whose threads oneDNN and PyTorch run, and the number of threads to use."""
 
+import contextlib
 import ctypes
 import functools
 import math
 import os
-from contextlib import suppress
-from pathlib import Path
+import threading
+from collections.abc import Iterator
+
+from cpu_links import cores
 
 _NAMES = ("libgomp.so.1", "libomp.dylib", "libomp.so", "libiomp5.so")
 _pool_lost = False
+_local = threading.local()
 
 
 @functools.cache
 def runtime() -> ctypes.CDLL | None:
-    """The OpenMP runtime, or None where the machine has none and kernels run on one thread."""
+    """The OpenMP runtime, or None where the machine has none."""
     for name in _NAMES:
         try:
             return ctypes.CDLL(name)
@@ -22,49 +26,29 @@ def runtime() -> ctypes.CDLL | None:
     return None
 
 
-@functools.cache
-def cpu_quota(root: Path = Path("/")) -> float:
-    """How many CPUs' worth of time this process's cgroups allow; infinity without a limit."""
-    try:
-        groups = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return math.inf
-    quota = math.inf
-    for line in groups:
-        _, controllers, name = line.split(":", 2)
-        # Version 2 lists no controllers. Version 1 has a tree for each.
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        tree, group = root / "sys/fs/cgroup" / controllers, Path(name.lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # no such file, or "max"
-                text = " ".join((tree / folder / file).read_text() for file in files)
-                allowed, period = map(int, text.split())
-                if allowed > 0:
-                    quota = min(quota, allowed / period)
-    return quota
-
-
 def usable_threads(wanted: int | None = None) -> int:
-    """How many of the `wanted` threads OpenMP is sure to grant, once `set_threads` has run.
+    """How many of the `wanted` threads OpenMP is sure to grant, inside `sharing`.
 
     oneDNN divides the work beforehand, so a smaller team would leave some undone, or hang.
-    The default is OpenMP's own, held to the CPU quota unless OMP_NUM_THREADS is set.
     """
     library = runtime()
-    if library is None or _pool_lost:
+    if library is None:
+        return wanted or _default(None)
+    if _pool_lost or library.omp_in_parallel() or not library.omp_get_max_active_levels():
         return 1
-    if library.omp_in_parallel() or not library.omp_get_max_active_levels():
-        return 1
-    if not wanted:
-        wanted = int(library.omp_get_max_threads())
-        if "OMP_NUM_THREADS" not in os.environ:
-            wanted = math.ceil(min(wanted, cpu_quota()))
-    return min(wanted, int(library.omp_get_thread_limit()))
+    return min(wanted or _default(library), int(library.omp_get_thread_limit()))
 
 
-def set_threads(count: int) -> int:
+def _default(library: ctypes.CDLL | None) -> int:
+    """What OMP_NUM_THREADS asks for, or else the cores that this process may use."""
+    asked = os.getenv("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        return int(asked) if library is None else int(library.omp_get_max_threads())
+    limit = math.inf if library is None else library.omp_get_max_threads()
+    return math.ceil(min(limit, limit if binds_threads() else cores.physical(), cores.quota()))
+
+
+def _set_threads(count: int) -> int:
     """Give the calling thread teams of exactly `count`. Pass the result back to undo that.
 
     A negative count stands for OpenMP's dynamic mode, with teams of at most `-count`.
@@ -77,6 +61,33 @@ def set_threads(count: int) -> int:
         library.omp_set_dynamic(count < 0)
         library.omp_set_num_threads(abs(count))
     return previous
+
+
+@contextlib.contextmanager
+def sharing(count: int) -> Iterator[None]:
+    """For work that takes turns with oneDNN's or PyTorch's: all of it runs on `count` threads.
+
+    OpenMP's threads spin for a while after each task, so threads of our own would fight them.
+    """
+    previous, was_shared = _set_threads(count), is_shared()
+    try:
+        _local.is_shared = runtime() is not None
+        yield
+    finally:
+        _local.is_shared = was_shared
+        if previous != count:
+            _set_threads(previous)
+
+
+def is_shared() -> bool:
+    """Whether this thread is inside `sharing`."""
+    return getattr(_local, "is_shared", False)
+
+
+def binds_threads() -> bool:
+    """Whether OpenMP ties this thread to one core, and with it any thread that it starts."""
+    library = runtime()
+    return library is not None and bool(library.omp_get_proc_bind())
 
 
 def note_fork() -> None:

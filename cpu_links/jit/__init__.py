@@ -1,4 +1,4 @@
-"""Kernels compiled by Numba's LLVM, and launched on the OpenMP pool that oneDNN uses."""
+"""Kernels compiled by Numba's LLVM, and the team of threads that runs them."""
 
 try:
     import numba as numba

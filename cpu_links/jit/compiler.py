@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import platform
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,8 @@ from llvmlite import binding
 from numba import config
 from numba.misc.appdirs import user_cache_dir
 
+from cpu_links.jit.target import CPU, FEATURES
 from hetu_bn.core import first_use
-
-CPU = config.CPU_NAME or binding.get_host_cpu_name()
-FEATURES = config.CPU_FEATURES
-if FEATURES is None:
-    FEATURES = binding.get_host_cpu_features().flatten()
-LANES = 16 if "+avx512f" in FEATURES else 8  # float32 values in a register
-IS_X86 = platform.machine() in ("x86_64", "AMD64")
-CONVERTS_HALVES = "+f16c" in FEATURES or platform.machine() in ("arm64", "aarch64")
 
 _LEVEL = min(int(config.OPT), 2)
 _CHECKSUM_BYTES = 32

@@ -10,13 +10,13 @@ the body of the caller's `for` statement writes the loop's body, and then closes
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from cpu_links.jit import compiler, functions
+from cpu_links.jit import functions, target
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import FLOATS, HALVES, Expr, Level, Operand
 
@@ -58,16 +58,17 @@ class Loop:
 
     index: Expr
     carried: list[Expr]
+    goes_on: Expr | None = None  # if it is set, the loop also ends after a round where it is false
 
 
 class Emitter:
-    """The function takes one address, `argument`.
+    """The function takes so many int64 `arguments`.
 
     With `shares_functions`, exp, erf and the like are written once each and called. That runs a
     little slower than writing each use out, and compiles faster.
     """
 
-    def __init__(self, shares_functions: bool = False) -> None:
+    def __init__(self, arguments: int = 0, shares_functions: bool = False) -> None:
         self._shares_functions = shares_functions
         self._functions: dict[str, str] = {}  # their definitions, by name
         self._lines: list[str] = []
@@ -75,12 +76,14 @@ class Emitter:
         self._known: dict[Expr, _Register] = {}
         self._numbers = itertools.count()
         self._start("entry")
-        self.argument = self._value("int64", _Register("%argument", 1))
+        self.arguments = [self._value("int64", _Register(f"%a{i}", 1)) for i in range(arguments)]
 
-    def source(self) -> str:
-        head = f"define void @kernel(i64 %argument) {_ATTRIBUTES} {{"
+    def source(self, result: Expr | None = None) -> str:
+        returned = "void" if result is None else self._typed(result)
+        parameters = ", ".join(map(self._typed, self.arguments))
+        head = f"define {returned.split()[0]} @kernel({parameters}) {_ATTRIBUTES} {{"
         before = *self._declarations, *self._functions.values(), "!0 = !{i32 1}"
-        return "\n".join([*before, head, *self._lines, "ret void }"])
+        return "\n".join([*before, head, *self._lines, f"ret {returned} }}"])
 
     def let(self, node: Operand, width: int = 1) -> Expr:
         """Computes it here. A scalar is repeated to `width` lanes."""
@@ -104,17 +107,15 @@ class Emitter:
         return self._write(dtype, width, f"load {kind}, {self._pointer(address, kind)}, align 1")
 
     def store(self, address: Expr, value: Expr, width: int = 1, streamed: bool = False) -> None:
-        """A `streamed` store goes past the cache, and must fill whole cache lines."""
+        """A `streamed` store goes past the cache, and must fill whole cache lines.
+
+        On x86, other threads see it after the atomic instruction that ends each piece of a kernel.
+        """
         value = value.astype("uint8") if value.dtype == "bool" else value
         width = max(width, self.width_of(value))
-        target = self._pointer(address, _type(value.dtype, width))
+        pointer = self._pointer(address, _type(value.dtype, width))
         manner = "align 64, !nontemporal !0" if streamed else "align 1"
-        self._lines.append(f"store {self._typed(value, width)}, {target}, {manner}")
-
-    def atomic(self, op: str, address: Expr, value: Expr) -> Expr:
-        """Applies "add" or "max" to an integer that threads share, and returns what it held."""
-        operands = f"{self._pointer(address, 'i64')}, {self._typed(value)}"
-        return self._write("int64", 1, f"atomicrmw {op} {operands} acq_rel")
+        self._lines.append(f"store {self._typed(value, width)}, {pointer}, {manner}")
 
     def local(self, count: int) -> Expr:
         """The address of so many integers on this thread's stack. Not for use inside a loop."""
@@ -128,7 +129,10 @@ class Emitter:
         return self.load(address, dtype, width if access == "dense" else 1)
 
     def gather(self, addresses: Sequence[Expr], dtype: str) -> Expr:
-        lanes, width = [self.load(address, dtype) for address in addresses], len(addresses)
+        return self.vector([self.load(address, dtype) for address in addresses])
+
+    def vector(self, lanes: Sequence[Expr]) -> Expr:
+        dtype, width = lanes[0].dtype, len(lanes)
         vector = self.let(lanes[0], width)
         for index, lane in list(enumerate(lanes))[1:]:
             operands = f"{self._typed(vector)}, {self._typed(lane)}, i32 {index}"
@@ -141,9 +145,19 @@ class Emitter:
             return vector
         if count == 1:
             return self._write(vector.dtype, 1, f"extractelement {whole}, i32 {start}")
-        picks = ", ".join(f"i32 {start + lane}" for lane in range(count))
-        text = f"shufflevector {whole}, {whole}, <{count} x i32> <{picks}>"
-        return self._write(vector.dtype, count, text)
+        return self.shuffle(vector, vector, range(start, start + count))
+
+    def across(self, vector: Expr, join: Callable[[Expr, Expr], Expr], width: int = 1) -> Expr:
+        """Joins a vector's halves until so many lanes are left."""
+        while (half := self.width_of(vector) // 2) >= width:
+            vector = join(self.lanes(vector, 0, half), self.lanes(vector, half, half))
+        return self.let(vector)
+
+    def shuffle(self, first: Expr, second: Expr, places: Sequence[int]) -> Expr:
+        """These lanes of the two vectors, which are counted one after the other."""
+        picks = ", ".join(f"i32 {place}" for place in places)
+        operands = f"{self._typed(first)}, {self._typed(second)}, <{len(places)} x i32> <{picks}>"
+        return self._write(first.dtype, len(places), f"shufflevector {operands}")
 
     def prefetch(self, address: Expr, level: int) -> None:
         """Starts a cache line on its way to the cache of this level. Any address is harmless."""
@@ -151,17 +165,38 @@ class Emitter:
         line = self._pointer(address, "i8")
         self._lines.append(f"call void @llvm.prefetch.p0i8({line}, i32 0, i32 {4 - level}, i32 1)")
 
-    def fence(self) -> None:
-        """Lets other threads see streamed stores."""
-        self._declarations["declare void @llvm.x86.sse.sfence()"] = None
-        self._lines.append("call void @llvm.x86.sse.sfence()")
-
     def call(self, function: Expr, *arguments: Expr) -> Expr:
         """Calls the C function at this address. Its result is a C int."""
         signature = f"i32 ({', '.join(_type(argument.dtype) for argument in arguments)})"
-        target = self._pointer(function, signature).split()[-1]
+        callee = self._pointer(function, signature).split()[-1]
         given = ", ".join(map(self._typed, arguments))
-        return self._write("int32", 1, f"call i32 {target}({given})").astype("int64")
+        return self._write("int32", 1, f"call i32 {callee}({given})").astype("int64")
+
+    # Integers that threads share.
+
+    def acquire(self, address: Expr) -> Expr:
+        """A load. What was written before the `release` of that value can be read after it."""
+        pointer = self._pointer(address, "i64")
+        return self._write("int64", 1, f"load atomic i64, {pointer} acquire, align 8")
+
+    def release(self, address: Expr, value: Expr) -> None:
+        operands = f"{self._typed(value)}, {self._pointer(address, 'i64')}"
+        self._lines.append(f"store atomic {operands} release, align 8")
+
+    def atomic(self, op: str, address: Expr, value: Operand) -> Expr:
+        """Applies "add", "sub" or "xchg", and returns what the address held."""
+        operands = f"{self._pointer(address, 'i64')}, {self._typed(integer(value))}"
+        return self._write("int64", 1, f"atomicrmw {op} {operands} acq_rel")
+
+    def swap(self, address: Expr, old: Expr, new: Expr) -> Expr:
+        """Stores `new` if the address still holds `old`, and returns whether it did."""
+        operands = f"{self._pointer(address, 'i64')}, {self._typed(old)}, {self._typed(new)}"
+        pair = self._write("", 1, f"cmpxchg {operands} acq_rel acquire").data.name
+        return self._write("bool", 1, f"extractvalue {{i64, i1}} {pair}, 1")
+
+    def fence(self) -> None:
+        """Later loads wait until other threads can see the earlier stores."""
+        self._lines.append("fence seq_cst")
 
     # Control.
 
@@ -187,8 +222,8 @@ class Emitter:
             yield loop
             pairs = zip((phis[0] + step, *loop.carried), first, strict=True)
             latest = [self.let(value, self.width_of(like)) for value, like in pairs]
-            last = self._label
-            self._branch(latest[0] < stop, body, after)
+            last, goes_on = self._label, latest[0] < stop
+            self._branch(goes_on if loop.goes_on is None else goes_on & loop.goes_on, body, after)
         self._start(after)
         loop.carried = []
         for index, (old, new) in enumerate(zip(first, latest, strict=True)):
@@ -207,6 +242,12 @@ class Emitter:
             yield
         self._lines.append(f"br label %{after}")
         self._start(after)
+
+    def maybe(
+        self, condition: Expr, carried: Sequence[Expr]
+    ) -> contextlib.AbstractContextManager[Loop]:
+        """Like `when`, for a block that gives values. They stay as they are if it does not run."""
+        return self.loop(0, condition.astype("int64"), 1, carried)
 
     def _labels(self, count: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(count)]
@@ -265,7 +306,7 @@ class Emitter:
         width = max(map(self.width_of, node.args))
         if op in functions.FUNCTIONS and self._shares_functions:
             return self._call_shared(node, width)
-        if (op, dtype, width, compiler.LANES) == ("exp", "float32", 16, 16):
+        if (op, dtype, width) == ("exp", "float32", 16) and target.HAS_AVX512:
             return functions.exp(self.let(node.args[0]), has_ldexp=True)
         if op in functions.FUNCTIONS:
             return functions.FUNCTIONS[op](*map(self.let, node.args))
@@ -317,7 +358,7 @@ class Emitter:
     def _cast(self, x: Expr, dtype: str) -> Expr:
         width, sign = self.width_of(x), "s" if x.dtype.startswith("int") else "u"
         kind, typed = _type(dtype, width), self._typed(x)
-        if "float16" in (x.dtype, dtype) and compiler.CONVERTS_HALVES:
+        if "float16" in (x.dtype, dtype) and target.CONVERTS_HALVES:
             half = "half" if width == 1 else f"<{width} x half>"
             steps = ("bitcast", "fpext") if dtype == "float32" else ("fptrunc", "bitcast")
             between = self._write("", width, f"{steps[0]} {typed} to {half}")

@@ -1,21 +1,26 @@
-"""A program as LLVM code that each thread of a team runs. See `tiling` for the words used here.
+"""A program as LLVM code. See `tiling` for the words used here.
 
-The code knows no size: its record holds a count of jobs, the program's parameters, and the jobs.
-A job is JOB's fields, each operand's address, and each loop's size and strides.
+The code knows no size: its record holds HEADER, the program's parameters, and the jobs. A job is
+JOB's fields, each operand's address, and each loop's size and strides.
+
+A unit is one part of one chunk. The jobs lie along a line, each as long as its `weight`, and a
+piece takes the units in its stretch of that line.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cpu_links.jit import compiler
+from cpu_links.jit import target
 from cpu_links.jit.emitter import Emitter, integer
-from cpu_links.jit.team import Team, share
+from cpu_links.jit.sharing import WHOLE, share
 from cpu_links.jit.tiling import GAP, LINE, Tiling
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import Expr, Level, minimum, select
 from hetu_bn.kernels.program import Program, Stage
 
-JOB = (*Tiling._fields, "scratch", "streamed")  # the last has a bit for each store of the last pass
+HEADER = ("jobs", "weight")
+# `streamed` has a bit for each store of the last pass.
+JOB = ("start", "weight", *Tiling._fields, "scratch", "streamed")
 # What wide vectors leave is done with these and then one by one: masked stores are far slower.
 _NARROW = 4
 _MOST_INLINED = 8  # uses of exp, erf and the like. Only a long chain of activations has more.
@@ -40,28 +45,35 @@ class _Loop(NamedTuple):
 
 def vector_width(program: Program) -> int:
     """A cache line, unless so many sums of that width would not fit the registers."""
-    return LINE if max(len(s.reductions) for s in program.stages) <= 3 else compiler.LANES
+    fits = max(len(stage.reductions) for stage in program.stages) <= 3
+    return LINE if fits else max(target.current.lanes, 2 * _NARROW)
+
+
+def phase_of(stage: int, is_pass: bool) -> int:
+    """The phase in which a stage's per-channel part, or else its pass, runs alone."""
+    return 2 * stage + is_pass
 
 
 def render(program: Program, variant: Variant) -> str:
     costly = sum(node.op in ir.TRANSCENDENTAL for node in program.nodes)
-    code = Emitter(shares_functions=costly > _MOST_INLINED)
-    team, operands = Team(code), program.operand_count
-    for index, node in enumerate(program.parameters, 1):
-        code.bind(node, code.load(team.words + 8 * index, "float64"))
+    code, operands = Emitter(5, shares_functions=costly > _MOST_INLINED), program.operand_count
+    record, _, piece, pieces, _ = code.arguments
+    for index, node in enumerate(program.parameters, len(HEADER)):
+        code.bind(node, code.load(record + 8 * index, "float64"))
     words = len(JOB) + operands + (variant.batch_loops + variant.outer_loops + 3) * (1 + operands)
-    with code.loop(0, code.load(team.words)) as jobs:
-        at = code.let(team.words + (jobs.index * words + 1 + len(program.parameters)) * 8)
-        _Job(code, team, program, variant, at).write(jobs.index)
-    team.finish()
+    stretch = [code.let(end) for end in share(code.load(record + 8), piece, pieces)]
+    with code.loop(0, code.load(record)) as jobs:
+        at = code.let(record + (jobs.index * words + len(HEADER) + len(program.parameters)) * 8)
+        start, weight = code.load(at), code.load(at + 8)
+        low, high = ir.maximum(stretch[0] - start, 0), minimum(stretch[1] - start, weight)
+        with code.when(low < high):
+            _Job(code, program, variant, at).write(low, high)
     return code.source()
 
 
 class _Job:
-    def __init__(
-        self, code: Emitter, team: Team, program: Program, variant: Variant, at: Expr
-    ) -> None:
-        self.code, self.team, self.program, self.planes = code, team, program, variant.planes
+    def __init__(self, code: Emitter, program: Program, variant: Variant, at: Expr) -> None:
+        self.code, self.program, self.planes = code, program, variant.planes
         self.access, self._at, count = dict(variant.accesses), at, program.operand_count
         self.job = {name: self._word(index) for index, name in enumerate(JOB)}
 
@@ -75,42 +87,37 @@ class _Job:
         self.batch, self.outer = others[: variant.batch_loops], others[variant.batch_loops :]
         self.widths = vector_width(program), _NARROW, 1
         self.parts = code.let(self.job["row_parts"] * self.job["inner_parts"])
-        self.shared = code.let(self.parts > 1)
-        own = select(self.shared, 0, team.thread * self.job["scratch_bytes"])
-        self.scratch = code.let(self.job["scratch"] + own)
 
     def _word(self, index: int) -> Expr:
         return self.code.load(self._at + 8 * index)
 
-    def write(self, number: Expr) -> None:
-        code, team, program, chunks = self.code, self.team, self.program, self.job["chunks"]
+    def write(self, *stretch: Expr) -> None:
+        code, job, program, chunks = self.code, self.job, self.program, self.job["chunks"]
+        _, phase, _, _, thread = code.arguments
         for stage in program.stages:
             for node in stage.coefficients:
                 if node.level == Level.UNIFORM:
                     code.let(node)
-        # Small jobs go to different threads.
-        count = _product(self.batch) * chunks
-        first, last = share(count, (team.thread + number) % team.threads, team.threads)
-        first, last = select(self.shared, 0, first), code.let(select(self.shared, count, last))
-        with code.loop(first, last) as items:
-            self.item = items.index // chunks
-            self.low, self.high = map(
-                code.let, share(self.channels.size, items.index % chunks, chunks)
+        units, weight = _product(self.batch) * chunks * self.parts, job["weight"]
+        grains = code.let((self.channels.size + job["grain"] - 1) // job["grain"])
+        first, last = ((end * units + (weight >> 1)) // weight for end in stretch)
+        with code.loop(first, last) as unit:
+            chunk, part = code.let(unit.index // self.parts), code.let(unit.index % self.parts)
+            self.item = chunk // chunks
+            ends = share(grains, chunk % chunks, chunks)
+            self.low, self.high = (
+                code.let(minimum(end * job["grain"], self.channels.size)) for end in ends
             )
-            for stage in program.stages:
+            # From one launch to the next, a chunk's slots have to stay.
+            owner = select(phase.eq(WHOLE), thread, chunk)
+            self.scratch = code.let(job["scratch"] + owner * job["scratch_bytes"])
+            for depth, stage in enumerate(program.stages):
                 if stage.channel_roots:
-                    self._channels(stage)
-                    self._wait(self.shared)
+                    with code.when(phase.eq(WHOLE) | phase.eq(phase_of(depth, False))):
+                        self._channels(stage, part)
                 if stage.pass_roots:
-                    self._pass(stage)
-                if stage.reductions:
-                    self._wait(self.shared)
-            if program.saved:  # the next chunk will write over them
-                self._wait(self.shared & (items.index + 1 < last))
-
-    def _wait(self, condition: Expr) -> None:
-        with self.code.when(condition):
-            self.team.barrier()
+                    with code.when(phase.eq(WHOLE) | phase.eq(phase_of(depth, True))):
+                        self._pass(stage, part)
 
     def _addresses(self, operands: Sequence[int]) -> Addresses:
         """Where these operands' part of the current batch starts."""
@@ -130,22 +137,21 @@ class _Job:
         if part is None:
             start, row = self.scratch, integer(saved.index(node))
         else:
-            start = self.scratch + (part + 1) * select(self.shared, GAP, integer(0))
+            start = self.scratch + (part + 1) * GAP
             row = part * len(reductions) + (len(saved) + reductions.index(node))
         return start + row * self.job["slots"] * 8 + slot * ir.size_of(node.dtype)
 
     # A stage's per-channel part.
 
-    def _channels(self, stage: Stage) -> None:
-        code, team, depth = self.code, self.team, self.program.stages.index(stage)
+    def _channels(self, stage: Stage, part: Expr) -> None:
+        code, depth = self.code, self.program.stages.index(stage)
         inputs = ir.walk(stage.channel_roots, lambda n: n.depth < depth or n.op == "reduce")
         loads = [node for node in inputs if node.op == "load" and not depth]
         earlier = [node for node in inputs if node.level and node.depth < depth]
         ended = [node for node in inputs if node.op == "reduce" and node.depth == depth]
         operands = [*(node.data for node in loads), *(s.operand for s in stage.channel_stores)]
         starts, count = self._addresses(operands), code.let(self.high - self.low)
-        first, last = share(count, team.thread, team.threads)
-        with code.loop(select(self.shared, first, 0), select(self.shared, last, count)) as each:
+        with code.loop(*share(count, part, self.parts)) as each:
             addresses = self._moved(starts, [self.channels], self.low + each.index)
             slot = each.index if self.planes else each.index * self.job["spread"]
             for node in loads:
@@ -194,43 +200,30 @@ class _Job:
 
     # A stage's pass over the elements.
 
-    def _own_parts(self) -> Iterator[Expr]:
-        """Yields in a loop: the parts that this thread takes."""
-        code, team = self.code, self.team
-        for owner in team.owners(helps=self.parts > team.threads):
-            first, last = share(self.parts, owner, team.threads)
-            first, last = select(self.shared, first, 0), select(self.shared, last, 1)
-            with code.loop(first, last) as part, team.piece():
-                yield part.index
-
-    def _pass(self, stage: Stage) -> None:
+    def _pass(self, stage: Stage, part: Expr) -> None:
         code, job, rows = self.code, self.job, self.rows.size
         operands = list({*stage.loads.values(), *(store.operand for store in stage.stores)})
         starts, height = self._addresses(operands), job["reduce_rows"]
         if stage is self.program.stages[-1]:
             height = job["apply_rows"]
-        for part in self._own_parts():
-            if stage.reductions:
-                with code.loop(0, job["slots"]) as slots:
-                    for node in stage.reductions:
-                        code.store(self._slot(node, slots.index, part), ir.identity(node))
-            count, divisor = _product(self.outer) * rows, ir.maximum(rows, 1)
-            first, last = map(code.let, share(count, part % job["row_parts"], job["row_parts"]))
-            lines = (self.inner.size + (LINE - 1)) // LINE
-            ends = share(lines, part // job["row_parts"], job["inner_parts"])
-            span = [code.let(minimum(end * LINE, self.inner.size)) for end in ends]
-            with code.loop(first // divisor, (last + divisor - 1) // divisor) as outer:
-                addresses = self._moved(starts, self.outer, outer.index)
-                top, end = first - outer.index * rows, minimum(last - outer.index * rows, rows)
-                with code.loop(ir.maximum(top, 0), end, height) as tiles:
-                    block = tiles.index, code.let(minimum(tiles.index + height, end))
-                    if self.planes:
-                        self._planes(stage, part, addresses, block, span)
-                    else:
-                        self._columns(stage, part, addresses, block)
-        if stage is self.program.stages[-1] and compiler.IS_X86:
-            with code.when(job["streamed"]):
-                code.fence()
+        if stage.reductions:
+            with code.loop(0, job["slots"], 8) as slots:
+                for node in stage.reductions:
+                    code.store(self._slot(node, slots.index, part), ir.identity(node), 8)
+        count, divisor = _product(self.outer) * rows, ir.maximum(rows, 1)
+        first, last = map(code.let, share(count, part // job["inner_parts"], job["row_parts"]))
+        lines = (self.inner.size + (LINE - 1)) // LINE
+        ends = share(lines, part % job["inner_parts"], job["inner_parts"])
+        span = [code.let(minimum(end * LINE, self.inner.size)) for end in ends]
+        with code.loop(first // divisor, (last + divisor - 1) // divisor) as outer:
+            addresses = self._moved(starts, self.outer, outer.index)
+            top, end = first - outer.index * rows, minimum(last - outer.index * rows, rows)
+            with code.loop(ir.maximum(top, 0), end, height) as tiles:
+                block = tiles.index, code.let(minimum(tiles.index + height, end))
+                if self.planes:
+                    self._planes(stage, part, addresses, block, span)
+                else:
+                    self._columns(stage, part, addresses, block)
 
     def _planes(
         self,
@@ -265,7 +258,8 @@ class _Job:
             for k, node in enumerate(reductions):
                 value, *narrower = row.carried[k :: len(reductions)]
                 for other in narrower:
-                    value = _combine(node, self._fold(node, value, code.width_of(other)), other)
+                    folded = code.across(value, ir.COMBINE[node.data], code.width_of(other))
+                    value = _combine(node, folded, other)
                 self._accumulate(node, slot, part, value)
 
     def _columns(self, stage: Stage, part: Expr, starts: Addresses, block: Sequence[Expr]) -> None:
@@ -273,10 +267,12 @@ class _Job:
         count, start = code.let((self.high - self.low) * job["spread"] * job["copies"]), integer(0)
         corner = self._site(starts, self.inner, self.low * job["spread"])
         steps = {operand: self.rows.strides(operand) for operand in starts}
+        is_whole = code.let(job["chunks"].eq(1))
         next_tile = {i: code.let(at + bottom * steps[i]) for i, at in corner.items()}
         corner = {i: code.let(at + top * steps[i]) for i, at in corner.items()}
         for width in self.widths:
-            end, height = code.let(count & -width), code.let((bottom - top) * width)
+            pace = code.let(select(is_whole, width, self.channels.size * job["spread"]))
+            end, height = code.let(count & -width), code.let((bottom - top) * pace)
             with code.loop(start, end, width) as column:
                 for node in stage.coefficients:
                     if node.level == Level.CHANNEL:
@@ -287,10 +283,10 @@ class _Job:
                         code.bind(node, code.let(node, width))
                 site = self._site(corner, self.inner, column.index)
                 sums = [code.let(ir.identity(node), width) for node in stage.reductions]
-                # The next tile is fetched in the order in which it lies, not that of its use.
-                done = column.index * (bottom - top)
+                # Whole rows of the next tile are fetched in the order in which they lie.
+                done = column.index * select(is_whole, bottom - top, 1)
                 later = {i: code.let(next_tile[i] + done * self._size(i)) for i in site}
-                with code.loop(0, height, width, [*site.values(), *sums]) as row:
+                with code.loop(0, height, pace, [*site.values(), *sums]) as row:
                     here = dict(zip(site, row.carried, strict=False))
                     ahead = {i: at + row.index * self._size(i) for i, at in later.items()}
                     sums = self._vector(stage, here, ahead, width, row.carried[len(site) :])
@@ -349,12 +345,6 @@ class _Job:
                 code.store(address, value)
         pairs = zip(stage.reductions, sums, strict=True)
         return [_accumulated(stage, node, total) for node, total in pairs]
-
-    def _fold(self, node: Expr, value: Expr, width: int) -> Expr:
-        """Halves combined until `width` lanes are left."""
-        while (half := self.code.width_of(value) // 2) >= width:
-            value = _combine(node, *(self.code.lanes(value, at, half) for at in (0, half)))
-        return value
 
     def _accumulate(self, node: Expr, slot: Expr, part: Expr, value: Expr) -> None:
         at = self.code.let(self._slot(node, slot, part))

@@ -1,19 +1,19 @@
 """The CPU's kernels for `hetu_bn.kernels.take`.
 
-Each thread owns a range of the rows that are written, so the number of threads changes no result.
+Each piece owns a range of the rows that are written, so the number of threads changes no result.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from cpu_links.calls import Array, Call, address
-from cpu_links.jit import compiler, team
+from cpu_links.jit import records
 from cpu_links.jit.emitter import Emitter, integer
+from cpu_links.jit.sharing import split
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import Expr
 from hetu_bn.kernels.take import Extents, Move
 
-_ARRAYS = 4  # the table, the rows, the positions and the weights
 _CACHED_BYTES = 2**21  # the rows of a larger table are prefetched
 _AHEAD = 12  # by so many rows
 
@@ -21,19 +21,17 @@ _AHEAD = 12  # by so many rows
 class _Kernel:
     """Methods that yield write a loop, around what the caller writes for each item."""
 
-    def __init__(self, move: Move) -> None:
-        self.code = code = Emitter()
-        self.move, self.dtype, self.team = move, move.element, team.Team(code)
-        words = [code.load(self.team.words + 8 * i) for i in range(_ARRAYS + len(Extents._fields))]
-        self.table, self.rows, self.positions, self.weights = words[:_ARRAYS]
-        self.outer, self.size, self.picks, self.inner = words[_ARRAYS:]
+    def __init__(self, code: Emitter, job: Any, move: Move) -> None:
+        self.code, self.job, self.move, self.dtype = code, job, move, move.element
+        self.table, self.rows, self.positions = job.lookup, job.rows, job.positions
+        self.outer, self.size, self.picks, self.inner = job.outer, job.size, job.picks, job.inner
         self.itemsize = ir.size_of(self.dtype)
         self.row_bytes = code.let(self.inner * self.itemsize)
 
     def own_rows(self, height: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """This thread's share of (outer, height): each outer index, with a range of the second."""
+        """This piece's share of (outer, height): each outer index, with a range of the second."""
         code, elements = self.code, self.outer * height
-        first, last = map(code.let, team.share(elements, self.team.thread, self.team.threads))
+        first, last = records.own_range(code, self.job, elements)
         with code.loop(first // height, (last + height - 1) // height) as loop:
             start = loop.index * height
             low, high = ir.maximum(first - start, 0), ir.minimum(last - start, height)
@@ -42,7 +40,7 @@ class _Kernel:
     def vectors(self, nbytes: Expr) -> Iterator[tuple[Expr, int]]:
         """The offset and width of each vector in a run of bytes."""
         done = integer(0)
-        for width in (compiler.LANES, 4, 1):
+        for width in (max(records.lanes_for(16), 8), 4, 1):
             step = width * self.itemsize
             stop = self.code.let(nbytes & -step)
             with self.code.loop(done, stop, step) as loop:
@@ -63,7 +61,7 @@ class _Kernel:
         return [
             (
                 code.load(self.positions + i * 8),
-                code.load(self.weights + i * ir.size_of(real), real),
+                code.load(self.job.weights + i * ir.size_of(real), real),
             )
             for i in (pick * count + tap for tap in range(count))
         ]
@@ -126,19 +124,23 @@ class _Kernel:
                                 self.write(target + at, self.read(row + at, width, weight), width)
 
 
-@functools.cache
-def _compiled(move: Move) -> int:
-    kernel = _Kernel(move)
+def _move(code: Emitter, job: Any, move: Move) -> None:
+    kernel = _Kernel(code, job, move)
     (kernel.take if move.action == "take" else kernel.put_or_add)()
-    return compiler.compile_function(kernel.code.source())
 
 
 def bind(move: Move, extents: Extents, arrays: Sequence[Array], threads: int) -> Call:
-    """`arrays` are the table, the rows, the positions and any weights; the caller keeps them alive.
+    """`arrays` are the table, the rows, the positions and any weights.
 
     What is written must not be empty. Adding takes float32, float64 or a 64-bit integer.
     """
-    starts = [*map(address, arrays), 0][:_ARRAYS]
-    heights = extents.picks * max(move.taps, 1) + extents.size * (move.action == "add")
-    size = team.team_size(extents.outer * heights * extents.inner, threads)
-    return team.launch(_compiled(move), team.record([*starts, *extents], size), size)
+    names = "lookup", "rows", "positions", "weights"
+    fields = dict(zip(names, [*map(address, arrays), 0], strict=False)) | extents._asdict()
+    outer, size, picks, inner = extents
+    work = outer * (picks * max(move.taps, 1) + size * (move.action == "add")) * inner
+    if move.action == "take":
+        return records.bind(_move, move, fields, [split(work, outer * picks, threads)])
+    # Each piece of one table reads all positions, which takes as long as moving short rows.
+    units = outer * min(size, 2 if move.per_element else max(2, inner // 4))
+    cut = split(work, min(units, max(outer, threads)), threads)
+    return records.bind(_move, move, fields, [cut])

@@ -1,112 +1,109 @@
-"""Runs a compiled function on a team of threads.
+"""The threads that run the kernels. Each Python thread that starts a run has a team of its own.
 
-Going straight to OpenMP gives barriers, a launch that runs no Python code, and one pool whatever
-else is installed. The function's argument is a record that starts with OpenMP's entry points.
+The helpers are Python threads that never leave the `scheduler`'s machine code, and so never need
+the GIL. A run does not wait for them to start or to finish, which on a busy machine can take many
+times as long as the run. OpenMP's threads serve instead where other work runs on them anyway.
 """
 
-import contextlib
 import ctypes
-import functools
-from collections.abc import Iterator, Sequence
+import os
+import threading
+import weakref
 
 import numpy as np
 
 from cpu_links import openmp
-from cpu_links.calls import Array, Call
-from cpu_links.jit.emitter import Emitter, integer
-from hetu_bn.kernels.ir import Expr, Operand
+from cpu_links.jit import scheduler
 
-_ENTRY_POINTS = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
-_COUNTERS = len(_ENTRY_POINTS)  # the word that says where in the record they are
-HEADER_WORDS = _COUNTERS + 1
-# Below this many elements for each thread, waking another costs more than it saves.
-_GRAIN = 16384
-_APART = 128  # bytes from one thread's counter to the next: cache lines are fetched in pairs
-
-
-def team_size(elements: int, threads: int) -> int:
-    return max(1, min(threads, elements // _GRAIN))
+_MOST_THREADS = 1024
+# How long a thread without work stays awake, in nanoseconds. Waking it takes about a tenth of that.
+_AWAKE = {"passive": 0, "active": 10**9}.get(os.getenv("OMP_WAIT_POLICY", "").lower(), 200_000)
+_WORD = ctypes.c_int64
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
 
 
-def is_even(count: int, threads: int) -> bool:
-    """Whether so many items keep all threads about equally busy."""
-    return -(-count // threads) * threads <= 1.15 * count
-
-
-def share(count: Expr, part: Expr, parts: Operand) -> tuple[Expr, Expr]:
-    """The range of one of several even parts."""
-    return count * part // parts, count * (part + 1) // parts
+def system_functions(on_openmp: bool = False) -> dict[str, int]:
+    """The addresses of what the scheduler calls. Python's locks work without the GIL."""
+    found = {"acquire": _acquire, "release": ctypes.pythonapi.PyThread_release_lock}
+    if os.name == "nt":
+        found["clock"] = ctypes.cdll.ucrtbase._timespec64_get
+        found["yield"] = ctypes.cdll.kernel32.SwitchToThread
+    else:
+        found |= {"clock": ctypes.CDLL(None).timespec_get, "yield": ctypes.CDLL(None).sched_yield}
+    if on_openmp and (library := openmp.runtime()) is not None:
+        found["parallel"] = library.GOMP_parallel
+        found |= {"number": library.omp_get_thread_num, "count": library.omp_get_num_threads}
+    return {name: ctypes.cast(each, ctypes.c_void_p).value or 0 for name, each in found.items()}
 
 
 class Team:
-    """Inside a function: this thread's number, and how many there are.
+    """`run(address, row, nanoseconds, threads)` is the scheduler's, with the GIL released."""
 
-    Cores are seldom equally fast, so there is work stealing: a thread that is done takes pieces of
-    the next thread's share. Both go through that share in the same order, and an atomic counter in
-    the record says how many of its pieces have been taken.
-    """
+    def __init__(self, on_openmp: bool) -> None:
+        run, work = scheduler.functions()
+        self.run = ctypes.CFUNCTYPE(_WORD, *[_WORD] * 4)(run)
+        self._work = ctypes.CFUNCTYPE(None, _WORD, _WORD)(work)
+        raw = np.zeros(
+            (scheduler.FIRST_SLOT + scheduler.APART * (_MOST_THREADS + 1)) // 8, np.int64
+        )
+        self._words = raw[-raw.ctypes.data % scheduler.APART // 8 :]
+        self.address, self.size = self._words.ctypes.data, 0
+        fields = system_functions(on_openmp) | {"work": work, "awake": _AWAKE}
+        self._words[: len(scheduler.TEAM)] = [fields.get(name, 0) for name in scheduler.TEAM]
+        self._starts_threads = not on_openmp
 
-    def __init__(self, code: Emitter) -> None:
-        self._code = code
-        self._walked = code.local(2)  # pieces of this thread's share, and of its neighbour's
-        code.store(self._walked, integer(0), 2)
-        number, size, self._barrier = (code.load(code.argument + 8 * i) for i in range(3))
-        with code.loop(0, self._barrier.ne(0).astype("int64"), 1, [integer(0), integer(1)]) as once:
-            once.carried = [code.call(number), code.call(size)]
-        self.thread, self.threads = once.carried
-        self.words = code.argument + 8 * HEADER_WORDS  # the rest of the record
+    def grow(self, size: int) -> None:
+        while self.size < min(size, _MOST_THREADS):
+            thread, lock = self.size, _new_lock()
+            _acquire(lock, 1)
+            slot = (scheduler.FIRST_SLOT + scheduler.APART * thread) // 8
+            self._words[slot + scheduler.SLOT.index("lock")] = lock
+            self._words[scheduler.TEAM.index("size")] = self.size = thread + 1
+            if thread and self._starts_threads:
+                threading.Thread(
+                    None, self._help, f"hetu_bn {thread}", [thread], daemon=True
+                ).start()
 
-    def barrier(self) -> None:
-        with self._code.when(self._barrier):
-            self._code.call(self._barrier)
-
-    def owners(self, helps: Operand = 1) -> Iterator[Expr]:
-        """Yields in a loop: this thread's number and then, if it `helps`, its neighbour's."""
-        code, arguments = self._code, self._code.argument
-        self._helps = code.let(integer(helps).astype("int64"))
-        with code.loop(0, self._helps + 1) as turn:
-            owner = code.let((self.thread + turn.index) % self.threads)
-            self._counter = arguments + code.load(arguments + 8 * _COUNTERS) + owner * _APART
-            self._passed = self._walked + turn.index * 8
-            yield owner
-
-    @contextlib.contextmanager
-    def piece(self) -> Iterator[None]:
-        """Inside the loop of `owners`: runs the block, unless the other thread has taken it.
-
-        No result may depend on which of them does. The function must end with `finish`.
-        """
-        code = self._code
-        with code.loop(0, self._helps, 1, [integer(1)]) as contest:
-            number = code.load(self._passed)
-            code.store(self._passed, number + 1)
-            taken = code.atomic("max", self._counter, number + 1)
-            contest.carried = [(taken <= number).astype("int64")]
-        with code.when(contest.carried[0]):
-            yield
-
-    def finish(self) -> None:
-        """Resets each counter for the next launch, in the later of the two threads that use it."""
-        code = self._code
-        for _ in self.owners():
-            with (
-                code.when(code.load(self._passed)),
-                code.when(code.atomic("add", self._counter + 8, integer(1)) & 1),
-            ):
-                code.store(self._counter, integer(0))
+    def _help(self, thread: int) -> None:
+        self._work(self.address, thread)
 
 
-def record(words: Sequence[int], threads: int) -> Array:
-    """The function's argument. Word i of `words` is at HEADER_WORDS + i."""
-    header = [0] * _COUNTERS + [8 * (HEADER_WORDS + len(words)) + _APART]
-    return np.array([*header, *words, *[0] * ((threads + 1) * _APART // 8)], np.int64)
+class _Loan:
+    """A team, which goes back to the idle ones when the borrowing thread ends."""
+
+    def __init__(self, on_openmp: bool) -> None:
+        try:
+            self.team = _idle[on_openmp].pop()
+        except IndexError:
+            self.team = Team(on_openmp or openmp.binds_threads())
+        weakref.finalize(self, _idle[on_openmp].append, self.team).atexit = False
 
 
-def launch(function: int, argument: Array, threads: int) -> Call:
-    pointer = argument.ctypes.data_as(ctypes.c_void_p)  # keeps the record alive
-    library = openmp.runtime()
-    if threads == 1 or library is None:
-        return functools.partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function), pointer)
-    for index, name in enumerate(_ENTRY_POINTS):
-        argument[index] = ctypes.cast(library[name], ctypes.c_void_p).value
-    return functools.partial(library.GOMP_parallel, ctypes.c_void_p(function), pointer, threads, 0)
+_idle: dict[bool, list[Team]] = {False: [], True: []}
+_local = threading.local()
+
+
+def current(size: int) -> Team:
+    """This thread's team, with so many members if it may have them."""
+    loans, on_openmp = vars(_local), openmp.is_shared()
+    name = "openmp" if on_openmp else "own"
+    if name not in loans:
+        loans[name] = _Loan(on_openmp)
+    team: Team = loans[name].team
+    if team.size < size:
+        team.grow(openmp.usable_threads(size))
+    return team
+
+
+def _forget_teams() -> None:
+    """A forked child has none of their threads."""
+    vars(_local).clear()
+    for teams in _idle.values():
+        teams.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_teams)

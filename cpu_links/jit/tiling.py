@@ -9,7 +9,7 @@ Saved values and running reductions have a slot in the scratch for each channel 
 import math
 from typing import NamedTuple
 
-from cpu_links.jit.team import is_even, team_size
+from cpu_links.jit.sharing import divisors, is_even, team_size
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Loop, Nest
 from hetu_bn.kernels.program import Program
@@ -22,14 +22,16 @@ GAP = 2048
 # A chunk of channels is small enough to be in cache for its second pass, if its runs stay long.
 _CHUNK_BYTES, _RUN_BYTES = 1 << 21, 1 << 16
 _MOST_SLOTS = 4096
-# A thread's share has several parts, so that its neighbour can take some. But each part has a cost:
+_CHUNK_COLUMNS = 4 * LINE  # at least, where a row is cut for the threads' sake
+# A thread's share has several parts, so that others can take some. But each part has a cost:
 # a fixed one, and the joining of its reductions.
 _MOST_PIECES, _PART_ELEMENTS, _PART_ROWS = 8, 1 << 16, 512
 
 
 class Tiling(NamedTuple):
-    chunks: int  # ranges of channels in each batch, which go through every stage in one go
-    # If both are 1, each thread has chunks of its own. If not, the threads share every chunk.
+    chunks: int  # ranges of channels in each batch
+    grain: int  # a chunk starts at a multiple of so many channels
+    # If both are 1, a chunk goes through every stage in one go. If not, each stage is a launch.
     row_parts: int
     inner_parts: int
     reduce_rows: int  # in a block
@@ -54,25 +56,42 @@ def as_columns(program: Program, nest: Nest) -> Loop | None:
     return nest.channels.joined(nest.inner, program.element_operands)
 
 
-def threads_for(program: Program, elements: int, threads: int) -> int:
+def work(program: Program, elements: int) -> int:
     costly = sum(node.op in ir.TRANSCENDENTAL for node in program.nodes if node.level)
-    return team_size(elements * (1 + 3 * costly), threads)
+    return elements * (len(program.stages) + 3 * costly)
+
+
+def _plane_parts(rows: int, inner: int, threads: int) -> tuple[int, int]:
+    """Into how many parts the rows and each plane are cut."""
+    if is_even(rows, threads) or inner < 8 * LINE:
+        return min(rows, threads), 1
+    row_parts = math.gcd(rows, threads)
+    return row_parts, min(threads // row_parts, inner // (4 * LINE))
+
+
+def _row_parts(rows: int, columns: int, threads: int) -> int:
+    """Whole rows are read in order, but few rows are not worth joining: those go by columns."""
+    for parts in reversed(divisors(threads)):
+        can_narrow = columns * parts >= 2 * threads * _CHUNK_COLUMNS
+        if rows >= parts * (_PART_ROWS // 8 if can_narrow else 8):
+            return parts
+    return 1
 
 
 def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Tiling:
-    threads, operands = threads_for(program, nest.size, threads), program.element_operands
+    threads, operands = team_size(work(program, nest.size), threads), program.element_operands
     itemsize = max((ir.size_of(program.types[i]) for i in operands), default=4)
     batch, rows, channels = nest.batch_size, nest.row_count, nest.channels.size
-    copies, spread, row_parts, inner_parts, level = 1, 1, 1, 1, 1
+    copies, spread, row_parts, inner_parts, level, grain = 1, 1, 1, 1, 1, 1
+    chunk = channels
     if columns is None:
         plane = nest.inner.size * itemsize
         reduce_rows = apply_rows = max(1, min(4, _PAGE // 2 // plane), _PAGE // (channels * plane))
-        chunk = max(
-            math.ceil(_RUN_BYTES / plane), _CHUNK_BYTES // (rows * plane) if rows > 1 else 1
-        )
         if not is_even(batch * channels, threads):
-            by_row = is_even(rows, threads) or nest.inner.size < 64 * threads
-            row_parts, inner_parts = (threads, 1) if by_row else (1, threads)
+            row_parts, inner_parts = _plane_parts(max(rows, 1), nest.inner.size, threads)
+        if row_parts * inner_parts == 1:
+            cached = _CHUNK_BYTES // (rows * plane) if rows > 1 else 1
+            chunk = max(math.ceil(_RUN_BYTES / plane), cached)
     else:
         # A short row is joined with the next ones until it fills whole vectors.
         if columns.size < 8 * LINE and nest.rows.joined(columns, operands):
@@ -81,29 +100,35 @@ def tile(program: Program, nest: Nest, columns: Loop | None, threads: int) -> Ti
         reduce_rows = max(8, 2 * _PAGE // row_bytes)
         level = 1 if reduce_rows * row_bytes <= 2 * _PAGE else 2
         # Rows whole pages apart share a cache set, where loads and stores hold each other up.
-        apply_rows, chunk = reduce_rows // 2 if row_bytes % _PAGE else 2, channels
-        if not is_even(batch, threads) and rows >= 8 * threads * copies:
-            row_parts = threads
+        apply_rows = reduce_rows // 2 if row_bytes % _PAGE else 2
+        grain = LINE // math.gcd(spread, LINE)
+        if not is_even(batch, threads):
+            row_parts = _row_parts(
+                rows // copies, columns.size, threads // math.gcd(batch, threads)
+            )
+    grains, parts = math.ceil(channels / grain), row_parts * inner_parts
     chunks = math.ceil(channels / min(chunk, _MOST_SLOTS // spread))
-    each = rows * nest.inner.size // threads  # of a channel's elements
+    if not is_even(batch * chunks * parts, threads):
+        chunks = -(-chunks // (step := threads // math.gcd(batch * parts, threads))) * step
+    chunks = min(chunks, grains)
+    copies = copies if chunks == 1 else 1
+    each = rows * nest.inner.size // parts  # of a channel's elements
     pieces = min(_MOST_PIECES, each * channels // chunks // _PART_ELEMENTS)
     if program.reductions:
         pieces = min(pieces, each // (_PART_ROWS * copies * spread))
-    if row_parts > 1:
-        row_parts *= max(1, min(pieces, rows // copies // threads))
-    elif inner_parts > 1:
+    if inner_parts > 1:
         inner_parts *= max(1, pieces)
-    parts = row_parts * inner_parts
-    if parts == 1 and not is_even(batch * chunks, threads):
-        chunks = min(math.ceil(chunks / threads) * threads, channels)
-    copies = copies if chunks == 1 else 1
+    elif row_parts > 1:
+        row_parts *= max(1, min(pieces, rows // copies // row_parts))
+    parts, widest = row_parts * inner_parts, min(math.ceil(grains / chunks) * grain, channels)
     # An odd number of cache lines keeps the rows of slots out of each other's cache sets.
-    slots = 8 * (math.ceil(math.ceil(channels / chunks) * copies * spread / 8) | 1)
+    slots = 8 * (math.ceil(widest * copies * spread / 8) | 1)
     scratch_bytes = 8 * slots * (len(program.saved) + len(program.reductions) * parts)
-    if parts > 1 and program.reductions:
+    if program.reductions:
         scratch_bytes += GAP * parts
-    shares = chunks, row_parts, inner_parts
-    return Tiling(*shares, reduce_rows, apply_rows, copies, spread, slots, scratch_bytes, level)
+    shares = chunks, grain, row_parts, inner_parts
+    blocks = reduce_rows, apply_rows, copies, spread
+    return Tiling(*shares, *blocks, slots, scratch_bytes, level)
 
 
 def streamed_rows(tiling: Tiling, row_bytes: int) -> int:

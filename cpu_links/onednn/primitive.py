@@ -4,7 +4,7 @@ import ctypes
 import functools
 from collections.abc import Sequence
 
-from cpu_links.calls import Array, Call, PointerSetter, address
+from cpu_links.calls import Array, Call, address
 from cpu_links.onednn.library import Algorithm, Arg, ExecArg, Handle, Query, engine, load
 from cpu_links.onednn.memory import Desc
 
@@ -73,11 +73,6 @@ class Primitive:
         )
         call.__dict__["memories"] = self._memories
         return call
-
-    def pointer_setters(self) -> list[PointerSetter]:
-        """For each array that `bind` takes."""
-        point = load().dnnl_memory_set_data_handle
-        return [functools.partial(point, memory) for memory in self._memories]
 
     def bind(self, arrays: Sequence[Array], scratch: Array | None = None) -> Call:
         """Point the primitive at these arrays, which the caller keeps alive.

@@ -1,1 +1,1 @@
-"""Our own CUDA C kernels: programs rendered over `sweep.cuh`, and dropout masks."""
+"""Our own CUDA C kernels: programs rendered over `sweep.cuh`, and hand-written ones."""

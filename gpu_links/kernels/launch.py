@@ -73,9 +73,6 @@ class Launch:
         """Whether a thread's neighbours read the same channel, or the next ones."""
         return "planes" if all(nest.planes for _, nest in self._tasks) else "columns"
 
-    def pointer_setter(self, array: int) -> None:
-        """A launch has its own copy of the addresses, so it is bound again instead."""
-
     def bind(self, arrays: Sequence[Any], scratch: Any) -> list[Call]:
         """The launches, in order. The arrays must be as large as the tasks say."""
         zeros = None if all(n.size for _, n in self._tasks) else cuda.cupy().asarray(np.zeros(2))

@@ -67,8 +67,7 @@ def native_libraries() -> Iterator[Finding]:
     if (runtime := openmp.runtime()) is not None:
         yield Finding("OpenMP", "found", _location(runtime, "omp_get_max_threads"))
     else:
-        remedy = "kernels run on one thread; `apt install libgomp1` or `brew install libomp`"
-        yield Finding("OpenMP", "missing", remedy=remedy)
+        yield Finding("OpenMP", "missing", remedy="only oneDNN needs it")
 
 
 def backends() -> Iterator[Finding]:

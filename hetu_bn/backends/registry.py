@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import math
+import platform
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -55,6 +56,8 @@ def named_backends(names: Sequence[str] | str) -> tuple[str, ...]:
 def warn_about_missing(device_kinds: set[str]) -> None:
     """One warning for all the default back ends of these devices that cannot load."""
     names = [name for name, kind in DEFAULTS.items() if kind in device_kinds]
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        names = [name for name in names if name != "onednn"]  # pip installs it only there
     missing = [
         name for name in names if isinstance(load(name), ImportError) and name not in _warned
     ]

@@ -27,7 +27,6 @@ class Opaque:
 
 
 Layout = Order | Opaque
-PointerSetter = Callable[[int], object]
 Storage = Literal["arena", "feed", "variable", "prepared", "result"]
 
 
@@ -120,6 +119,8 @@ class Offer:
 
     # (inputs, outputs, scratch) -> call. Arrays have the value's shape and its layout's strides;
     # an output that nothing needs is None. Binding again replaces the earlier binding.
+    # A `NativeCall` is bound once, and joined with its neighbours; any other call is bound again
+    # for each run if it uses a large feed or result.
     bind: Callable[[Sequence[Any], Sequence[Any], Any], Call]
     implementation: str = ""
     # By position. An input that is not listed may have any axis order; such an output is plain.
@@ -130,9 +131,6 @@ class Offer:
     overwrites: Mapping[int, Sequence[int]] = field(default_factory=dict)
     # The call cannot fail and runs no Python code, so it may write variables where they are.
     atomic: bool = False
-    # By position among the inputs and then the outputs: what points the bound call at another array
-    # on the host, given its address. That costs far less than binding again.
-    pointer_setters: Mapping[int, PointerSetter] = field(default_factory=dict)
     # For a kernel that cannot raise: what checks a host copy of its first input. The runtime calls
     # it before the run writes any variable.
     input_check: Reader | None = None
@@ -239,6 +237,8 @@ class Options:
     allow_tf32: bool = False
     # Keep every write to a variable out of the steps, so that they can be watched or repeated.
     staged: bool = False
+    # Whether the plan writes no variable, so that what it derives from weights can be kept.
+    prepares: bool = False
     # Batch norms whose `inplace=True` proved unsafe.
     keep_input: frozenset[Op] = frozenset()
     # The optimizers' nodes that only add to their sums of gradients in this run.

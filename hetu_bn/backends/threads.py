@@ -2,7 +2,11 @@
 
 import functools
 import os
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from types import ModuleType
+
+from hetu_bn.backends.steps import Step
 
 
 @functools.cache
@@ -17,9 +21,14 @@ def usable_threads(wanted: int | None) -> int:
     return int(_openmp().usable_threads(wanted))
 
 
-def set_threads(count: int) -> int:
-    """Use exactly `count` threads. Pass the result back to restore the caller's OpenMP settings."""
-    return int(_openmp().set_threads(count))
+def sharing_openmp(count: int) -> AbstractContextManager[None]:
+    """Inside this, oneDNN and our own kernels take turns on exactly `count` of OpenMP's threads."""
+    context: AbstractContextManager[None] = _openmp().sharing(count)
+    return context
+
+
+def uses_openmp(steps: Iterable[Step]) -> bool:
+    return any(step.backend == "onednn" for step in steps)
 
 
 if hasattr(os, "register_at_fork"):

@@ -190,6 +190,8 @@ class Host(NumPyStyleDriver):
         """A plain copy."""
         target[...] = source
 
+    copy = from_host
+
     def to_host(self, array: Array) -> Array:
         """A C-contiguous copy."""
         return array.copy(order="C")

@@ -2,7 +2,7 @@
 
 import math
 
-from hetu_bn.kernels.ir import Expr, cos, log, parameter, sqrt
+from hetu_bn.kernels.ir import Expr, cos, log, parameter, select, sqrt
 
 
 def _split_mix(seed: Expr, index: Expr | int) -> Expr:
@@ -36,6 +36,12 @@ def normal(bits: Expr, mean: float, stddev: float, dtype: str) -> Expr:
     radius = sqrt(log(_fraction(bits >> 33, 31, dtype) + 2.0**-32) * -2)
     z = radius * cos(_fraction(bits & (2**31 - 1), 31, dtype) * (2 * math.pi))
     return z * z.number(stddev) + z.number(mean)
+
+
+def dropout_mask(bits: Expr, keep_prob: float, dtype: str) -> Expr:
+    """1 / keep_prob with that probability, and else 0."""
+    u = _fraction(bits >> 40, 24, "float32")
+    return select(u < u.number(keep_prob), parameter(1 / keep_prob).astype(dtype), 0)
 
 
 def randint(bits: Expr, low: float, high: float, dtype: str) -> Expr:

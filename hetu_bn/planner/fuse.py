@@ -85,12 +85,14 @@ def _add_epilogue(
     """Fuses as many of the maps after the call as it can take without changing its back end."""
     options, out = grouping.plan.options, call.outputs[0]
     chain, ours = [call], registry.first_choice(call, options)
+    numpy = registry.load("numpy")
     while len(chain) < _LONGEST_CHAIN and out not in grouping.kept:
         follower, *others = {owner[reader] for reader in grouping.readers[out]} or [call]
         if others or steps[follower] != [follower] or not _is_epilogue(grouping, follower, call):
             break
         backend = grouping.group_of[follower.unfused[-1]].backend
-        if backend is None or not (backend.generates or backend is ours):
+        # A slower back end's call must not take maps away from the one that generates kernels.
+        if backend is None or not (backend is ours or (backend.generates and ours is not numpy)):
             break
         chain.append(follower)
         (out,) = follower.results

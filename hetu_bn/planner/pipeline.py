@@ -1,6 +1,7 @@
 """The planner's passes, in order. Each takes time linear in the graph."""
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -41,6 +42,7 @@ def make_plan(
     fetches: Sequence[Op], shapes: Mapping[Op, Shape], inference: bool | None, options: Options
 ) -> Plan:
     plan = lower(fetches, shapes, inference, options)
+    plan.options = dataclasses.replace(options, prepares=options.optimize and not plan.writes)
     if options.ranks > 1:
         distribute(plan)
     if options.optimize:
@@ -61,5 +63,5 @@ def make_plan(
         batch(plan)
     place(plan)
     warn_about_fallbacks(plan.steps)
-    options.memo.clear()
+    plan.options.memo.clear()
     return plan

@@ -55,7 +55,6 @@ class _Selector:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.copies: dict[Value, list[Value]] = {}
-        self.prepares = plan.options.optimize and not plan.writes
 
     def add(self, step: Step) -> None:
         is_copy = isinstance(step.op, ReorderOp | TransferOp)
@@ -73,7 +72,7 @@ class _Selector:
                 if value.shape == step.outputs[0].shape:
                     value.layout = step.outputs[0].order
         from_weights = all(value.root.storage in ("variable", "prepared") for value in step.inputs)
-        if self.prepares and step.preparable and from_weights:
+        if self.plan.options.prepares and step.preparable and from_weights:
             step.phase = "prepare"
             for value in step.outputs:
                 value.storage = "prepared"

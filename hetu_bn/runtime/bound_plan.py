@@ -1,10 +1,13 @@
-"""A plan whose kernels are bound to memory, so that a run is a loop over calls."""
+"""A plan whose kernels are bound to memory, so that a run is one call or a loop over a few."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hetu_bn.backends.steps import Opaque, PointerSetter, Step, Value, strides
+import numpy as np
+
+from hetu_bn.backends.steps import Opaque, Step, Value, strides
 from hetu_bn.core.devices import BYTE, Call, open_device
 from hetu_bn.core.dtypes import Array
 from hetu_bn.core.errors import HetuError, OutOfMemoryError
@@ -12,6 +15,7 @@ from hetu_bn.core.placement import HOST, Context
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
+from hetu_bn.kernels.native import NativeCall
 from hetu_bn.planner.plan import Plan
 from hetu_bn.runtime.buffers import Arenas, ResultPool
 from hetu_bn.runtime.prepared import Prepared
@@ -28,22 +32,18 @@ def _unbound() -> None:
     raise RuntimeError("this step is bound for one run at a time")
 
 
-def _moves(step: Step) -> list[tuple[Value, PointerSetter | None]]:
-    """The step's large feeds and results, each with what points its kernel at them."""
-    assert step.kernel is not None
-    used = [*(True for _ in step.inputs), *step.needed]
-    return [
-        (value.root, step.kernel.pointer_setters.get(position))
-        for position, value in enumerate((*step.inputs, *step.outputs))
-        if used[position] and value.root.storage in _PER_RUN
-    ]
+def _per_run(step: Step) -> list[Value]:
+    """The roots of the step's large feeds and results."""
+    roots = dict.fromkeys(value.root for value in (*step.inputs, *step.results))
+    return [root for root in roots if root.storage in _PER_RUN]
 
 
 class BoundPlan:
     """Runs one plan.
 
-    Large feeds and results are not copied. Before each run, the kernels that use them get their new
-    addresses, or are bound again.
+    Neighbouring native calls are joined, so a plan of our own CPU kernels is one call. Large feeds
+    and results are not copied. Before each run, native calls get their addresses, and other calls
+    are bound again.
     """
 
     def __init__(
@@ -59,24 +59,27 @@ class BoundPlan:
         self._prepared_at = -1
         roots = dict.fromkeys(value.root for value in plan.results if value)
         self._fresh = [(root, root.nbytes) for root in roots if root.storage == "result"]
-        self._calls: list[Call] = []
-        self._pointer_setters: dict[Value, list[PointerSetter]] = {}
-        self._to_bind: list[int] = []  # for the next run
-        self._rebound: list[int] = []  # for every run
-        for index, step in enumerate(self._steps):
-            moves = _moves(step)
-            self._calls.append(_unbound if moves else self._bind(step))
-            if moves:
-                self._to_bind.append(index)
-            if not all(pointer_setter for _, pointer_setter in moves):
-                self._rebound.append(index)
-            for root, pointer_setter in moves:
-                if pointer_setter:
-                    self._pointer_setters.setdefault(root, []).append(pointer_setter)
+        # For each large feed or result: the words that point into it, each with its offset there.
+        self._places: dict[Value, list[tuple[memoryview, int, int]]] = {}
+        self._calls = [self._bind_for_good(step) for step in self._steps]
+        self._buffers.clear()
+        self._rebound = [index for index, call in enumerate(self._calls) if call is _unbound]
+        self._joined: dict[int, NativeCall] = {}  # by the first of their steps
+        self._phases = {phase: self._join(phase) for phase in ("prepare", "run", "commit")}
+        # Most plans on the CPU are one native call, which raises only errors that name their node.
+        starts = self._phases["run"]
+        self._whole = self._joined.get(starts[0]) if len(starts) == 1 else None
+        self._large_feeds = [
+            (node, value) for node, value in plan.feeds.items() if value.storage == "feed"
+        ]
+        self._small_feeds = [
+            (node, open_device(v.device).copy, self.array(v))
+            for node, v in plan.feeds.items()
+            if v.storage != "feed"
+        ]
         for statistic in plan.spared:
             self.array(statistic)
         self._results = [self._result(value) for value in plan.results]
-        self._commit_start = sum(step.phase != "commit" for step in self._steps)
         self._copies = [
             open_device(variable.device).copier(self.array(variable), self.array(value))
             for variable, value in plan.writes.items()
@@ -131,20 +134,18 @@ class BoundPlan:
         for device in self._accelerators:
             device.deliver_reports()
         buffers = self._buffers
-        for node, value in self.plan.feeds.items():
-            if value.storage == "feed":
-                buffers[value] = feeds[node]
-            else:
-                open_device(value.device).copier(self.array(value), feeds[node])()
+        for node, value in self._large_feeds:
+            buffers[value] = feeds[node]
+        for node, copy, array in self._small_feeds:
+            copy(array, feeds[node])
         for root, nbytes in self._fresh:
             buffers[root] = pool.take(root.device, nbytes, 2 * len(self._fresh) + 2)
-        for root, pointer_setters in self._pointer_setters.items():
-            address = buffers[root].ctypes.data
-            for move in pointer_setters:
-                move(address)
-        for index in self._to_bind:
+        for root, places in self._places.items():
+            start = buffers[root].ctypes.data
+            for words, position, offset in places:
+                words[position] = start + offset
+        for index in self._rebound:
             self._calls[index] = self._bind(self._steps[index])
-        self._to_bind = self._rebound
         store = self._store
         try:
             if self._feed_checks:
@@ -153,7 +154,10 @@ class BoundPlan:
                 self._prepared_at != store.version or store.prepared.being_written
             ):
                 self._prepare(observer)
-            self._run(len(self.plan.prepare), self._commit_start, observer)
+            if self._whole and observer is None:
+                self._whole()
+            else:
+                self._run("run", observer)
         finally:
             for device in self._accelerators:
                 device.finish_checks()
@@ -167,7 +171,7 @@ class BoundPlan:
         store.prepared.being_written = True
         # An observer has to see how this plan's own values come about.
         if observer is not None or any(buffer.version != store.version for buffer in buffers):
-            self._run(0, len(self.plan.prepare), observer)
+            self._run("prepare", observer)
             for buffer in buffers:
                 buffer.version = store.version
         store.prepared.being_written = False
@@ -180,7 +184,11 @@ class BoundPlan:
 
     def commit_calls(self) -> list[Call]:
         """The calls that write the run's new values into the variables."""
-        return [*self._calls[self._commit_start :], *self._copies]
+        joined, calls = self._joined, self._calls
+        writes = [
+            joined[i].uninterruptible() if i in joined else calls[i] for i in self._phases["commit"]
+        ]
+        return [*writes, *self._copies]
 
     def release(self) -> None:
         """Lets go of this run's feeds and results."""
@@ -223,6 +231,36 @@ class BoundPlan:
         outputs = [self.array(value) if needed else None for value, needed in pairs]
         return [self.array(value) for value in step.inputs], outputs
 
+    def _bind_for_good(self, step: Step) -> Call:
+        """The step's call for all runs, or else `_unbound`."""
+        roots = _per_run(step)
+        if not roots:
+            return self._bind(step)
+        if step.device != HOST:
+            return _unbound
+        for root in roots:
+            if root not in self._buffers:  # a stand-in, whose pages are never touched
+                buffer = open_device(HOST).allocate(root.nbytes)
+                self._buffers[root] = self._view(root, buffer) if root.storage == "feed" else buffer
+        if not isinstance(call := self._bind(step), NativeCall):
+            return _unbound
+        for root in roots:
+            places, stand_in = self._places.setdefault(root, []), self._buffers[root]
+            start = stand_in.ctypes.data
+            places += [(words, i, words[i] - start) for words, i in call.detach(stand_in.base)]
+        return call
+
+    def _join(self, phase: str) -> list[int]:
+        """The steps at which the phase's calls start, once native neighbours are joined."""
+        own, starts = [i for i, step in enumerate(self._steps) if step.phase == phase], []
+        for kind, group in itertools.groupby(own, lambda index: type(self._calls[index])):
+            indices: list[int] = list(group)
+            if issubclass(kind, NativeCall):
+                calls: list[Any] = [self._calls[index] for index in indices]
+                self._joined[indices[0]], indices = kind.joined(calls), indices[:1]
+            starts += indices
+        return starts
+
     def _bind(self, step: Step) -> Call:
         assert step.kernel is not None
         device, scratch = open_device(step.device), step.scratch and self.array(step.scratch)
@@ -238,17 +276,18 @@ class BoundPlan:
 
         return checked
 
-    def _run(self, start: int, stop: int, observer: Observer | None) -> None:
-        calls, index = self._calls, start
+    @np.errstate(all="ignore")  # NaN and inf are values here, as on the other back ends
+    def _run(self, phase: str, observer: Observer | None) -> None:
+        calls, joined, index = self._calls, self._joined, 0
         try:
             if observer is None:
-                for index in range(start, stop):
-                    calls[index]()
+                for index in self._phases[phase]:
+                    (joined.get(index) or calls[index])()
             else:
-                for index in range(start, stop):
-                    step = self._steps[index]
-                    with open_device(step.device).current():
-                        observer(step, *self._arrays(step), calls[index])
+                for index, step in enumerate(self._steps):
+                    if step.phase == phase:
+                        with open_device(step.device).current():
+                            observer(step, *self._arrays(step), calls[index])
         except Exception as error:
             if not isinstance(error, HetuError):
                 step = self._steps[index]

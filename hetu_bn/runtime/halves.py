@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hetu_bn.backends.threads import set_threads
+from hetu_bn.backends.threads import sharing_openmp
 from hetu_bn.core.devices import ALIGNMENT, open_device
 from hetu_bn.core.dtypes import Array
 from hetu_bn.core.placement import HOST
@@ -56,16 +56,12 @@ class BoundHalves:
         """The results of half 0 or 1."""
         plan = self.plans[half]
         feeds = {**feeds, **{slot: block[span] for slot, span in self._spans.items()}}
-        with _store.lock, np.errstate(all="ignore"):
-            previous = set_threads(plan.options.threads)
+        with _store.lock, sharing_openmp(plan.options.threads):
+            bound = self._bound.get(plan) or self._bind(plan)
             try:
-                bound = self._bound.get(plan) or self._bind(plan)
-                try:
-                    return bound.compute(feeds, _results)
-                finally:
-                    bound.release()
+                return bound.compute(feeds, _results)
             finally:
-                set_threads(previous)
+                bound.release()
 
     def _bind(self, plan: Plan) -> BoundPlan:
         # Room for both halves at once, which spares binding the first again.

@@ -8,10 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from hetu_bn.backends.steps import Options, Value
-from hetu_bn.backends.threads import set_threads, usable_threads
+from hetu_bn.backends.threads import sharing_openmp, usable_threads, uses_openmp
 from hetu_bn.core.devices import Call, Host
 from hetu_bn.core.errors import BatchNormWarning, HetuError
 from hetu_bn.core.placement import Context
@@ -33,11 +31,13 @@ from hetu_bn.runtime.store import VariableStore
 PLAN_LIMIT = 512
 STEP_LIMIT = Host().capacity() // 8 // 20_000
 _ALWAYS_KEPT = 32
+_NONE: frozenset[Op] = frozenset()
 
 
 @dataclass(eq=False)
 class _Entry:
     plan: Plan
+    on_openmp: bool
     prepared: Mapping[Value, Prepared] | None = None
     bound: BoundPlan | None = None
 
@@ -71,11 +71,7 @@ class Runner:
         self, fetches: tuple[Op, ...], shapes: Mapping[Op, Shape], inference: bool | None
     ) -> Plan:
         """The plan for these nodes, feed shapes and mode."""
-        previous = self._use_threads()
-        try:
-            return self._entry(fetches, shapes, inference, staged=False).plan
-        finally:
-            set_threads(previous)
+        return self._entry(fetches, shapes, inference, staged=False).plan
 
     def run(
         self,
@@ -92,7 +88,6 @@ class Runner:
         if self._running and self._is_on_the_stack():
             raise HetuError("an executor cannot be run from inside one of its own steps")
         shapes = {node: array.shape for node, array in feeds.items()}
-        previous = self._use_threads()
         try:
             self._running = True
             while True:
@@ -100,7 +95,13 @@ class Runner:
                 if self.store.lent and commit is not None:
                     self.store.require_writable(value.node for value in entry.plan.writes)
                 try:
-                    return entry.plan, self._execute(self._bind(entry), feeds, observer, commit)
+                    bound, threads = entry.bound or self._bind(entry), entry.plan.options.threads
+                    if not entry.on_openmp:
+                        return entry.plan, self._execute(bound, feeds, observer, commit)
+                    if usable_threads(threads) == threads:
+                        with sharing_openmp(threads):
+                            return entry.plan, self._execute(bound, feeds, observer, commit)
+                    self._entries.entries.clear()  # oneDNN has to divide its work for fewer
                 except NotInvertible as unsafe:
                     kept = self.options.keep_input | {unsafe.layer}
                     self.options = dataclasses.replace(self.options, keep_input=kept)
@@ -108,8 +109,6 @@ class Runner:
                     warnings.warn(unsafe.layer.error(BatchNormWarning, str(unsafe)), stacklevel=3)
         finally:
             self._running = False
-            if previous != self.options.threads:
-                set_threads(previous)
 
     def _is_on_the_stack(self) -> bool:
         """`_running` alone can be left over, by an interrupt just before it was cleared."""
@@ -117,13 +116,6 @@ class Runner:
             frame.f_code is Runner._execute.__code__ and frame.f_locals["self"] is self
             for frame, _ in traceback.walk_stack(None)
         )
-
-    def _use_threads(self) -> int:
-        threads = usable_threads(self.options.threads)
-        if threads != self.options.threads:  # in a forked child
-            self.options = dataclasses.replace(self.options, threads=threads)
-            self._entries.entries.clear()
-        return set_threads(threads)
 
     def _entry(
         self,
@@ -135,13 +127,20 @@ class Runner:
         def make() -> _Entry:
             known = dict(shapes)
             known.update((node, array.shape) for node, array in self.store.arrays.items())
-            options = dataclasses.replace(self.options, staged=staged, accumulating=accumulating)
-            return _Entry(make_plan(fetches, known, inference, options))
+            threads = usable_threads(self.options.threads)  # fewer in a forked child
+            options = dataclasses.replace(
+                self.options, threads=threads, staged=staged, accumulating=accumulating
+            )
+            with sharing_openmp(threads):
+                plan = make_plan(fetches, known, inference, options)
+            return _Entry(plan, uses_openmp([*plan.prepare, *plan.steps]))
 
         arrays = self.store.arrays
         updates = [node for node in fetches if isinstance(node, EffectOp)]
-        accumulating = frozenset(node for node in updates if node.accumulates(arrays))
-        rules = tuple(optimizer._rule for node in updates for optimizer in node.optimizers)
+        accumulating, rules = _NONE, None
+        if updates:
+            accumulating = frozenset(node for node in updates if node.accumulates(arrays))
+            rules = tuple(optimizer._rule for node in updates for optimizer in node.optimizers)
         key = fetches, tuple(shapes.items()), inference, staged, accumulating, rules, len(arrays)
         return self._entries.get(key, make)
 
@@ -151,7 +150,8 @@ class Runner:
                 self._grow_arenas(entry.plan.arena_bytes)
             if entry.prepared is None:
                 entry.prepared = self.store.prepared.of(entry.plan)
-            entry.bound = BoundPlan(entry.plan, self.store, self._arenas, entry.prepared)
+            with sharing_openmp(usable_threads(entry.plan.options.threads)):
+                entry.bound = BoundPlan(entry.plan, self.store, self._arenas, entry.prepared)
         return entry.bound
 
     def _grow_arenas(self, sizes: dict[Context, int]) -> None:
@@ -174,10 +174,8 @@ class Runner:
         commit: Sequence[Call] | None,
     ) -> list[Any]:
         try:
-            # NaN and inf are values here, as on the other back ends.
-            with np.errstate(all="ignore"):
-                results = bound.compute(feeds, self._pool, observer)
-            if commit is not None:
+            results = bound.compute(feeds, self._pool, observer)
+            if commit is not None and (commit or bound.plan.writes or bound.plan.reports):
                 # Before the commit, since a warning filter can make these raise.
                 bound.report(functools.partial(_warn, self._said))
                 self.store.version += bool(bound.plan.writes)

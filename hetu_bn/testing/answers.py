@@ -197,6 +197,9 @@ def mismatch(got: Array, exact: Array, wrong: Array) -> str | None:
     )
 
 
+_RANDOM = "DropoutMaskOp", "RandomValuesOp"
+
+
 def _drawn(step: Step, got: Array) -> str | None:
     """Any generator may be used, so this only holds the values against their range."""
     op: Any = step.op
@@ -217,9 +220,9 @@ def first_problem(
     step: Step, inputs: Sequence[Array], outputs: Sequence[Any], tolerance: float | None
 ) -> str | None:
     """What is wrong with a kernel's outputs. A `tolerance` is relative to an output's largest."""
-    if not step.parts and step.op_type in ("DropoutMaskOp", "RandomValuesOp"):
+    if not step.parts and step.op_type in _RANDOM:
         return _drawn(step, outputs[0])
-    if any(part.op_type == "RandomValuesOp" for part in step.parts):
+    if any(part.op_type in _RANDOM for part in step.parts):
         return None
     problem = _first_wrong_output(step, inputs, outputs, tolerance)
     # A device may also read subnormal numbers as zeros.

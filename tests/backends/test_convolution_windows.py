@@ -7,6 +7,7 @@ from support import quick_first, run, slots
 
 import hetu_bn as ht
 from cpu_links.jit.convolution.direct import gradient
+from cpu_links.jit.table import Table
 
 # By kernel: the filter's size, whether it is depthwise, and the executor's options.
 KERNELS = {
@@ -144,7 +145,7 @@ def test_one_channel_that_some_taps_never_meet_has_exact_zeros_there(kernel, whi
 @pytest.mark.parametrize("kernel", [name for name in KERNELS if "winograd" in name])
 def test_ordinary_images_stay_on_the_fast_path(kernel, monkeypatch):
     """Direct sums of small integers would be exact."""
-    monkeypatch.setattr(gradient.FilterGradient, "bind", lambda *_, wanted: wanted.tolist)
+    monkeypatch.setattr(gradient.FilterGradient, "bind", lambda *_: Table([]))
     arrays, settings = problem(kernel, np.random.default_rng(0))
     arrays = [np.round(8 * array) for array in arrays]
     for got, want in zip(

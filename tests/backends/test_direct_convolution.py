@@ -6,7 +6,7 @@ from convolution_checks import assert_within_windows, exact, three_passes
 from support import error, quick_first, run, slots
 
 import hetu_bn as ht
-from cpu_links.jit.convolution import epilogue, records
+from cpu_links.jit import epilogue, records
 from cpu_links.jit.convolution.direct import gradient
 
 WIDTHS = [1, 3, 12, 16, 24, 40, 64, 72, 200]

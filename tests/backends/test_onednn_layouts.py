@@ -110,7 +110,7 @@ def test_a_batch_of_long_sums_with_a_transposed_left_factor(flag, threads):
     a, b = (rng.standard_normal((2, 2100, size), np.float32) for size in (5, 17))
     (x, y), feeds = slots(a, b)
     node = ht.batch_matmul_op(x, y, True) if flag else x.transpose(0, 2, 1) @ y
-    (got,), executor = run([node], feeds, num_threads=threads)
+    (got,), executor = run([node], feeds, backends=["onednn"], num_threads=threads)
     assert backends_of(executor, "BatchMatMulOp") == {"onednn"}
     assert error(got, a.mT @ b) < 1e-5
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from cpu_links import openmp
+from cpu_links import cores, openmp
 
 PRELUDE = """
 import ctypes
@@ -88,19 +88,17 @@ def test_reading_the_cpu_quota(tmp_path, groups, files, quota):
     for name, text in {"proc/self/cgroup": groups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert openmp.cpu_quota(tmp_path) == quota
+    assert cores.quota(tmp_path) == quota
 
 
 def test_the_quota_limits_only_the_default(monkeypatch):
-    monkeypatch.setattr(openmp, "cpu_quota", lambda: 2.5)
+    monkeypatch.setattr(cores, "quota", lambda: 2.5)
+    monkeypatch.setattr(cores, "physical", lambda: 4)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    previous = openmp.set_threads(8)
-    try:
+    with openmp.sharing(8):
         assert (openmp.usable_threads(), openmp.usable_threads(6)) == (3, 6)
         monkeypatch.setenv("OMP_NUM_THREADS", "8")
         assert openmp.usable_threads() == 8
-    finally:
-        openmp.set_threads(previous)
 
 
 @pytest.mark.slow

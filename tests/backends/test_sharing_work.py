@@ -5,39 +5,7 @@ import pytest
 from support import error, run, slots
 
 import hetu_bn as ht
-from cpu_links import openmp
-from cpu_links.jit import compiler, team, tiling
-from cpu_links.jit.emitter import Emitter, integer
-
-PIECES = 5
-
-
-def late_thread_kernel():
-    """Thread 0 starts once the others are done. Each piece counts its runs, and notes by whom."""
-    code = Emitter()
-    own = team.Team(code)
-    with code.when(own.thread.eq(0)):
-        own.barrier()
-    for owner in own.owners():
-        with code.loop(0, PIECES) as each, own.piece():
-            at = code.load(own.words) + (owner * PIECES + each.index) * 16
-            code.atomic("add", at, integer(1))
-            code.store(at + 8, own.thread)
-    with code.when(own.thread):
-        own.barrier()
-    own.finish()
-    return compiler.compile_function(code.source())
-
-
-@pytest.mark.skipif(openmp.runtime() is None, reason="needs OpenMP")
-@pytest.mark.parametrize("threads", [1, 2, 5])
-def test_a_late_threads_pieces_go_to_its_neighbour_once_in_each_launch(threads):
-    log = np.zeros((threads, PIECES, 2), np.int64)
-    call = team.launch(late_thread_kernel(), team.record([log.ctypes.data], threads), threads)
-    for launches in (1, 2, 3):
-        call()
-        assert (log[..., 0] == launches).all()
-        assert (log[0, :, 1] == threads - 1).all()
+from cpu_links.jit import tiling
 
 
 @pytest.mark.parametrize("threads", [2, 3])

@@ -269,7 +269,16 @@ def test_repeated_names_never_load_into_each_others_place(tmp_path):
 def test_the_version_1_fixture_still_loads_and_resumes():
     """Never write this file again: it stands for the files that users hold."""
     folder, name = Path(__file__).parents[1] / "fixtures", "checkpoint_v1.safetensors"
-    run = training()
+
+    def masks_of_that_release(node, inputs, outputs):
+        def draw(inputs, outputs):
+            draws = np.random.default_rng(int(inputs[0][0])).random(outputs[0].shape, np.float32)
+            outputs[0][...] = (draws < node.keep_prob) / node.keep_prob
+
+        return draw
+
+    ht.extend.register_backend("old masks", {"DropoutMaskOp": masks_of_that_release})
+    run = training(backends=["old masks", *CPU_BACKENDS])
     run.executor.load(folder, name)
     stored = safetensors.numpy.load_file(folder / name)
     del stored["dropout_key"]

@@ -22,7 +22,7 @@ x, data, start = ht.placeholder_op("x"), np.full((4, 4), 0.5, "f"), threading.Ba
 
 def first_run(case):
     start.wait()
-    executor = ht.Executor([case[0](x @ x).mean()], num_threads=1)
+    executor = ht.Executor([case[0](x @ x).mean()], backends=["onednn", "numba"], num_threads=1)
     return executor, float(executor.run(feed_dict={x: data})[0])
 
 with ThreadPoolExecutor(len(cases)) as pool:

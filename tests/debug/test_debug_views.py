@@ -215,7 +215,8 @@ def test_draw_writes_svg_and_png(tmp_path):
 
 def test_each_back_end_has_its_own_colour_and_each_part_its_own_frame():
     x, _, _, loss, train = block()
-    plan = ht.Executor([loss, train]).plan(feed_shapes={x: (4, 3, 6, 6)})
+    executor = ht.Executor([loss, train], backends=["onednn", "numba"])
+    plan = executor.plan(feed_shapes={x: (4, 3, 6, 6)})
     dot = ht.debug.to_dot(plan)
     legend = dict(re.findall(r'k\d+ \[label=(\w+) color="(#\w+)"', dot))
     assert len(set(legend.values())) == len({step.backend for step in plan.steps}) > 1

@@ -32,7 +32,7 @@ def test_batch_norm_arrives_as_batch_norm_and_is_folded_in_inference():
     model, executor = check_module(module, torch.randn(5, 3, 6, 6))
     assert backends_of(executor, "BatchNormOp", "train") == {"numba"}
     assert backends_of(executor, "Conv2dOp", "train") in ({"numba"}, {"onednn"})
-    assert [step.op_type for step in executor.plan().steps].count("BatchNormOp") == 1
+    assert [step.op_type for step in executor.plan().steps].count("BatchNormOp") == 0
     assert executor.state_dict().keys() == module.state_dict().keys() <= model.nodes.keys()
     assert (model.inputs[0].shape, model.outputs[0].shape) == ((None, 3, None, None), (None, 3))
 

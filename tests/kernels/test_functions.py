@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cpu_links.calls import chain
-from cpu_links.jit import compiler, launch
+from cpu_links.jit import launch, target
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.interpret import evaluate
 from hetu_bn.kernels.loops import Operand, Task
@@ -61,7 +61,7 @@ def test_functions_are_right_to_a_few_units_in_the_last_place(name, dtype):
 @pytest.mark.parametrize("in_hardware", [True, False])
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 def test_half_precision_converts_exactly(half, in_hardware, monkeypatch):
-    monkeypatch.setattr(compiler, "CONVERTS_HALVES", in_hardware and compiler.CONVERTS_HALVES)
+    monkeypatch.setattr(target, "CONVERTS_HALVES", in_hardware and target.CONVERTS_HALVES)
     monkeypatch.setattr(launch, "_functions", {})
     every = np.arange(2**16, dtype=np.uint16).view(half)
     with np.errstate(all="ignore"):
@@ -86,9 +86,9 @@ def test_every_cast_agrees_with_the_interpreter_and_with_numpy(source):
     values = np.array([0, 1, -1, 2.75, -2.75, 127, 200, -129, 7e4, 3e9, 1e19, np.inf, np.nan] * 3)
     with np.errstate(all="ignore"):
         x = values.astype(source)
-        for target in TYPES:
-            got = compiled(lambda v, target=target: v.astype(target), x)
-            (want,) = evaluate([ir.load(0, source).astype(target)], [x])
-            np.testing.assert_array_equal(got.astype(float), want.astype(float), target)
+        for dtype in TYPES:
+            got = compiled(lambda v, dtype=dtype: v.astype(dtype), x)
+            (want,) = evaluate([ir.load(0, source).astype(dtype)], [x])
+            np.testing.assert_array_equal(got.astype(float), want.astype(float), dtype)
             defined = np.abs(x.astype(float) - 50) <= 50
-            assert (got == x.astype(target))[defined].all(), target
+            assert (got == x.astype(dtype))[defined].all(), dtype

@@ -11,7 +11,7 @@ def test_digits_reach_97_percent():
         train_resnet.digits(), **train_resnet.SETTINGS["digits"]
     )
     assert accuracy >= 0.97
-    assert {"numba", "onednn"} <= {step.backend for step in executor.plan("train").steps}
+    assert {"numba"} == {step.backend for step in executor.plan("train").steps}
 
 
 @pytest.mark.slow

@@ -56,7 +56,8 @@ def test_every_pass_of_a_transposed_convolution_counts_the_same_work(axes):
 def test_the_table_shows_only_fallbacks_that_cost_something():
     def plan(dtype):
         x, groups = network(dtype)
-        return ht.Executor(groups).plan("train", {x: (8, 16, 4, 4)})
+        executor = ht.Executor(groups, backends=["onednn", "numba"])
+        return executor.plan("train", {x: (8, 16, 4, 4)})
 
     fast, slow = plan(np.float32), plan(np.float64)
     assert any("no kernel for this op" in (step.fallback_reason or "") for step in fast.steps)

@@ -235,6 +235,8 @@ def _convolution_with_residual(x, other):
         (_convolution_with_residual, "numba"),
         (_convolution_with_residual, "onednn"),
         (lambda x, other: [ht.batch_matmul_op(x, other)], "onednn"),
+        (lambda x, other: [ht.batch_matmul_op(x, other, True) + x, x.argmax(-1)], "numba"),
+        (lambda x, other: [ht.max_pool_op(x, 1), ht.dropout_op(other, 1)], "numba"),
         (lambda x, other: [x - other, ht.tanh_op(x), ht.concat_op(x, other, 2)], "numba"),
     ],
 )

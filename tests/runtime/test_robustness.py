@@ -81,7 +81,7 @@ def test_a_forked_child_computes_what_its_parent_does():
         executor.run("train", feed_dict=feeds)
         child = os.fork()
         losses = [float(executor.run("train", feed_dict=feeds)[0]) for _ in range(2)]
-        assert {"numba", "onednn"} <= {step.backend for step in executor.plan("train").steps}
+        assert {"numba"} == {step.backend for step in executor.plan("train").steps}
         if child:
             assert os.waitpid(child, 0)[1] == 0
         print(losses[-1], flush=True)

@@ -139,7 +139,7 @@ def test_a_resnet_has_right_first_and_second_derivatives():
     check_gradients(loss, feeds, weights[:3], order=2)
 
 
-@pytest.mark.parametrize("backends", [["numba", "onednn"], ["onednn"]])
+@pytest.mark.parametrize("backends", [["numba"], ["onednn"]])
 def test_the_fast_back_ends_agree_with_numpy_on_a_resnet(backends):
     loss, feeds, weights = small_resnet()
     training = [loss, ht.optim.AdamOptimizer().minimize(loss), *ht.gradients(loss, weights)]

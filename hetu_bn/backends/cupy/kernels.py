@@ -1,11 +1,11 @@
-"""The GPU's steps that are not generated: dropout masks, sorting, checks and copies."""
+"""The GPU's steps that are not generated: sorting, checks and copies."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 from gpu_links.cuda import chain, nothing
-from gpu_links.kernels import dropout, sort
+from gpu_links.kernels import sort
 from hetu_bn.backends import copies
 from hetu_bn.backends.cupy.common import BACKEND, GENERATOR, plain_inputs
 from hetu_bn.backends.shared.argmax import argmax
@@ -15,23 +15,12 @@ from hetu_bn.ops.base.basic import ConstantOp
 from hetu_bn.ops.base.planned import ReorderOp, TransferOp
 from hetu_bn.ops.math.reduction import ArgmaxOp
 from hetu_bn.ops.math.sorting import ArgsortOp
-from hetu_bn.ops.nn.dropout import DropoutMaskOp
 from hetu_bn.ops.norm.batch_norm.inplace import CheckInvertibleOp
 
 BACKEND.rule(ReorderOp)(GENERATOR.copy)
 BACKEND.rule(ArgmaxOp)(functools.partial(argmax, GENERATOR))
 BACKEND.rule(ConstantOp)(copies.constant)
 BACKEND.rule(TransferOp)(copies.transfer)
-
-
-@BACKEND.rule(DropoutMaskOp)
-def dropout_mask(op: DropoutMaskOp, step: Step, options: Options) -> Offer:
-    """Draws the mask on the device, from the run's random key."""
-
-    def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        return dropout.draw_mask(outputs[0], inputs[0], op.keep_prob)
-
-    return Offer(bind)
 
 
 @BACKEND.rule(ArgsortOp)

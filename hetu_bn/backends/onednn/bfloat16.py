@@ -72,7 +72,7 @@ def checked(fast: Offer, again: Callable[[Sequence[Any], Sequence[Any]], object]
 
         return run
 
-    return dataclasses.replace(fast, bind=bind, pointer_setters={})
+    return dataclasses.replace(fast, bind=bind)
 
 
 def _has_nan(bits: Array) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 from cpu_links.onednn import memory
 from cpu_links.onednn.library import OneDNNError
 from cpu_links.onednn.memory import MAX_RANK, Desc, dense
-from cpu_links.onednn.primitive import Primitive
 from hetu_bn.backends.base import Backend, Declined, Rule, require
 from hetu_bn.backends.steps import Offer, Options, Order, Step, Value
 from hetu_bn.core.devices import Call
@@ -73,8 +72,6 @@ def kernel(primitive: Bindable, **details: Any) -> Offer:
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         return primitive.bind([*inputs, *outputs], scratch)
 
-    if isinstance(primitive, Primitive):
-        details["pointer_setters"] = dict(enumerate(primitive.pointer_setters()))
     return Offer(bind, primitive.implementation, scratch_bytes=primitive.scratch_bytes, **details)
 
 

@@ -137,7 +137,7 @@ def forward(op: Conv2dOp, step: Step, options: Options) -> Offer:
 
     layouts[position] = images
     donors = [position] if position else []  # never x, which later windows still read
-    return dataclasses.replace(result, bind=bind, overwrites={0: donors}, pointer_setters={})
+    return dataclasses.replace(result, bind=bind, overwrites={0: donors})
 
 
 @rule(Conv2dGradientOfDataOp, ConvTransposeOp, checks_types=True)
@@ -159,7 +159,7 @@ def backward_data(op: ConvolutionPass, step: Step, options: Options) -> Offer:
         return chain([convolve, add.bind([outputs[0], inputs[2], outputs[0]], scratch)])
 
     scratch_bytes = max(result.scratch_bytes, add.scratch_bytes)
-    return dataclasses.replace(result, bind=bind, scratch_bytes=scratch_bytes, pointer_setters={})
+    return dataclasses.replace(result, bind=bind, scratch_bytes=scratch_bytes)
 
 
 @rule(Conv2dGradientOfFilterOp, checks_types=True)

@@ -72,7 +72,7 @@ def _flat(
         output_layouts={0: order},
         overwrites={} if overwritten is None else {0: [overwritten]},
     )
-    return offer if bind is None else dataclasses.replace(offer, bind=bind, pointer_setters={})
+    return offer if bind is None else dataclasses.replace(offer, bind=bind)
 
 
 @rule(*_UNARY)

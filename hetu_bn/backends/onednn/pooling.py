@@ -76,7 +76,7 @@ def maximum(op: MaxPoolingPass, step: Step, options: Options) -> Offer:
 
         return or_reference(run, op, inputs, outputs)
 
-    return dataclasses.replace(fast, bind=bind, pointer_setters={})
+    return dataclasses.replace(fast, bind=bind)
 
 
 @rule(AvgPool2dOp, AvgPool2dGradientOp)

@@ -12,6 +12,7 @@ from hetu_bn.kernels.ir import Expr, Level
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.program import Program, Store
 from hetu_bn.ops.base.described import DescribedOp, Domain
+from hetu_bn.ops.nn.convolution import ConvolutionPass
 
 
 def domain_of(step: Step) -> Domain:
@@ -170,19 +171,25 @@ def compose(step: Step, options: Options) -> Composition:
     return composer.finish(step)
 
 
-def epilogue(step: Step, order: Order, source: Layout, result: Expr | None = None) -> Composition:
-    """The bias and the maps that follow a convolution, whose first input lies as `source`.
+def epilogue(
+    step: Step, order: Order, layouts: Mapping[int, Layout], result: Expr | None = None
+) -> Composition:
+    """The bias and the maps that follow a convolution or a product, whose inputs have `layouts`.
 
     They start from `result` or, without one, from what the step's output holds.
     """
     (call, *maps), (out,) = step.unfused, step.outputs
     composer, rank = Composer(step, Space(out.shape, None), order), len(out.shape)
-    assert not isinstance(source, Opaque)
-    composer.layouts[call.inputs[0]] = source
+    for index, layout in layouts.items():
+        if not isinstance(layout, Opaque):
+            composer.layouts[call.inputs[index]] = layout
     domain = Domain(out.shape, None, [], [])
     value = (result or composer.load(out, domain, out.shape)).real
     for bias in call.inputs[2:]:
-        value += composer.load(bias, domain, (1, bias.size, *[1] * (rank - 2))).astype(value.dtype)
+        form = (1,) * (rank - len(bias.shape)) + bias.shape
+        if isinstance(call.op, ConvolutionPass):
+            form = (1, bias.size, *[1] * (rank - 2))
+        value += composer.load(bias, domain, form).astype(value.dtype)
     composer.define(call.outputs[0], domain, out.shape, value)
     for part in maps:
         composer.add(part)

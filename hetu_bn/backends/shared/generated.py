@@ -16,7 +16,6 @@ from hetu_bn.backends.steps import (
     Opaque,
     Options,
     Order,
-    PointerSetter,
     Step,
     Value,
     plain,
@@ -46,13 +45,13 @@ class Launch(Protocol):
 
     def bind(self, arrays: Sequence[Any], scratch: Any) -> list[Call]: ...
 
-    def pointer_setter(self, array: int) -> PointerSetter | None: ...
-
 
 @dataclasses.dataclass(frozen=True)
 class Generator:
     launch: Callable[[Program, Sequence[Task], Options], Launch]
     chain: Callable[[Sequence[Call]], Call]  # runs no Python code between the calls
+    # (call, array): a call that may be left out while the array's first 8 bytes are 0.
+    if_flagged: Callable[[Call, Any], Call] = lambda call, flag: call
 
     def backend(self, name: str, device_kind: str) -> Backend:
         backend = Backend(name, device_kind)
@@ -73,14 +72,6 @@ class Generator:
 
         kernel = Offer(bind, scratch_bytes=max(each.scratch_bytes for each in launches), **details)
         if len(launches) == 1:
-            pointer_setters = enumerate(
-                map(launches[0].pointer_setter, range(len(step.inputs + step.outputs)))
-            )
-            kernel.pointer_setters = {
-                position: pointer_setter
-                for position, pointer_setter in pointer_setters
-                if pointer_setter
-            }
             kernel.implementation = kernel.implementation or launches[0].implementation
         return kernel
 
@@ -107,7 +98,7 @@ class Generator:
             return first
         order = first.output_layouts[0]
         assert not isinstance(order, Opaque)
-        made = epilogue(step, order, first.input_layouts[0])
+        made = epilogue(step, order, first.input_layouts)
         last = self.kernel(step, [(made.program, [made.task])], options)
 
         def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:

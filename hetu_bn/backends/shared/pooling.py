@@ -89,7 +89,7 @@ class _Passes:
             parts = [scratch[start:] if end else None for start in starts]
             return kernel.bind(inputs, [*outputs, *parts], None)  # maps need no scratch themselves
 
-        return dataclasses.replace(kernel, bind=bind, scratch_bytes=end, pointer_setters={})
+        return dataclasses.replace(kernel, bind=bind, scratch_bytes=end)
 
 
 def _at_maxima(passes: _Passes, chosen: _Tensor, values: _Tensor | None) -> None:

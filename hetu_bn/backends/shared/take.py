@@ -82,7 +82,9 @@ class TakeRules:
 
         def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
             report = device.empty((2,), FLOAT64)
-            check = functools.partial(device.check, [report], judge)
+            check = self.generator.if_flagged(
+                functools.partial(device.check, [report], judge), report
+            )
             return self.generator.chain([kernel.bind(inputs, [*outputs, report], scratch), check])
 
         return dataclasses.replace(kernel, bind=bind, implementation="checked")
@@ -125,12 +127,7 @@ class TakeRules:
                 (Move("add", dtype), summing, [sums, inputs[0], elected]),
                 (Move("take", dtype), summing, [sums, outputs[0], elected]),
             ]
-            call = self.generator.chain([self.launch(*move, options) for move in moves])
-
-            def run(kept_alive: object = numbers) -> None:
-                call()
-
-            return run
+            return self.generator.chain([self.launch(*move, options) for move in moves])
 
         layouts = {0: plain(rows.shape), 1: (0,)}
         return Offer(bind, "rows", layouts, scratch_bytes=end)

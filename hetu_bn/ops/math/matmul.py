@@ -17,6 +17,7 @@ from hetu_bn.ops.math.reduction import SumToOp
 class BatchMatMulOp(Builtin):
     """a @ b over the last two axes, plus a third input if there is one. Other axes broadcast."""
 
+    takes_epilogue = True
     trans_A: bool
     trans_B: bool
 

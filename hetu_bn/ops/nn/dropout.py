@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from hetu_bn.core.dtypes import FLOATS, Array, DType, floating
+from hetu_bn.core.dtypes import FLOATS, DType, floating
 from hetu_bn.core.placement import Ctx
 from hetu_bn.core.shapes import Shape, axis_indices
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
+from hetu_bn.kernels import sampling
+from hetu_bn.kernels.ir import Expr, arithmetic_type
 from hetu_bn.ops.base.arguments import bad_argument, integers, number
 from hetu_bn.ops.base.basic import cast_op
 from hetu_bn.ops.base.described import per_channel
 from hetu_bn.ops.base.structure import SameShapeOp
-from hetu_bn.ops.state.sampling import AdvanceKeyOp, random_key
+from hetu_bn.ops.state.sampling import RandomValuesOp, drawn, random_key
 
 
-class DropoutMaskOp(Builtin):
-    """0 or 1/keep_prob in the shape of the first input, drawn from the key that is the second.
+class DropoutDrawOp(Builtin):
+    """A mask in the shape of the first input, drawn from the key that is the second.
 
     The mask has size 1 on the `shared_axes`.
     """
@@ -33,14 +33,20 @@ class DropoutMaskOp(Builtin):
         return (floating(self.inputs[0].dtype),)
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        return self.respelled(shared_axes=tuple(sorted(axis_indices(self.shared_axes, len(shape)))))
+        shared = tuple(sorted(axis_indices(self.shared_axes, len(shape))))
+        settings = {"keep_prob": self.keep_prob, "shared_axes": shared}
+        return drawn(DropoutMaskOp, self.inputs[1], shape, element_type=self.dtype, **settings)
 
-    def updates(self) -> Builtin:
-        return AdvanceKeyOp(self.inputs[1])
 
-    def evaluate(self, out: Array, key: Array) -> None:
-        draws = np.random.default_rng(int(key[0])).random(out.shape, dtype=np.float32)
-        np.multiply(draws < self.keep_prob, 1 / self.keep_prob, out=out, dtype=out.dtype)
+class DropoutMaskOp(RandomValuesOp):
+    """0 or 1/keep_prob. It follows from the key alone, so the backward pass draws it again."""
+
+    keep_prob: float
+
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        key, start, offset = inputs
+        bits = sampling.random_bits(key, start + offset)
+        return [sampling.dropout_mask(bits, self.keep_prob, arithmetic_type(dtype))]
 
 
 class DropoutOp(SameShapeOp):
@@ -71,7 +77,8 @@ def dropout_op(
 ) -> Op:
     """In training, sets random elements to 0 and divides the others by `keep_prob`.
 
-    Each run draws a new mask, from the executor's seed. In inference this is the identity.
+    Each run draws a new mask from the executor's seed, the same on every device. In inference this
+    is the identity.
 
     Args:
         keep_prob: The share that is kept, above 0. PyTorch's `p` is 1 minus this.
@@ -84,5 +91,5 @@ def dropout_op(
     if isinstance(node_in, Op) and node_in.dtypes and node_in.dtype not in FLOATS:
         node_in = cast_op(node_in, floating(node_in.dtype), ctx)
     key, shared = random_key("dropout_key", ctx), integers("shared_axes", shared_axes)
-    mask = DropoutMaskOp(node_in, key, keep_prob=float(keep_prob), shared_axes=shared, ctx=ctx)
+    mask = DropoutDrawOp(node_in, key, keep_prob=float(keep_prob), shared_axes=shared, ctx=ctx)
     return DropoutOp(node_in, mask, ctx=ctx)

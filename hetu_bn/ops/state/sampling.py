@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.core.dtypes import FLOAT32, INT64, Array, DType, floating
+from hetu_bn.core.dtypes import FLOAT32, INT64, DType, floating
 from hetu_bn.core.placement import Ctx
 from hetu_bn.core.shapes import Shape, broadcast
 from hetu_bn.graph.builtin import Builtin
@@ -33,13 +33,24 @@ def random_key(name: str, ctx: Ctx) -> VariableOp:
     )
 
 
-class AdvanceKeyOp(SameShapeOp):
+class AdvanceKeyOp(SameShapeOp, DescribedOp):
     """Moves a key on for the next run."""
 
     writes = (0,)
 
-    def evaluate(self, out: Array, key: Array) -> None:
-        np.add(key, 1, out=out)
+    def describe(self, inputs: Sequence[Expr], dtype: str, size: int) -> Sequence[Expr]:
+        return [inputs[0] + 1]
+
+
+def drawn(kind: type["RandomValuesOp"], key: Op, shape: Shape, **settings: Any) -> Op:
+    """A kernel does not know which element it is at, so two short tables add up to its number."""
+    sizes = shape or (1,)
+    cut = min(range(len(sizes)), key=lambda i: math.prod(sizes[:i]) + math.prod(sizes[i:]))
+    within = np.arange(math.prod(sizes[cut:]), dtype=INT64).reshape(sizes[cut:])
+    starts = np.arange(math.prod(sizes[:cut]), dtype=INT64) * within.size
+    tables = starts.reshape(*sizes[:cut], *[1] * within.ndim), within
+    values = kind(key, *(ConstantOp(value=table) for table in tables), **settings)
+    return values if shape else ReshapeOp(values, to=())
 
 
 class _Random(Builtin):
@@ -64,15 +75,8 @@ class SampleOp(_Random):
         return input_shapes[1] if len(input_shapes) > 1 else self.size
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        # A kernel does not know which element it is at, so two short tables add up to its number.
-        sizes = shape or (1,)
-        cut = min(range(len(sizes)), key=lambda i: math.prod(sizes[:i]) + math.prod(sizes[i:]))
-        within = np.arange(math.prod(sizes[cut:]), dtype=INT64).reshape(sizes[cut:])
-        starts = np.arange(math.prod(sizes[:cut]), dtype=INT64) * within.size
-        tables = starts.reshape(*sizes[:cut], *[1] * within.ndim), within
-        settings: dict[str, Any] = {k: v for k, v in self.attributes.items() if k != "size"}
-        values = RandomValuesOp(self.inputs[0], *(ConstantOp(value=t) for t in tables), **settings)
-        return values if shape else ReshapeOp(values, to=())
+        settings = {k: v for k, v in self.attributes.items() if k != "size"}
+        return drawn(RandomValuesOp, self.inputs[0], shape, **settings)
 
 
 class RandomValuesOp(_Random, DescribedOp):

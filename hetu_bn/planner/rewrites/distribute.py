@@ -16,7 +16,6 @@ from hetu_bn.core.dtypes import widened
 from hetu_bn.core.placement import HOST
 from hetu_bn.ops.base.basic import ConstantOp
 from hetu_bn.ops.math.arithmetic import AddOp
-from hetu_bn.ops.nn.dropout import DropoutMaskOp
 from hetu_bn.ops.norm.batch_norm.inplace import CheckInvertibleOp
 from hetu_bn.ops.norm.batch_norm.nodes import BatchNormOp
 from hetu_bn.ops.state.collective import AgreeOp, AllReduceStartOp, AllReduceWaitOp, CollectiveOp
@@ -102,7 +101,7 @@ def _average(update: Step, bucket: Sequence[_Gradient]) -> tuple[Step, Step]:
 def _separate_draws(graph: Rewriter) -> None:
     """Each rank draws numbers of its own, while the stored key stays the same on all."""
     offset = np.array([graph.plan.options.rank * _KEYS_PER_RANK], np.int64)
-    for step in (*graph.each(DropoutMaskOp), *graph.each(RandomValuesOp)):
+    for step in graph.each(RandomValuesOp):
         key = step.inputs[0]
         with step.op.deriving():
             constant = ConstantOp(value=offset)

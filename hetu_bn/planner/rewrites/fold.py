@@ -1,4 +1,4 @@
-"""Folds a frozen batch norm into the convolution before it."""
+"""Folds a frozen batch norm into the convolution or the matrix product before it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +7,11 @@ import numpy as np
 
 from hetu_bn.backends.steps import Step, Value, plain
 from hetu_bn.core.dtypes import HALVES
-from hetu_bn.graph.builtin import present
+from hetu_bn.graph.builtin import Builtin, present
 from hetu_bn.ops.base.basic import CastOp, ConstantOp
 from hetu_bn.ops.base.planned import PlannedOp
 from hetu_bn.ops.base.views import ReshapeOp, TransposeOp
+from hetu_bn.ops.math.matmul import MatMulOp
 from hetu_bn.ops.nn.convolution import ConvolutionLayer
 from hetu_bn.ops.norm.batch_norm.nodes import BatchNormOp
 from hetu_bn.planner.plan import Plan
@@ -39,35 +40,38 @@ def _fold(graph: Rewriter, step: Step) -> None:
     assert isinstance(step.op, BatchNormOp)
     given, settings = step.op.by_role(step.inputs), step.op.settings
     x = given.pop("x")
-    conv = x.producer
-    if settings.training or settings.axis != 1 or step.needed[1] or x.dtype in HALVES:
+    layer, is_last = x.producer, settings.axis % len(x.shape) != 1
+    if settings.training or is_last or step.needed[1] or x.dtype in HALVES:
         return
-    if (
-        conv is None
-        or not isinstance(conv.op, ConvolutionLayer)
-        or graph.sole_reader(x) is not step
-    ):
+    if layer is None or layer.device != step.device or graph.sole_reader(x) is not step:
         return
-    old = conv.op.by_role(conv.inputs)
-    sources = present(weight=old["weight"], conv_bias=old.get("bias"), **given)
-    if conv.device != step.device or not all(map(_is_stored, sources.values())):
+    folded: Builtin
+    if isinstance(layer.op, ConvolutionLayer):
+        along, folded = layer.op.filter_outputs(), layer.op.variant(roles=("x", "weight", "bias"))
+    elif isinstance(layer.op, MatMulOp):
+        along, folded = (int(not layer.op.trans_B), 1), layer.op.variant()
+        if any(bias.shape not in (x.shape[1:], (1, x.shape[1])) for bias in layer.inputs[2:]):
+            return
+    else:
+        return
+    source, old_weight, *old_bias = layer.inputs
+    sources = present(weight=old_weight, layer_bias=next(iter(old_bias), None), **given)
+    if not all(map(_is_stored, sources.values())):
         return
     with step.op.deriving():
-        along = conv.op.filter_outputs()
         op = FoldBatchNormOp(roles=tuple(sources), eps=settings.eps, filter_outputs=along)
-    shapes = old["weight"].shape, x.shape[1:2]
+    shapes = old_weight.shape, x.shape[1:2]
     weight, bias = (Value(shape, x.dtype, x.device, step.op, plain(shape)) for shape in shapes)
-    folded, nodes = conv.op.variant(roles=("x", "weight", "bias")), conv.nodes + step.nodes
     graph.replace(step)
     graph.replace(
-        conv,
+        layer,
         Step(op, list(sources.values()), [weight, bias], x.device, [], preparable=True),
-        Step(folded, [old["x"], weight, bias], step.outputs[:1], x.device, nodes),
+        Step(folded, [source, weight, bias], step.outputs[:1], x.device, layer.nodes + step.nodes),
     )
 
 
 class FoldBatchNormOp(PlannedOp):
-    """The filter and bias of a convolution that has a frozen batch norm folded in."""
+    """The weight and bias of a layer that has a frozen batch norm folded in."""
 
     eps: float
     filter_outputs: tuple[int, int]  # as `ConvolutionLayer.filter_outputs` gives them
@@ -81,5 +85,5 @@ class FoldBatchNormOp(PlannedOp):
         grouped = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
         spread = [size if i in (0, axis + 1) else 1 for i, size in enumerate(grouped.shape)]
         outputs[0][...] = (grouped * gain.reshape(spread)).reshape(weight.shape)
-        shifted = vectors.get("conv_bias", 0) - vectors["mean"]
+        shifted = vectors.get("layer_bias", 0) - vectors["mean"]
         outputs[1][...] = shifted * gain + vectors.get("bias", 0)

@@ -111,7 +111,7 @@ def test_a_network_stays_channels_last(rank):
     loss = ht.reduce_mean_op(ht.adaptive_avg_pool_op(h, 1), None)
     executor = ht.Executor([loss, ht.optim.SGDOptimizer(0.1).minimize(loss)])
     executor.run(feed_dict=feeds)
-    assert {step.backend for step in cases.window_steps(executor)} == {"numba", "onednn"}
+    assert {step.backend for step in cases.window_steps(executor)} == {"numba"}
     copied = [step.inputs[0].shape for step in executor.plan().steps if step.op_type == "ReorderOp"]
     assert [shape for shape in copied if shape[0] == 2] == [feeds[x].shape]
 

@@ -8,7 +8,7 @@ from support import backends_of, error, run, slots
 import cpu_links
 import hetu_bn as ht
 from cpu_links.jit import launch
-from cpu_links.jit.compiler import IS_X86
+from cpu_links.jit.target import IS_X86
 
 NUMBA = Target({"num_threads": 2}, {"numba"}, 1e-6)
 

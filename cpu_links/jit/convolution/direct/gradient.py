@@ -1,28 +1,34 @@
-"""The filter's gradient of a direct convolution. Each worker sums its pixels in a fixed order."""
+"""The filter's gradient of a direct convolution.
+
+A piece adds one part of the pixels to one block of the filter, in a fixed order. Each part of the
+pixels has its own copy of the gradient, and a second launch adds those up.
+"""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cpu_links.calls import Array, Call, address, aligned
-from cpu_links.jit.convolution import matmul, records
-from cpu_links.jit.convolution.direct.convolve import OverPatches, each_patch, part
-from cpu_links.jit.convolution.direct.panels import PackedFilter, Panel, strips
+from cpu_links.calls import Array, address
+from cpu_links.jit import records, tiles, transpose
+from cpu_links.jit.convolution.direct import patches
+from cpu_links.jit.convolution.direct.convolve import OverPatches
+from cpu_links.jit.convolution.direct.packing import locate
 from cpu_links.jit.convolution.direct.patches import POINT_BYTES, Box
 from cpu_links.jit.emitter import Emitter, integer
-from cpu_links.jit.team import Team, share
+from cpu_links.jit.sharing import Split, share, split
+from cpu_links.jit.table import Table
+from cpu_links.jit.tiles import Panel
 from hetu_bn.kernels.convolution import Convolution
-from hetu_bn.kernels.ir import Expr, maximum, minimum
+from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 _PANEL_BYTES = 24_000  # for a block of the result's gradient, in the first level of cache
 _BLOCK = 128  # pixels, at most
 _DEPTHWISE_BLOCK, _DEPTHWISE_TAPS = 32, 9  # the sides of a depthwise gradient's tile
 # A packed copy of the source pays if so many panels read it, and the filter has so many rows.
 _PACKED_PANELS, _PACKED_ROWS = 5, 48
-_ALWAYS = np.ones(1, np.int64)
+_BAND = 64  # rows of a panel that are written out together
+_SPARE_BYTES = 1 << 22  # the copies may always take so much, and else as much as the images do
 
 
 class Variant(NamedTuple):
@@ -34,97 +40,140 @@ class Variant(NamedTuple):
 
 class FilterGradient(OverPatches):
     def __init__(self, problem: Convolution, threads: int) -> None:
-        panel = PackedFilter.of(problem).panel
+        super().__init__(problem, threads)
+        packed, panel = self.filter, self.filter.panel
+        copies, panel_parts, channel_parts = parts = min(self._divisions(), key=self._time)
+        panels = math.ceil(packed.panels / panel_parts)
+        rows = math.ceil(packed.channels / channel_parts) * packed.taps
         block = min(_BLOCK, _PANEL_BYTES // (4 * panel.width))
         block = _DEPTHWISE_BLOCK if problem.is_depthwise else block
-        super().__init__(problem, threads, block)
-        tiles = math.ceil(self.filter.rows / _gradient_height(panel))  # in a panel
-        steps = self._panels * tiles
-        self._prefetch(steps, block)
-        is_wide = self._panels >= _PACKED_PANELS and self.filter.rows >= _PACKED_ROWS
-        packs = is_wide and not problem.is_depthwise
-        self._variant = Variant(panel, packs)
-        packed_bytes = aligned(4 * block * tiles * panel.height) if packs else 0
-        self._fields |= {"packed": self.scratch_bytes, "packed_bytes": packed_bytes}
-        self._fields["fetched"] = math.ceil(block / tiles)
-        self.scratch_bytes += self._threads * packed_bytes
-        copies = self._threads // self._fields["panel_parts"]
-        self._fields |= {"sums": self.scratch_bytes, "copies": copies}
-        self._fields["result_step"] = min(64, math.ceil(4 * problem.filters / steps))
-        self.scratch_bytes += copies * self.filter.nbytes
-
-    def bind(self, arrays: Sequence[Array], scratch: Array, wanted: Array = _ALWAYS) -> Call:
-        """Binds the source, the result's gradient, and the filter's, which is plain.
-
-        A launch does nothing while the integer in `wanted` is 0.
-        """
-        names, places = (
-            ("source", "result", "weight", "scratch", "wanted"),
-            [*arrays, scratch, wanted],
+        strips = math.ceil(rows / _height(panel))  # in a panel
+        packs = panels >= _PACKED_PANELS and rows >= _PACKED_ROWS and problem.groups == 1
+        self._variant, pieces = Variant(panel, packs), math.prod(parts)
+        units = packed.panels * math.ceil(packed.rows / _BAND)
+        self._splits = (
+            Split(pieces, pieces),
+            split(packed.nbytes * (copies + 2) // 4, units, threads),
         )
-        fields = self._fields | dict(zip(names, map(address, places), strict=True))
-        launch = self._variant, fields, self._threads
-        return records.bind(_filter_gradient, *launch, table=self._table)
+        self._group_samples(copies)
+        self._prefetch(panels * strips, block)
+        self._fields |= {
+            "parts": copies,
+            "panel_parts": panel_parts,
+            "channel_parts": channel_parts,
+        }
+        self._fields |= {"block": block, "fetched": math.ceil(block / strips)}
+        self._fields["pitch"] = pitch = 4 * problem.filters
+        self._fields["result_step"] = min(64, math.ceil(pitch / (panels * strips)))
+        self._reserve(pixel_list=POINT_BYTES * block, tap_list=POINT_BYTES * rows)
+        self._reserve(tile=4 * panel.width * block, cursors=128)
+        self._reserve(packed=4 * block * (strips + 1) * panel.height if packs else 0)
+        self._fields["sums"] = pieces * self._fields["stride"]
+        self.scratch_bytes = self._fields["sums"] + copies * packed.nbytes
+
+    def _divisions(self) -> Iterator[tuple[int, int, int]]:
+        """The ways to cut the pixels, the panels and the channels for the workers."""
+        packed, workers = self.filter, self._workers
+        affordable = max(2, max(self._images_bytes, _SPARE_BYTES) // packed.nbytes)
+        for copies in range(min(workers, affordable), 0, -1):
+            for panel_parts in range(1, min(workers // copies, packed.panels) + 1):
+                yield copies, panel_parts, min(workers // copies // panel_parts, packed.channels)
+
+    def _time(self, division: tuple[int, int, int]) -> float:
+        """A rough count for the slowest worker, in multiply-adds of a vector."""
+        (copies, panel_parts, channel_parts), packed = division, self.filter
+        vectors = math.ceil(packed.panels / panel_parts) * packed.panel.vectors
+        channels = math.ceil(packed.channels / channel_parts)
+        rows = records.round_up(channels * packed.taps, _height(packed.panel) // 2)
+        # For each pixel, it is listed, and its channels and its gradient come from afar.
+        pixel = vectors * (rows + 12) + channels + 12
+        added = copies * packed.nbytes / self._workers  # cleared, and read again by another core
+        return float(self._pixels / copies * pixel + added / 2)
+
+    def bind(self, arrays: Sequence[Array], scratch: Array) -> Table:
+        """Binds the source, the result's gradient, and the filter's, which is plain."""
+        names = "source", "result", "weight", "scratch"
+        fields = self._fields | dict(zip(names, map(address, [*arrays, scratch]), strict=True))
+        summing = records.bind(_sum, self._variant, fields, self._splits[:1], table=self._table)
+        writing = records.bind(_write, self._variant.panel, fields, self._splits[1:])
+        return Table.joined([summing, writing])
 
 
-def _gradient_height(panel: Panel) -> int:
+def _height(panel: Panel) -> int:
     return _DEPTHWISE_TAPS if panel.depthwise else panel.height
 
 
-def _blocks(code: Emitter, job: Any, worker: Expr, own: Expr) -> Iterator[tuple[Expr, Box]]:
-    """Yields in a loop over a worker's pixels: how many are listed in its scratch, and the taps."""
-    for pixels, taps, low, high in each_patch(code, job, worker):
-        taps.list_points(integer(0), taps.count, integer(0), own + job.taps)
-        with code.loop(low, high, job.block) as block:
-            end = code.let(minimum(block.index + job.block, high))
-            pixels.list_points(block.index, end, job.source, own)
-            yield code.let(end - block.index), taps
+def _sum(code: Emitter, job: Any, variant: Variant) -> None:
+    panel, rest = variant.panel, job.piece // job.channel_parts
+    own, part = code.let(job.scratch + job.thread * job.stride), code.let(rest // job.panel_parts)
+    copy = code.let(job.scratch + job.sums + part * job.panels * job.panel_bytes)
+    first, last = map(code.let, share(job.panels, rest % job.panel_parts, job.panel_parts))
+    channels = [
+        *map(code.let, share(job.channels, job.piece % job.channel_parts, job.channel_parts))
+    ]
+    with code.loop(first, last) as each:
+        start = copy + each.index * job.panel_bytes
+        ends = (start + channel * job.taps * (4 * panel.width) for channel in channels)
+        tiles.clear(code, next(ends), next(ends), panel.lanes)
+    if not panel.depthwise:
+        tiles.clear(code, own + job.tile, own + job.cursors)
+    for pixels, taps, low, high in patches.each(code, job, part, 1):
+        rows = _list_rows(code, job, taps, channels[0], channels[1], own + job.tap_list)
+        with code.when(rows), code.loop(low, high, job.block) as block:
+            count = code.let(minimum(high - block.index, job.block))
+            pixels.list_points(block.index, block.index + count, job.source, own)
+            _add_block(code, job, variant, own, count, rows, copy, first, last)
 
 
-def _filter_gradient(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
-    with code.when(code.load(job.wanted)):
-        _sum_copies(code, team, job, variant)
-        team.barrier()
-        _write_gradient(code, team, job, variant.panel)
+def _list_rows(code: Emitter, job: Any, taps: Box, low: Expr, high: Expr, listed: Expr) -> Expr:
+    """Lists a range of the channels at each of a patch's taps, and returns how many that are."""
+    is_whole = code.let((high - low).eq(job.channels))
+    step = code.let(select(is_whole, maximum(taps.count, 1), job.channels))
+    length = code.let(select(is_whole, taps.count, high - low))
+    with code.loop(low, taps.count, step, [integer(0)]) as run:
+        at = listed + run.carried[0] * POINT_BYTES
+        taps.list_points(run.index, run.index + length, integer(0), at)
+        run.carried = [run.carried[0] + length]
+    return run.carried[0]
 
 
-def _sum_copies(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
-    """Each worker adds its pixels to its copy of the gradient."""
-    panel = variant.panel
-    with code.loop(team.thread, job.workers, team.threads) as worker:
-        own = code.let(job.scratch + worker.index * job.stride)
-        packed = code.let(job.scratch + job.packed + worker.index * job.packed_bytes)
-        copy = job.scratch + job.sums + worker.index % job.copies * job.panels * job.panel_bytes
-        first, last = part(code, job.panels, worker.index, job.panel_parts)
-        start, stop = (copy + index * job.panel_bytes for index in (first, last))
-        matmul.clear(code, start, stop, panel.lanes)
+def _add_block(
+    code: Emitter,
+    job: Any,
+    variant: Variant,
+    own: Expr,
+    count: Expr,
+    rows: Expr,
+    copy: Expr,
+    *panels: Expr,
+) -> None:
+    """Adds so many listed pixels to so many listed rows, in a range of the copy's panels."""
+    panel, pixel, packed = variant.panel, code.load(own + 8), code.let(own + job.packed)
+    code.store(own + job.cursors, job.source + pixel * job.pace + job.lead)
+    code.store(own + job.cursors + 8, job.result + (pixel + job.block) * job.pitch)
+
+    def strips() -> Iterator[tuple[Expr, Sequence[Expr]]]:
+        for strip in tiles.strips(code, rows, _height(panel)):
+            yield strip[0], [code.let(own + job.tap_list + row * POINT_BYTES) for row in strip]
+
+    if variant.packs:
+        for row, points in strips():
+            _pack_strip(code, own, points, count, code.let(packed + row * count * 4))
+    with code.loop(panels[0], panels[1]) as each:
+        group, (first, last) = locate(code, job, panel, each.index)
+        offset = code.let((first if panel.depthwise else group * job.channels) * 4)
         if not panel.depthwise:
-            matmul.clear(code, own + job.tile, own + job.cursors)
-        for count, taps in _blocks(code, job, worker.index, own):
-            pixel = code.load(own + 8)
-            code.store(own + job.cursors, job.source + pixel * job.pace + job.lead)
-            code.store(own + job.cursors + 8, job.result + (pixel + job.block) * job.filters * 4)
+            # One run of the block's dy stays in the first level of cache.
+            with code.loop(0, count) as listed:
+                dy = job.result + code.load(own + listed.index * POINT_BYTES + 8) * job.pitch
+                tile = own + job.tile + listed.index * (4 * panel.width)
+                panel.copy_row(code, code.let(dy + first * 4), code.let(tile), last - first)
+        totals = code.let(copy + each.index * job.panel_bytes)
+        for row, points in strips():
             if variant.packs:
-                for row, points in _strips(code, job, panel, own, taps):
-                    _pack_strip(code, own, points, count, code.let(packed + row * count * 4))
-            with code.loop(first, last) as each:
-                columns = panel.columns(code, each.index, job.filters)
-                if not panel.depthwise:
-                    _copy_panel(code, job, panel, own, count, *columns)
-                totals = code.let(copy + each.index * job.panel_bytes)
-                for row, points in _strips(code, job, panel, own, taps):
-                    if variant.packs:
-                        _fetch_panel(code, job, panel, own, count, row, columns[1])
-                    strip = packed + row * count * 4 if variant.packs else None
-                    _add_tile(code, job, panel, own, points, count, columns[0] * 4, strip, totals)
-
-
-def _strips(
-    code: Emitter, job: Any, panel: Panel, own: Expr, taps: Box
-) -> Iterator[tuple[Expr, Sequence[Expr]]]:
-    """Yields in a loop over strips of the filter's rows: the first, and where they are listed."""
-    for points in strips(code, own + job.taps, taps.count, _gradient_height(panel)):
-        yield (points[0] - own - job.taps) // POINT_BYTES, points
+                _fetch_panel(code, job, panel, own, count, row, last)
+            strip = packed + row * count * 4 if variant.packs else None
+            _add_tile(code, job, panel, own, points, count, offset, strip, totals)
 
 
 def _pack_strip(
@@ -151,21 +200,9 @@ def _fetch_panel(
     """Each strip prefetches a few pixels of the panel that is copied next."""
     first = code.let(row // panel.height * job.fetched)
     with code.loop(first, minimum(first + job.fetched, count)) as pixel:
-        start = code.load(own + pixel.index * POINT_BYTES + 8) * job.filters + column
+        start = code.load(own + pixel.index * POINT_BYTES + 8) * job.pitch + column * 4
         for line in range(0, 4 * panel.width, 64):
-            code.prefetch(job.result + start * 4 + line, 2)
-
-
-def _copy_panel(
-    code: Emitter, job: Any, panel: Panel, own: Expr, count: Expr, first: Expr, last: Expr
-) -> None:
-    """Copies one panel of the block's dy into one run, which stays in the first level of cache."""
-    with code.loop(0, count) as pixel:
-        source = job.result + code.load(own + pixel.index * POINT_BYTES + 8) * job.filters * 4
-        target = own + job.tile + (pixel.index * panel.width - first) * 4
-        for column in panel.starts:
-            at = minimum(first + column, last - panel.written) * 4
-            code.store(target + at, code.load(source + at, "float32", panel.written))
+            code.prefetch(job.result + start + line, 2)
 
 
 def _add_tile(
@@ -175,36 +212,36 @@ def _add_tile(
     own: Expr,
     points: Sequence[Expr],
     count: Expr,
-    column: Expr,
+    offset: Expr,
     packed: Expr | None,
     totals: Expr,
 ) -> None:
     """Adds a block of pixels to a tile of the filter's gradient.
 
-    `column` is the offset of the panel in a pixel, and `packed` the address of any packed strip.
+    The panel's channels start at `offset` in a pixel. `packed` is the address of any packed strip.
     """
-    rows = [code.let(code.load(at) + (column if panel.depthwise else 0)) for at in points]
+    rows = [code.let(code.load(at) + offset) for at in points]
     places = itertools.product([totals + code.load(at + 8) for at in points], range(panel.vectors))
     targets = [row + 4 * panel.lanes * j for row, j in places]
     with code.block():
         for at in targets:
             code.prefetch(at, 2)
-    cursors, pitch = [own + job.cursors + 8 * i for i in range(2)], code.let(job.filters * 4)
-    start = job.result + column if panel.depthwise else own + job.tile
-    zeros = matmul.zeros(code, len(targets), panel.lanes)
+    cursors = [own + job.cursors + 8 * i for i in range(2)]
+    start = job.result + offset if panel.depthwise else own + job.tile
+    zeros = tiles.zeros(code, len(targets), panel.lanes)
     carried = [*map(code.load, cursors), start, packed or integer(0), *zeros]
     with code.loop(own, own + count * POINT_BYTES, POINT_BYTES, carried) as pixel:
         source_ahead, result_ahead, vectors, strip, *sums = pixel.carried
         code.prefetch(result_ahead, 2)
         if panel.depthwise:
             records.fetch(code, source_ahead, job.source_step)
-            following, vectors = vectors, vectors + code.load(pixel.index + 8) * pitch
+            following, vectors = vectors, vectors + code.load(pixel.index + 8) * job.pitch
         else:
             code.prefetch(source_ahead, 2)
             following = vectors + 4 * panel.width
         source = code.load(pixel.index)
         factors = [strip + 4 * i if packed else source + row for i, row in enumerate(rows)]
-        sums = matmul.multiply_add(code, sums, factors, vectors, panel.depthwise)
+        sums = tiles.multiply_add(code, sums, factors, vectors, panel.depthwise)
         ahead = source_ahead + job.source_step, result_ahead + job.result_step
         pixel.carried = [*ahead, following, strip + 4 * len(rows), *sums]
     # All are read before any is written, since a row may repeat.
@@ -214,27 +251,25 @@ def _add_tile(
         code.store(at, value)
 
 
-def _write_gradient(code: Emitter, team: Team, job: Any, panel: Panel) -> None:
-    """Adds up the workers' copies, and turns each panel's columns into rows of the result."""
-    pitch, lanes = integer(4 * panel.width), panel.lanes
-    rows, copy_bytes = code.let(job.panel_bytes // pitch), job.panels * job.panel_bytes
-    bands = code.let((rows + 15) // 16)
-    with code.loop(*share(job.panels * bands, team.thread, team.threads)) as band:
-        index, top = band.index // bands, code.let(band.index % bands * 16)
+def _write(code: Emitter, job: Any, panel: Panel) -> None:
+    """Adds up the copies, and turns each panel's columns into rows of the result."""
+    pitch, lanes = 4 * panel.width, panel.lanes
+    rows, copy_bytes = code.let(job.taps * job.channels), job.panels * job.panel_bytes
+    bands = code.let((rows + (_BAND - 1)) // _BAND)
+    with code.loop(*records.own_range(code, job, job.panels * bands)) as band:
+        index = code.let(band.index // bands)
+        top, bottom = map(code.let, share(rows, band.index % bands, bands))
         start = code.let(job.scratch + job.sums + index * job.panel_bytes + top * pitch)
-        height = code.let(minimum(rows - top, 16))
         with (
-            code.loop(1, job.copies) as copy,
-            code.loop(start, start + height * pitch, 4 * lanes) as at,
+            code.loop(1, job.parts) as copy,
+            code.loop(start, start + (bottom - top) * pitch, 4 * lanes) as at,
         ):
             other = code.load(at.index + copy.index * copy_bytes, "float32", lanes)
             code.store(at.index, code.load(at.index, "float32", lanes) + other)
-        first, last = panel.columns(code, index, job.filters)
-        with code.loop(maximum(first, index * panel.width), last) as k:
-            source = code.let(start + (k.index - first) * 4)
-            target = code.let(job.weight + (k.index * rows + top) * 4)
-            with code.when(height.eq(16)):
-                code.prefetch(target + 128, 2)
-                code.store(target, code.read(source, "float32", 16, "strided", pitch))
-            with code.loop(0, height % 16) as row:
-                code.store(target + row.index * 4, code.load(source + row.index * pitch, "float32"))
+        group, (first, last) = locate(code, job, panel, index)
+        # What overlaps the panel before is that panel's to write.
+        fresh = code.let(group * job.filters + (index - group * job.group_panels) * panel.width)
+        source = code.let(start + (fresh - first) * 4)
+        result = code.let(job.weight + (fresh * rows + top) * 4)
+        sizes = code.let(bottom - top), code.let(last - fresh)
+        transpose.copy(code, sizes, lambda i: source + i * pitch, lambda i: result + i * rows * 4)

@@ -10,15 +10,19 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cpu_links.jit.emitter import Emitter
+from cpu_links.jit.records import round_up
+from cpu_links.jit.sharing import share
 from hetu_bn.kernels.convolution import Axis, Convolution
 from hetu_bn.kernels.ir import Expr, maximum, minimum
 
 _LOOPS = 4
 _BOX_WORDS = 4 + 3 * _LOOPS
-PATCH_BYTES = 16 * _BOX_WORDS
+# After its boxes, a patch has its pixels in each sample, and the work for one of them.
+_PATCH_WORDS = 2 * _BOX_WORDS + 2
+_PIXEL_WORK = 8  # beside its taps
 POINT_BYTES = 16
 
 
@@ -104,7 +108,15 @@ def table(problem: Convolution, channels: Run, tap_step: int, dense: bool) -> tu
     for parts in itertools.product(*per_axis):
         words += _box([samples, *(pixels for pixels, _ in parts)])
         words += _box([*(taps for _, taps in parts), channels], dense)
+        count, met = (math.prod(run.size for run in runs) for runs in zip(*parts, strict=True))
+        words += [count, met * channels.size + _PIXEL_WORK]
     return tuple(words)
+
+
+def fields(words: Sequence[int]) -> dict[str, int]:
+    """What `each` needs to know of a table."""
+    ends = range(_PATCH_WORDS, len(words) + 1, _PATCH_WORDS)
+    return {"patches": len(ends), "sample_work": sum(words[i - 2] * words[i - 1] for i in ends)}
 
 
 class Box:
@@ -129,3 +141,27 @@ class Box:
                 at = points + (before + each.index) * POINT_BYTES
                 code.store(at, source + each.index * source_step)
                 code.store(at + 8, target + each.index * target_step)
+
+
+def each(code: Emitter, job: Any, part: Expr, height: int) -> Iterator[tuple[Box, Box, Expr, Expr]]:
+    """Yields in a loop over patches: the pixels, the taps, and this part's range of the pixels.
+
+    The work goes by groups of `job.samples`, then by patch, and is cut into `job.parts` even parts.
+    A cut within a patch leaves a multiple of `height` pixels before it.
+    """
+    low, high = map(code.let, share(job.batch * job.sample_work, part, job.parts))
+    group_work, step = code.let(job.samples * job.sample_work), 8 * _PATCH_WORDS
+    with code.loop(low // group_work, (high + group_work - 1) // group_work) as group:
+        first = code.let(group.index * job.samples)
+        samples = code.let(minimum(job.batch - first, job.samples))
+        end = job.table + job.patches * step
+        with code.loop(job.table, end, step, [first * job.sample_work]) as patch:
+            pixels, work = (code.load(patch.index + (step - back)) for back in (16, 8))
+            (start,), count = patch.carried, code.let(pixels * samples)
+            patch.carried = [code.let(start + count * work)]
+            with code.when((start < high) & (patch.carried[0] > low)):
+                ends = ((maximum(cut - start, 0) + work - 1) // work for cut in (low, high))
+                top, bottom = (first * pixels + minimum(round_up(n, height), count) for n in ends)
+                with code.when(top < bottom):
+                    boxes = Box(code, patch.index, 0), Box(code, patch.index, 1)
+                    yield *boxes, code.let(top), code.let(bottom)

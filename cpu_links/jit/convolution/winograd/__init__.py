@@ -3,7 +3,7 @@
 A tile is 4x4 results of a 3x3 filter (`tiles_2d`), or 4 results of a 1-D one (`tiles_1d`). The
 `transforms` turn a tile's pixels and the filter into values at 36 or 6 positions, and at each
 position the convolution is a matrix product. The forward pass and the data's gradient (`convolve`)
-run these loops in each thread:
+run these loops:
 
     for a block of tiles that fits in cache:
         for a tile: inputs[position, tile, channel] = transform(its pixels)
@@ -17,5 +17,7 @@ The filter's `gradient` transforms the result's gradient in place of the filter:
     for a block of tiles:
         transform the tiles of the source into inputs, and those of dy into outputs
         for a position: sums[position] += inputs[position].T @ outputs[position]
-    once all threads are done, add up their sums, transform them back, and check them
+    add up the workers' sums, transform them back, and check them
+
+`blocks` says how the workers divide that.
 """

@@ -1,4 +1,4 @@
-"""The filter's gradient of a Winograd convolution. Each worker sums its tiles in a fixed order.
+"""The filter's gradient of a Winograd convolution. Each owner of tiles sums them in order.
 
 The transformed sums hold products of pixels that no tap brings together. Those cancel when the
 sums are transformed back, and leave their rounding behind. So if all of a channel's or a filter's
@@ -12,144 +12,159 @@ from typing import Any
 
 import numpy as np
 
-from cpu_links.calls import Array, Call, address, chain
-from cpu_links.jit.convolution import matmul, records
+from cpu_links.calls import Array, Call, address
+from cpu_links.jit import records, tiles
 from cpu_links.jit.convolution.direct import gradient as direct
-from cpu_links.jit.convolution.winograd import guard
-from cpu_links.jit.convolution.winograd.convolve import (
-    Block,
-    OverTiles,
-    Variant,
-    blocks,
-    first_touched,
-    products,
-)
+from cpu_links.jit.convolution.winograd import blocks, guard, matmul
+from cpu_links.jit.convolution.winograd.blocks import GATHER, MULTIPLY, SCATTER, STAGES, Block
+from cpu_links.jit.convolution.winograd.filters import Variant
 from cpu_links.jit.emitter import Emitter, integer
-from cpu_links.jit.team import Team, share
+from cpu_links.jit.sharing import Split, team_size
+from cpu_links.jit.table import Table
 from hetu_bn.kernels.convolution import Convolution
 from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
+_WRITTEN_ROWS = 4  # at least, by one piece: fewer would share their cache lines with other pieces
 # By the taps of a row: how many times larger than the gradients their sums may be. For random
 # images they are about 6 and 40 times as large, and the rest is room for chance.
 _SPREADS = {3: 2**10, 9: 2**13}
 _HUGE = 0x7B800000  # the magnitude of 2^120: a larger sum may overflow on the way back
 
 
-class FilterGradient(OverTiles):
-    def __init__(self, problem: Convolution, threads: int, fallback: direct.FilterGradient) -> None:
+class FilterGradient(blocks.OverTiles):
+    def __init__(self, problem: Convolution, threads: int) -> None:
         super().__init__(problem, threads)
-        self._fallback, fields = fallback, self._fields
+        self._fallback, fields = direct.FilterGradient(problem, threads), self._fields
+        owners, nbytes = fields["owners"], self.filter.matrices_bytes
+        self._summing = [Split(owners, owners)]
+        if self.is_shared:
+            self._summing = list(self._shared_launches(range(SCATTER)))
+        writers = min(
+            team_size(nbytes * (owners + 4) // 4, threads), fields["depth"] // _WRITTEN_ROWS
+        )
+        self._writing, fields["writers"], fields["peaks"] = Split(writers, writers), writers, 0
+        fields["sums"] = self._lay_out(
+            max(each.workers for each in (*self._summing, self._writing))
+        )
+        fields["sums_bytes"], fields["maxima"] = nbytes, fields["sums"] + owners * nbytes
         # For each piece of the filter: each column's largest sum, and its largest gradient by tap.
-        peaks = fields["depth"] // problem.channels * _peak_count(self._variant) * fields["columns"]
-        self._reserve(sums=self.filter.matrices_bytes, peaks=4 * peaks)
-        self.scratch_bytes = max(self.scratch_bytes, fallback.scratch_bytes)
+        count = fields["depth"] // problem.channels * _peak_count(self._variant) * fields["columns"]
+        fields["maxima_bytes"] = records.round_up(4 * count, 128)
+        end = fields["maxima"] + writers * fields["maxima_bytes"]
+        self.scratch_bytes = max(end, self._fallback.scratch_bytes)
 
     def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
         """Binds the source, the result's gradient, and the filter's, which is plain."""
-        failed = np.zeros(1, np.int64)
-        names, places = (
-            ("source", "result", "weight", "scratch", "failed"),
-            [*arrays, scratch, failed],
-        )
-        fields = self._fields | dict(zip(names, map(address, places), strict=True))
-        first = records.bind(_filter_gradient, self._variant, fields, self._threads)
-        first.__dict__["keep"] = failed
-        return chain([first, self._fallback.bind(arrays, scratch, wanted=failed)])
+        names, failed = ("source", "result", "weight", "scratch", "failed"), np.zeros(1, np.int64)
+        places = map(address, [*arrays, scratch, failed])
+        fields = self._fields | dict(zip(names, places, strict=True))
+        kernels = (_sum, self._summing), (_write, [self._writing]), (_check_columns, [Split(1, 1)])
+        launches = [records.bind(body, self._variant, fields, splits) for body, splits in kernels]
+        return Table.joined([*launches, self._fallback.bind(arrays, scratch).only_if(failed)])
 
 
 def _peak_count(variant: Variant) -> int:
     return int(1 + 3 * variant.tiles.FILTER_ROWS)
 
 
-def _filter_gradient(code: Emitter, team: Team, job: Any, variant: Variant) -> None:
-    with code.when(team.thread.eq(0)):
+def _sum(code: Emitter, job: Any, variant: Variant) -> None:
+    own, is_shared = code.let(job.scratch + job.thread * job.stride), blocks.is_shared(job)
+    with code.when(job.piece.eq(0)):
         code.store(job.failed, integer(0))
-    with code.loop(team.thread, job.workers, team.threads) as worker:
-        own = code.let(job.scratch + worker.index * job.stride)
-        matmul.clear(code, own + job.zeros, own + job.inputs)
-        has_spare_lanes = job.columns > job.filters
-        matmul.clear(code, own + select(has_spare_lanes, job.outputs, job.sums), own + job.stride)
-        with blocks(code, job, worker.index) as block:
-            _add_block(code, job, variant, own, block)
-    team.barrier()
-    with code.loop(*share(job.depth, team.thread, team.threads)) as row:
-        _write_row(code, job, variant, job.scratch + team.thread * job.stride, row.index)
-    team.barrier()
-    with code.loop(*share(job.depth // job.channels, team.thread, team.threads)) as piece:
-        _check_columns(code, job, variant, piece.index)
+    tiles.clear(code, own + job.zeros, own + job.zeros_end)
+    owner, first = select(is_shared, 0, job.piece), select(is_shared, job.phase // len(STAGES), 0)
+    with code.loop(first, select(is_shared, first + 1, job.blocks)) as index:
+        block = Block.of(code, job, owner, index.index)
+        with code.when(blocks.runs(job, GATHER)):
+            span = blocks.own_tiles(code, job, block)
+            with code.when((job.columns > job.filters) & index.index.eq(first)):
+                _clear_spare_lanes(code, job, variant, span[1])
+            variant.tiles.gather(code, job, variant.channel_lanes, own, *span)
+            variant.tiles.gather(code, job, variant.filter_lanes, own, *span, of_result=True)
+        with code.when(blocks.runs(job, MULTIPLY) & block.size.ne(0)):
+            sums = code.let(job.scratch + job.sums + owner * job.sums_bytes)
+            _add_block(code, job, variant, block, sums, index.index > 0)
 
 
-def _add_block(code: Emitter, job: Any, variant: Variant, own: Expr, block: Block) -> None:
-    """Adds a block of tiles to a worker's transformed gradient."""
-    first, count, _ = block
-    lanes, plane = variant.filter_lanes, job.depth * job.columns * 4
-    variant.tiles.gather(code, job, variant.channel_lanes, own, first, count)
-    variant.tiles.gather(code, job, lanes, own, first, count, of_result=True)
-    images = (job.source, job.channels * 4, False), (job.result, job.filters * 4, True)
-    products(
-        code,
-        job,
-        variant,
-        (job.depth, count),
-        lambda at, row, tile: (
-            own + job.inputs + at * job.input_plane + tile * job.depth * 4 + row * 4
-        ),
+def _clear_spare_lanes(code: Emitter, job: Any, variant: Variant, count: Expr) -> None:
+    with code.loop(0, variant.tiles.POSITIONS) as position:
+        start = job.own_outputs + position.index * job.output_plane
+        tiles.clear(code, start, start + count * job.columns * 4, variant.lanes)
+
+
+def _add_block(
+    code: Emitter, job: Any, variant: Variant, block: Block, sums: Expr, adds: Expr
+) -> None:
+    inputs, outputs = block.scratch + job.inputs, block.scratch + job.outputs
+    products = matmul.Products(
+        job.depth,
+        block.size,
+        lambda at, row, tile: inputs + at * job.input_plane + tile * job.depth * 4 + row * 4,
         lambda at, tile, column, _: (
-            own + job.outputs + at * job.output_plane + column * 4 + tile * job.columns * 4
+            outputs + at * job.output_plane + column * 4 + tile * job.columns * 4
         ),
-        lambda at: own + job.sums + at * plane,
-        [first_touched(job, block.following, *image) for image in images],
-        adds=True,
+        lambda at: sums + at * job.depth * job.columns * 4,
+        adds,
     )
+    images = (job.source, job.channels * 4, False), (job.result, job.filters * 4, True)
+    ahead = [blocks.first_touched(job, block.following, *image) for image in images]
+    sizes = variant.tiles.POSITIONS, variant.lanes
+    matmul.multiply(code, job, sizes, products, blocks.own_part(job), ahead)
+
+
+def _write(code: Emitter, job: Any, variant: Variant) -> None:
+    maxima = code.let(job.scratch + job.maxima + job.piece * job.maxima_bytes)
+    tiles.clear(code, maxima, maxima + job.maxima_bytes)
+    with code.loop(*records.own_range(code, job, job.depth)) as row:
+        _write_row(code, job, variant, job.scratch + job.thread * job.stride, row.index)
 
 
 def _write_row(code: Emitter, job: Any, variant: Variant, own: Expr, row: Expr) -> None:
-    """Adds up the workers' sums of one row, transforms them back, and checks the row."""
+    """Adds up the owners' sums of one row, transforms them back, and checks the row."""
     lanes, positions = variant.filter_lanes, variant.tiles.POSITIONS
     plane, zeros = job.depth * job.columns * 4, [guard.zero(code, lanes)] * _peak_count(variant)
     with code.loop(0, job.filters, lanes, zeros) as vector:
         column = code.let(minimum(vector.index, job.filters - lanes))
         start = job.scratch + job.sums + (row * job.columns + column) * 4
         with code.loop(0, positions, 1, zeros[:1]) as position:
-            with code.loop(0, job.workers, 1, matmul.zeros(code, 1, lanes)) as worker:
-                at = start + position.index * plane + worker.index * job.stride
-                worker.carried = [worker.carried[0] + code.load(at, "float32", lanes)]
-            code.store(own + position.index * (4 * lanes), worker.carried[0])
-            position.carried = [maximum(position.carried[0], guard.magnitude(worker.carried[0]))]
+            with code.loop(0, job.owners, 1, tiles.zeros(code, 1, lanes)) as owner:
+                at = start + position.index * plane + owner.index * job.sums_bytes
+                owner.carried = [owner.carried[0] + code.load(at, "float32", lanes)]
+            code.store(own + position.index * (4 * lanes), owner.carried[0])
+            position.carried = [maximum(position.carried[0], guard.magnitude(owner.carried[0]))]
         sums = [code.load(own + 4 * lanes * i, "float32", lanes) for i in range(positions)]
         taps = list(map(code.let, variant.tiles.to_filter(sums)))
         variant.tiles.write_gradient(code, job, row, column, taps)
         sizes = [*position.carried, *map(guard.magnitude, taps)]
-        places = _column_peaks(job, variant, own, row // job.channels, column)
+        places = _column_peaks(job, variant, job.piece, row // job.channels, column)
         for at, size in zip(places, sizes, strict=True):
             code.store(at, maximum(code.load(at, "int32", lanes), size))
         vector.carried = list(map(maximum, vector.carried, sizes))
-    _check(code, job, [guard.across(code, peak) for peak in vector.carried])
+    _check(code, job, [code.across(peak, maximum) for peak in vector.carried])
 
 
-def _column_peaks(job: Any, variant: Variant, own: Expr, piece: Expr, column: Expr) -> list[Expr]:
-    count = _peak_count(variant)
-    return [
-        own + job.peaks + ((piece * count + i) * job.columns + column) * 4 for i in range(count)
-    ]
+def _column_peaks(
+    job: Any, variant: Variant, writer: Expr, piece: Expr, column: Expr
+) -> list[Expr]:
+    start, count = job.scratch + job.maxima + writer * job.maxima_bytes, _peak_count(variant)
+    return [start + ((piece * count + i) * job.columns + column) * 4 for i in range(count)]
 
 
-def _check_columns(code: Emitter, job: Any, variant: Variant, piece: Expr) -> None:
+def _check_columns(code: Emitter, job: Any, variant: Variant) -> None:
     lanes = variant.filter_lanes
-    for column in records.vectors(code, job.filters, lanes):
-        zeros = [guard.zero(code, lanes)] * _peak_count(variant)
-        with code.loop(0, job.workers, 1, zeros) as worker:
-            places = _column_peaks(
-                job, variant, job.scratch + worker.index * job.stride, piece, column
-            )
-            peaks = [code.load(at, "int32", lanes) for at in places]
-            worker.carried = list(map(maximum, worker.carried, peaks))
-        _check(code, job, worker.carried)
+    with code.loop(0, job.depth // job.channels) as piece:
+        for column in records.vectors(code, job.filters, lanes):
+            zeros = [guard.zero(code, lanes)] * _peak_count(variant)
+            with code.loop(0, job.writers, 1, zeros) as writer:
+                places = _column_peaks(job, variant, writer.index, piece.index, column)
+                peaks = [code.load(at, "int32", lanes) for at in places]
+                writer.carried = list(map(maximum, writer.carried, peaks))
+            _check(code, job, writer.carried)
 
 
 def _check(code: Emitter, job: Any, peaks: Sequence[Expr]) -> None:
     """Asks for the direct kernel if, in any lane, a tap's peak is lost beside that of the sums."""
     sums, *taps = peaks
     is_lost = functools.reduce(minimum, taps) < guard.divided(sums, _SPREADS[len(taps)])
-    with code.when(guard.across(code, (is_lost | (sums >= _HUGE)).astype("int32"))):
+    with code.when(code.across((is_lost | (sums >= _HUGE)).astype("int32"), maximum)):
         code.store(job.failed, integer(1))

@@ -14,18 +14,19 @@ The choice depends on the data alone, so runs stay bit-identical. Sizes are comp
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from cpu_links.jit.convolution import matmul, records
+from cpu_links.jit import records
 from cpu_links.jit.emitter import Emitter, integer
+from cpu_links.jit.tiles import multiply_add, zeros
 from hetu_bn.kernels.ir import Expr, constant, maximum, minimum, select
 
 _SPREAD = 32
 _GROWTH = 2.0**12  # the three transforms together enlarge no value by more
 _INFINITY = 0x7F800000
-_ROWS = 8  # results that are computed directly side by side
+ROWS = 8  # results that are computed directly side by side
 ENTRY_BYTES = 24  # a listed result: its sample, row and column
 
 
@@ -41,13 +42,6 @@ def largest(magnitudes: Iterable[Expr]) -> Expr:
 def divided(peak: Expr, power_of_two: int) -> Expr:
     """A magnitude that is so many times smaller, but zero only if `peak` is."""
     return maximum(peak - (power_of_two.bit_length() - 1 << 23), minimum(peak, 1))
-
-
-def across(code: Emitter, vector: Expr, join: Callable[[Expr, Expr], Expr] = maximum) -> Expr:
-    """Joins a vector's lanes into one value."""
-    while half := code.width_of(vector) // 2:
-        vector = join(code.lanes(vector, 0, half), code.lanes(vector, half, half))
-    return code.let(vector)
 
 
 def zero(code: Emitter, lanes: int = 1) -> Expr:
@@ -87,7 +81,7 @@ def screen(
     for each in range(2):
         code.store(_list(job, own, integer(each)), integer(0))
     for tile, sample, y, x in tiles.each(code, job, *block):
-        peak = across(code, code.load(own + job.peaks + tile * 64, "int32", lanes))
+        peak = code.across(code.load(job.own_peaks + tile * 64, "int32", lanes), maximum)
         least, fits = code.let(divided(peak, _SPREAD)), code.let(peak < limits.tile)
         corner, mask = (sample, y - job.top, x - job.left), code.let(own + job.redone + tile * 8)
         code.store(mask, integer(0))
@@ -137,7 +131,7 @@ def _centre_reaches(
         for bit, pixel in enumerate(pixels):
             reaches = magnitude(code.load(pixel + offset, "float32", lanes)) >= least
             channel.carried = [channel.carried[0] | select(reaches, constant(1 << bit, "int32"), 0)]
-    return across(code, channel.carried[0], operator.or_).eq(2 ** len(pixels) - 1)
+    return code.across(channel.carried[0], operator.or_).eq(2 ** len(pixels) - 1)
 
 
 def _windows(
@@ -164,26 +158,26 @@ def _windows(
             )
             j.carried = [mask | select(passes, readers, 0) for mask, passes in tests]
         i.carried = j.carried
-    return [code.let(across(code, mask, operator.or_).astype("int64")) for mask in i.carried]
+    return [code.let(code.across(mask, operator.or_).astype("int64")) for mask in i.carried]
 
 
 def redo(code: Emitter, job: Any, lanes: int, filter_lanes: int, own: Expr, limits: Limits) -> None:
-    """Computes the listed results directly, and finishes them. It writes over the products."""
+    """Computes the listed results directly, and finishes them."""
     # Side by side, a result's padding is read as zeros, which an inf in the filter would make NaN.
-    height = code.let(select(limits.is_finite, integer(_ROWS), 1))
+    height = code.let(select(limits.is_finite, integer(ROWS), 1))
     with code.loop(0, 2) as kind:
         listed = code.let(_list(job, own, kind.index))
         end = code.let(listed + (code.load(listed) + 1) * ENTRY_BYTES)
         with code.loop(listed + ENTRY_BYTES, end, height * ENTRY_BYTES) as strip:
             last = code.let(minimum(strip.index + height * ENTRY_BYTES, end) - ENTRY_BYTES)
-            entries = [code.let(minimum(strip.index + ENTRY_BYTES * i, last)) for i in range(_ROWS)]
+            entries = [code.let(minimum(strip.index + ENTRY_BYTES * i, last)) for i in range(ROWS)]
             with code.loop(0, job.columns, lanes) as column:
                 sums = _sum_taps(
                     code, job, lanes, own, entries, column.index, job.taps * kind.index
                 )
                 for i, value in enumerate(sums):
-                    code.store(own + job.outputs + (job.columns * i + column.index) * 4, value)
-            with code.loop(strip.index, last + 1, ENTRY_BYTES, [own + job.outputs]) as entry:
+                    code.store(own + job.direct + (job.columns * i + column.index) * 4, value)
+            with code.loop(strip.index, last + 1, ENTRY_BYTES, [own + job.direct]) as entry:
                 sample, y, x = (code.load(entry.index + 8 * i) for i in range(3))
                 pixel = code.let((sample * job.out_height + y) * job.out_width + x)
                 for channel in records.vectors(code, job.filters, filter_lanes):
@@ -202,7 +196,7 @@ def _sum_taps(
     taps: Expr,
 ) -> list[Expr]:
     """One vector of each listed result, from the filter as it was given."""
-    with code.loop(0, taps, 1, matmul.zeros(code, len(entries), lanes)) as tap:
+    with code.loop(0, taps, 1, zeros(code, len(entries), lanes)) as tap:
         down, along = tap.index // job.kernel - job.top, tap.index % job.kernel - job.left
         pixels, insides = [], []
         for entry in entries:
@@ -216,7 +210,7 @@ def _sum_taps(
         weights = code.let(job.weight + plain_row(job, column, tap.index, integer(0), lanes))
         with code.loop(0, depth * 4, 4, tap.carried) as k:
             factors = [pixel + k.index for pixel in pixels]
-            k.carried = matmul.multiply_add(code, k.carried, factors, weights + k.index * lanes)
+            k.carried = multiply_add(code, k.carried, factors, weights + k.index * lanes)
         tap.carried = k.carried
     return tap.carried
 

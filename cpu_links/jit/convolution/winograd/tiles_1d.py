@@ -7,7 +7,7 @@ The last piece may overlap the one before it, and then has zeros for the taps th
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cpu_links.jit.convolution import records
+from cpu_links.jit import records
 from cpu_links.jit.convolution.winograd import guard, transforms
 from cpu_links.jit.emitter import Emitter, integer
 from hetu_bn.kernels.ir import Expr, minimum, select
@@ -43,11 +43,11 @@ def gather(
     transform: Callable[..., Sequence[Expr]]
     if of_result:
         image, width, channels, size = job.result, job.out_width, job.filters, 4
-        target, plane, pitch = own + job.outputs, job.output_plane, job.columns
+        target, plane, pitch = job.own_outputs, job.output_plane, job.columns
         transform = transforms.from_output
     else:
         image, width, channels, size = job.source, job.width, job.channels, 6
-        target, plane, pitch = own + job.inputs, job.input_plane, job.depth
+        target, plane, pitch = job.own_inputs, job.input_plane, job.depth
         transform = transforms.from_input
     for tile, sample, _, x in each(code, job, *block):
         carried = [target + tile * pitch * 4, guard.zero(code, lanes)]
@@ -68,7 +68,7 @@ def gather(
                     channel.carried = [guard.largest(sizes)]
             piece.carried = [start + channels * 4, *channel.carried]
         if peaks:
-            code.store(own + job.peaks + tile * 64, piece.carried[1])
+            code.store(job.own_peaks + tile * 64, piece.carried[1])
 
 
 def scatter(code: Emitter, job: Any, lanes: int, own: Expr, first: Expr, count: Expr) -> None:
@@ -77,7 +77,7 @@ def scatter(code: Emitter, job: Any, lanes: int, own: Expr, first: Expr, count: 
         beyond = integer(15) << minimum(job.out_width - x, 4)
         skipped = code.let(code.load(own + job.redone + tile * 8) | beyond)
         for channel in records.vectors(code, job.filters, lanes):
-            start = own + job.outputs + (tile * job.columns + channel) * 4
+            start = job.own_outputs + (tile * job.columns + channel) * 4
             values = [code.load(start + job.output_plane * i, "float32", lanes) for i in range(6)]
             for k, value in enumerate(map(code.let, transforms.to_output(*values))):
                 with code.when((skipped & 1 << k).eq(0)):

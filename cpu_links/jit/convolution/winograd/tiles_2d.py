@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cpu_links.jit.convolution import matmul, records
+from cpu_links.jit import records, tiles
 from cpu_links.jit.convolution.winograd import guard, transforms
 from cpu_links.jit.emitter import Emitter, integer
 from hetu_bn.kernels.ir import Expr, maximum, minimum, select
@@ -50,14 +50,14 @@ def gather(
     transform: Transform = transforms.from_output if of_result else transforms.from_input
     if of_result:
         image, height, width, depth = job.result, job.out_height, job.out_width, job.filters
-        target, plane, pitch, size = own + job.outputs, job.output_plane, job.columns * 4, 4
+        target, plane, pitch, size = job.own_outputs, job.output_plane, job.columns * 4, 4
     else:
         image, height, width, depth = job.source, job.height, job.width, job.channels
-        target, plane, pitch, size = own + job.inputs, job.input_plane, job.channels * 4, 6
+        target, plane, pitch, size = job.own_inputs, job.input_plane, job.channels * 4, 6
     step, vector = code.let(depth * 4), 4 * lanes
     for tile, sample, y, x in each(code, job, *block):
         if peaks:
-            code.store(peak := code.let(own + job.peaks + tile * 64), guard.zero(code, lanes))
+            code.store(peak := code.let(job.own_peaks + tile * 64), guard.zero(code, lanes))
         top, left = (y, x) if of_result else (y - job.top, x - job.left)
         corner, rows = image + ((sample * height + top) * width + left) * step, []
         for i in range(size):
@@ -67,7 +67,7 @@ def gather(
         high = code.let(maximum(minimum(width - left, size), low))
         for span in (0, low), (high, size):
             with code.loop(*span) as j:
-                for i, zero in enumerate(matmul.zeros(code, 6, lanes)):
+                for i, zero in enumerate(tiles.zeros(code, 6, lanes)):
                     code.store(own + (j.index + 6 * i) * vector, zero)
         for channel in records.vectors(code, depth, lanes):
             so_far = [code.load(peak, "int32", lanes)] if peaks else []
@@ -98,7 +98,7 @@ def scatter(code: Emitter, job: Any, lanes: int, own: Expr, first: Expr, count: 
         skipped = code.let(code.load(own + job.redone + tile * 8) | beyond)
         for channel in records.vectors(code, job.filters, lanes):
             with code.loop(0, 6) as j:
-                start = own + job.outputs + (tile * job.columns + channel) * 4 + j.index * plane
+                start = job.own_outputs + (tile * job.columns + channel) * 4 + j.index * plane
                 column = [code.load(start + plane * (6 * i), "float32", lanes) for i in range(6)]
                 for i, value in enumerate(transforms.to_output(*column)):
                     code.store(own + j.index * vector + 6 * i * vector, value)

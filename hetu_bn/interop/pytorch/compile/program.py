@@ -12,7 +12,7 @@ import torch
 
 from hetu_bn.backends import registry
 from hetu_bn.backends.steps import Options, Order, plain
-from hetu_bn.backends.threads import set_threads, usable_threads
+from hetu_bn.backends.threads import sharing_openmp, usable_threads
 from hetu_bn.core.dtypes import Array, is_bfloat16
 from hetu_bn.core.placement import HOST
 from hetu_bn.graph.autodiff import backpropagate
@@ -105,11 +105,8 @@ class Program:
             slots: list[Op] = [n for n in topo_sort(fetches) if isinstance(n, PlaceholderOp)]
             shapes = {node: shape_of(node) for node in slots}
             options = Options(HOST, tuple(registry.DEFAULTS), threads)
-            previous = set_threads(threads)
-            try:
+            with sharing_openmp(threads):
                 halves = cut(make_plan(fetches, shapes, False, options), len(self.fetches))
-            finally:
-                set_threads(previous)
             self._halves[gradient, threads] = BoundHalves(halves)
         return self._halves[gradient, threads]
 

@@ -1,4 +1,7 @@
-"""A convolution's epilogue: the bias and the elementwise ops that are applied as it stores."""
+"""An epilogue: the bias and the elementwise ops that a convolution applies as it stores.
+
+For a matrix product, the pixels are its rows and the channels its columns.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -6,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cpu_links.calls import Array, address
+from cpu_links.jit import target
 from cpu_links.jit.emitter import Emitter
 from hetu_bn.kernels import ir, loops
 from hetu_bn.kernels.ir import Expr
 from hetu_bn.kernels.loops import Loop, Task
 from hetu_bn.kernels.program import Program
 
-# In an epilogue's program: the convolution's own result.
+# In an epilogue's program: the result of the convolution or the product.
 RESULT = Expr("result", "float32", level=ir.Level.ELEMENT)
 
 _AHEAD = 16  # how many pixels ahead its operands are prefetched
@@ -29,9 +33,9 @@ class Epilogue(NamedTuple):
     channels: Loop
 
     @classmethod
-    def of(cls, program: Program, task: Task) -> "Epilogue | None":
+    def of(cls, program: Program, task: Task, channel_axis: int) -> "Epilogue | None":
         """None unless each operand moves evenly from pixel to pixel."""
-        nest = loops.nest(Task(task.shape, (1,), task.order, task.operands))
+        nest = loops.nest(Task(task.shape, (channel_axis,), task.order, task.operands))
         if nest.batch_size > 1:
             return None
         return cls(program, task, nest.channels, nest.inner)
@@ -69,7 +73,12 @@ class Epilogue(NamedTuple):
         starts = self.task.addresses(list(map(address, arrays)), 0)
         start, step = starts[store.operand], self.pixels.strides[store.operand]
         is_huge = self.pixels.size * step >= _STREAM_BYTES
-        return is_huge and not (start | step) % 64 and starts.count(start) == 1
+        return (
+            target.current.streams
+            and is_huge
+            and not (start | step) % 64
+            and starts.count(start) == 1
+        )
 
 
 class EpilogueCode:
@@ -135,10 +144,10 @@ class EpilogueCode:
                     results.append((place(store.operand, pixel), code.let(store.value, width)))
             if streamed and width == 16:
                 with code.when(streamed):
-                    for target, value in results:
-                        code.store(target, value, streamed=True)
+                    for at, value in results:
+                        code.store(at, value, streamed=True)
             with code.when(~streamed) if streamed and width == 16 else code.block():
-                for target, value in results:
+                for at, value in results:
                     if streamed:
-                        code.prefetch(target + self._places[store.operand][1] * _AHEAD, 2)
-                    code.store(target, value)
+                        code.prefetch(at + self._places[store.operand][1] * _AHEAD, 2)
+                    code.store(at, value)
