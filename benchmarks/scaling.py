@@ -7,6 +7,7 @@ and work stealing, which evens their shares out.
 
 import argparse
 import ctypes
+import functools
 import statistics
 import time
 from unittest import mock
@@ -33,7 +34,7 @@ def _timer():
         code.call(function, record, phase, piece.index, pieces, thread)
     address = compiler.compile_function(code.source(scheduler.now(code, clock, buffer) - start))
     timer = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)(address)
-    return lambda *arguments, clock=team.system_functions()["clock"]: timer(clock, *arguments)
+    return functools.partial(timer, team.system_functions()["clock"])
 
 
 class Simulation:

@@ -22,8 +22,8 @@ PIECES = 200
 
 def count_runs(code, job, holds_up):
     """Each piece notes its runs, its thread, and how many pieces had ended before it."""
-    if holds_up:  # the first piece ends only after all others
-        with code.when(job.piece.eq(0)), code.loop(0, 2**62) as waiting:
+    if holds_up:  # thread 0 ends a piece only after all others have ended
+        with code.when(job.thread.eq(0)), code.loop(0, 2**62) as waiting:
             waiting.goes_on = code.acquire(job.ended) < job.pieces - 1
     at = job.log + (job.phase * PIECES + job.piece) * 24
     code.atomic("add", at, 1)
@@ -57,7 +57,7 @@ def test_each_piece_runs_once_and_after_the_launch_before_it(threads, on_openmp)
 def test_others_take_the_share_of_a_thread_that_is_held_up():
     call, log, _ = logging([Split(3, 12, 0)], holds_up=True)
     call()
-    assert log[0, 0, 2] == 11 and log[0, 0, 1] not in log[0, 1:4, 1]
+    assert (log[0, :12, 0] == 1).all() and (log[0, :12, 1] == 0).sum() <= 1
 
 
 def test_rows_with_a_condition():
