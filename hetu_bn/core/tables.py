@@ -21,7 +21,7 @@ def printable(text: object) -> str:
 
 
 def _shortened(name: str, width: int) -> str:
-    """Names differ at both ends, as in Conv2dOp_12 and layer1.bn2, so the middle goes."""
+    """Names differ at both ends, as in conv2d_weight:12 and layer1.bn2, so the middle goes."""
     tail = (width - 2) // 2
     return name if len(name) <= width else f"{name[: width - 2 - tail]}..{name[-tail:]}"
 
@@ -34,7 +34,9 @@ def _fit(columns: dict[str, list[str]], optional: Sequence[str], width: int) -> 
     wanted = {title: max([least[title], *map(wcswidth, cells)]) for title, cells in columns.items()}
 
     def squeezed(limit: int) -> dict[str, int]:
-        return {title: max(min(size, limit), least[title]) for title, size in wanted.items()}
+        # A name is what one looks up elsewhere, so it gets more room.
+        room = {title: limit * 3 // 2 if title == "name" else limit for title in wanted}
+        return {title: max(min(size, room[title]), least[title]) for title, size in wanted.items()}
 
     def fits(limit: int) -> bool:
         return sum(size + _GAP for size in squeezed(limit).values()) - _GAP <= width

@@ -1,27 +1,20 @@
 """Finds the repeated blocks of a network, so that a picture can collapse them like name scopes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 
+from hetu_bn.debug.graphs import activations, is_feed
+from hetu_bn.graph.names import Names
 from hetu_bn.graph.node import Op
-from hetu_bn.graph.variables import Leaf, VariableOp
+from hetu_bn.graph.variables import VariableOp
+from hetu_bn.ops.base.writes import KeepUpdatesOp, LatestOp, WriteInModeOp
 
 Scope = tuple[str, ...]
 Piece = list[Op]
 
 READABLE = 60  # the most boxes that one can take in at a glance
 _LONGEST_PERIOD = 4  # in blocks
-
-
-def activations(order: Sequence[Op]) -> list[Op]:
-    """The forward nodes that compute something from a feed, as opposed to from weights alone."""
-    fed: dict[Op, None] = {}
-    for node in order:
-        is_feed = isinstance(node, Leaf) and not isinstance(node, VariableOp)
-        if node.origin.part == "forward" and (is_feed or any(n in fed for n in node.value_inputs)):
-            fed[node] = None
-    return [node for node in fed if not isinstance(node, Leaf) and not node.output_index]
 
 
 def _cut(chain: Sequence[Op]) -> list[Piece]:
@@ -78,7 +71,7 @@ def _runs(kinds: Sequence[object]) -> Iterator[range]:
         start += longest
 
 
-def _name_blocks(chain: Sequence[Op]) -> Iterator[tuple[Op, Scope]]:
+def _name_blocks(chain: Sequence[Op], names: Names) -> Iterator[tuple[Op, Scope]]:
     pieces = _joined(_cut(chain))
     kinds = list(map(_kind, pieces))
     counts = Counter(kinds)
@@ -92,9 +85,8 @@ def _name_blocks(chain: Sequence[Op]) -> Iterator[tuple[Op, Scope]]:
         ]
         outer = (f"blocks{number + 1}-{number + len(blocks)}",) if len(blocks) > 1 else ()
         if outer or len(run) > READABLE // 4:  # a long run may hold no block, only single nodes
-            yield from (
-                (n, outer or (f"{pieces[run[0]][0].name}...",)) for i in run for n in pieces[i]
-            )
+            scope = outer or (f"{names[pieces[run[0]][0]]}...",)
+            yield from ((node, scope) for i in run for node in pieces[i])
         for block in blocks:
             number += 1
             yield from ((node, (*outer, f"block{number}")) for node in block)
@@ -103,35 +95,41 @@ def _name_blocks(chain: Sequence[Op]) -> Iterator[tuple[Op, Scope]]:
 class Scopes:
     """Each node's name scope, with the repeated blocks of a crowded scope as further levels."""
 
-    def __init__(self, order: Sequence[Op]) -> None:
+    def __init__(self, order: Sequence[Op], names: Names) -> None:
         """`order` lists the nodes as they were created."""
-        sizes = Counter(node.origin.scope for node in order)
+        sizes = Counter(node.origin.scope for node in order if not isinstance(node, VariableOp))
         chains = defaultdict(list)
-        for node in activations(order):
+        for node in (fed := dict.fromkeys(activations(order))):
             chains[node.origin.scope].append(node)
-        self._blocks: dict[Op, Scope] = {}
+        self._blocks: dict[int, Scope] = {}  # by id, which the planner's variants of a node keep
         for scope, chain in chains.items():
             if sizes[scope] > READABLE:
-                self._blocks.update(_name_blocks(chain))
+                self._blocks.update((node.id, block) for node, block in _name_blocks(chain, names))
         # Weights, and what is computed from them alone, go with their first reader.
-        fed = {node for chain in chains.values() for node in chain}
-        forward = [node for node in order if node.origin.part == "forward"]
-        for node in reversed([node for node in forward if not node.output_index]):
-            for source in node.inputs:
-                is_feed = isinstance(source, Leaf) and not isinstance(source, VariableOp)
-                if source not in fed and not is_feed and source.origin.scope == node.origin.scope:
-                    self._blocks[source] = self._blocks.get(node, ())
-        named = defaultdict(list)
-        for node in forward:
-            named[node.name].append(node)
-            if node.output_index:  # a further output of a node, such as batch norm's statistics
-                self._blocks[node] = self._blocks.get(node.inputs[0], ())
-        # Names may repeat. Gradients are made from the last node to the first, which tells which.
-        latest = order[-1].id if order else 0
-        for node in order:
-            if candidates := named.get(node.origin.source):
-                source = next((n for n in candidates[::-1] if n.id <= latest), candidates[-1])
-                self._blocks[node], latest = self._blocks.get(source, ()), source.id
+        self._hosts: dict[Op, Op] = {}
+        for node in reversed(order):
+            if node.origin.part == "forward" and not node.output_index:
+                self._adopt_inputs(node, fed)
+        for node in order:  # a module's update of its buffers goes with the values that it takes
+            if isinstance(node, WriteInModeOp | KeepUpdatesOp):
+                self._hosts[node] = self.host(node.inputs[-1])
+
+    def _adopt_inputs(self, node: Op, fed: Collection[Op]) -> None:
+        host, scope = self.host(node), node.origin.scope
+        for source in node.value_inputs:
+            if source in fed or is_feed(source) or source.output_index:
+                continue
+            # Without feeds, whole networks are computed from variables, and stay as they are.
+            is_near = host in fed and source.origin.scope in (scope, ())
+            belongs = is_near or isinstance(source, LatestOp)
+            if isinstance(source, VariableOp) or belongs:
+                self._hosts[source] = host
+
+    def host(self, node: Op) -> Op:
+        """The node that this one is drawn with: for a weight, the first that applies it."""
+        return self._hosts.get(node, node)
 
     def __getitem__(self, node: Op) -> Scope:
-        return (*node.origin.scope, *self._blocks.get(node, ()))
+        # A gradient, an update or a further output goes with the node that it comes from.
+        host = self.host(node if node.origin.source is None else node.origin.source)
+        return (*host.origin.scope, *self._blocks.get(host.id, ()))

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from hetu_bn.backends.steps import Step, Value
 from hetu_bn.debug.blocks import Scope, Scopes
-from hetu_bn.debug.tables import FeedShapes, in_creation_order, infer_shapes
+from hetu_bn.debug.graphs import Graph, in_creation_order
+from hetu_bn.graph.names import Names
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import Leaf, VariableOp
 from hetu_bn.ops.base.foreach import ForEachOp
@@ -31,41 +32,53 @@ class Box:
     has_error: bool = False
     backends: Counter[str] = field(default_factory=Counter)  # steps on each
     sources: list["Box"] = field(default_factory=list)
+    weights: list[str] = field(default_factory=list)  # a line for each variable that is its own
 
 
-def _box(node: Op, scopes: Scopes, op_type: str | None, shape: str) -> Box:
+def _box(node: Op, names: Names, scopes: Scopes, op_type: str | None, shape: str) -> Box:
     """Without `op_type`, the box of a leaf."""
     kind = "op" if op_type else "variable" if isinstance(node, VariableOp) else "feed"
-    lines = [node.name, op_type] if op_type and op_type not in node.name else [node.name]
-    origin = node.origin
-    if origin.source:
-        lines.append(f"{origin.part} of {origin.source}")
+    name, origin = names[node], node.origin
+    lines = [name, op_type] if op_type and op_type not in name else [name]
     tooltip = f"{os.path.basename(origin.file)}:{origin.line}"
     return Box(kind, origin.part, scopes[node], lines, shape, tooltip, op_type)
 
 
-def graph_boxes(nodes: Op | Sequence[Op], feed_shapes: FeedShapes | None) -> list[Box]:
+def _with_own_weights(boxes: Collection[Box]) -> list[Box]:
+    """A variable that one forward box reads becomes a line of that box. A shared one stays."""
+    readers = Counter(s for box in boxes if box.part == "forward" for s in set(box.sources))
+    own = {box for box in boxes if box.kind == "variable" and readers[box] == 1}
+    for box in boxes:
+        if box.part == "forward":
+            # A step that only copies the variable is called after it already.
+            listed = (s for s in dict.fromkeys(box.sources) if s in own)
+            box.weights = [f"{s.lines[0]}  {s.shape}" for s in listed if s.lines[0] != box.lines[0]]
+        box.sources = [source for source in box.sources if source not in own]
+    return [box for box in boxes if box not in own]
+
+
+def graph_boxes(graph: Graph) -> list[Box]:
     """A box for each node, except an optimizer's own state."""
-    order = in_creation_order(nodes)
-    shapes, faults = infer_shapes(order, feed_shapes)
-    scopes = Scopes(order)
+    scopes, faults = Scopes(graph.order, graph.names), graph.faults
     boxes: dict[Op, Box] = {}
-    for node in order:
+    for node in graph.order:
         if not (isinstance(node, VariableOp) and node.kind == "slot"):
             op_type = None if isinstance(node, Leaf) else node.op_type
             writes = isinstance(node, ForEachOp) and node.writes and node not in faults
-            boxes[node] = _box(node, scopes, op_type, "" if writes else shapes[node].strip("?"))
+            shape = "" if writes else graph.shape_text(node).strip("?")
+            boxes[node] = _box(node, graph.names, scopes, op_type, shape)
             if node in faults:
                 boxes[node].has_error = True
                 boxes[node].lines += textwrap.wrap(faults[node].partition(": ")[2], 40)
             inputs = node.writers if isinstance(node, EffectOp) else node.value_inputs
             boxes[node].sources = [boxes[source] for source in inputs if source in boxes]
-    return list(boxes.values())
+    return _with_own_weights(boxes.values())
 
 
 def plan_boxes(plan: Plan) -> list[Box]:
     """A box for each step, feed and variable."""
-    scopes = Scopes(in_creation_order([node for step in plan.steps for node in step.nodes]))
+    order = in_creation_order([node for step in plan.steps for node in step.nodes])
+    names, scopes = plan.names, Scopes(order, plan.names)
     boxes: dict[Step | Value, Box] = {}
     first_reader: dict[Value, Box] = {}
 
@@ -73,13 +86,13 @@ def plan_boxes(plan: Plan) -> list[Box]:
         key = value.producer if value.producer in boxes else value.root
         assert key is not None
         if key not in boxes:
-            boxes[key] = _box(value.root.node, scopes, None, str(value.root.shape))
+            boxes[key] = _box(value.root.node, names, scopes, None, str(value.root.shape))
         return boxes[key]
 
     for step in (*plan.prepare, *plan.steps):
         shape = str(step.results[0].shape) if step.results and not step.writes else ""
-        box = _box(subject(step), scopes, step.op_type, shape)
-        box.lines += [f"+ {node.name}" for node in fused_nodes(step)]
+        box = _box(subject(step), names, scopes, step.op_type, shape)
+        box.lines += [f"+ {names[node]}" for node in fused_nodes(step)]
         box.backends[step.backend] += 1
         details = box.tooltip, step.backend, step.implementation, step.fallback_reason
         box.tooltip = ", ".join(filter(None, details))
@@ -91,7 +104,7 @@ def plan_boxes(plan: Plan) -> list[Box]:
         boxes[step] = box
     for value in filter(None, plan.results):
         source(value)
-    return list(boxes.values())
+    return _with_own_weights(boxes.values())
 
 
 def collapsed(boxes: Sequence[Box], depth: int, expand: Collection[Scope], unit: str) -> list[Box]:

@@ -10,8 +10,7 @@ from hetu_bn.core.errors import HetuError
 from hetu_bn.core.tables import printable
 from hetu_bn.debug.blocks import READABLE, Scope
 from hetu_bn.debug.boxes import Box, collapsed, graph_boxes, plan_boxes
-from hetu_bn.debug.tables import FeedShapes
-from hetu_bn.graph.node import Op
+from hetu_bn.debug.graphs import Drawable, FeedShapes, Graph
 from hetu_bn.ops.base.arguments import bad_argument, integer
 from hetu_bn.planner.plan import Plan
 
@@ -56,7 +55,7 @@ def _look(box: Box, colours: Mapping[str, str]) -> dict[str, str]:
         shares = (f"{colours[n]};{box.backends[n] / box.backends.total():.4f}" for n in first)
         style, fill = "striped", ":".join([*shares, colours[last]])
     return {
-        "label": _label(*box.lines, box.shape),
+        "label": _label(*box.lines, box.shape, *box.weights),
         "tooltip": _label(box.tooltip or box.lines[0]),
         "shape": _SHAPES[box.kind],
         "style": style,
@@ -117,11 +116,12 @@ def _shown(boxes: list[Box], depth: int | None, expand: Sequence[str], unit: str
 
 
 def to_dot(
-    nodes_or_plan: Op | Sequence[Op] | Plan,
+    nodes_or_plan: Drawable | Plan,
     *,
     depth: int | None = None,
     expand: Sequence[str] = (),
     feed_shapes: FeedShapes | None = None,
+    name: str | None = None,
 ) -> str:
     """The picture that `draw` would render, as text in Graphviz's DOT language.
 
@@ -132,7 +132,7 @@ def to_dot(
     if isinstance(nodes_or_plan, Plan):
         boxes = _shown(plan_boxes(nodes_or_plan), depth, expand, "step")
     else:
-        boxes = _shown(graph_boxes(nodes_or_plan, feed_shapes), depth, expand, "node")
+        boxes = _shown(graph_boxes(Graph(nodes_or_plan, feed_shapes, name)), depth, expand, "node")
     spare = itertools.cycle(_OTHER_BACKENDS)
     used = sorted({name for box in boxes for name in box.backends})
     colours = {name: _BACKENDS.get(name) or next(spare) for name in used}
@@ -152,8 +152,8 @@ def to_dot(
     if colours:
         with graph.subgraph(name="cluster_legend", edge_attr={"style": "invis"}) as legend:
             legend.attr(label="back ends", color="#cccccc")
-            for index, (name, colour) in enumerate(colours.items()):
-                legend.node(f"k{index}", _label(name), shape="box", style="filled", color=colour)
+            for index, (backend, colour) in enumerate(colours.items()):
+                legend.node(f"k{index}", _label(backend), shape="box", style="filled", color=colour)
             legend.edges(itertools.pairwise(f"k{index}" for index in range(len(colours))))
     return str(graph.source)
 
@@ -172,12 +172,13 @@ class Picture:
 
 
 def draw(
-    nodes_or_plan: Op | Sequence[Op] | Plan,
+    nodes_or_plan: Drawable | Plan,
     path: str | os.PathLike[str] | None = None,
     *,
     depth: int | None = None,
     expand: Sequence[str] = (),
     feed_shapes: FeedShapes | None = None,
+    name: str | None = None,
 ) -> Picture:
     """Draws a graph or a plan with Graphviz, and returns a picture that a notebook shows.
 
@@ -185,18 +186,19 @@ def draw(
     repeated blocks are found and treated as scopes: "block3", or "blocks1-4" for a run of them.
 
     Args:
-        nodes_or_plan: One node, several, or the result of `Executor.plan`.
+        nodes_or_plan: An executor, one node, several, or the result of `Executor.plan`.
         path: A file to write, which ends in .svg or .png.
         depth: How many levels of scopes stay open. By default, as many as fit in 60 boxes.
         expand: Scopes to open whatever the depth, such as "stage1/block2".
-        feed_shapes: For nodes, a shape for each placeholder. A node whose shapes do not fit is red.
+        feed_shapes: A shape for each placeholder. A node whose shapes do not fit is red.
+        name: One of the executor's lists of nodes. By default, all of them.
     """
     import graphviz
 
     kind = "svg" if path is None else Path(path).suffix[1:].lower()
     if kind not in ("svg", "png"):
         raise bad_argument("path", "a file name that ends in .svg or .png", path)
-    text = to_dot(nodes_or_plan, depth=depth, expand=expand, feed_shapes=feed_shapes)
+    text = to_dot(nodes_or_plan, depth=depth, expand=expand, feed_shapes=feed_shapes, name=name)
     try:
         data = graphviz.pipe("dot", kind, text.encode(), quiet=True)
     except graphviz.ExecutableNotFound:

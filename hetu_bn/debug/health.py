@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.core.dtypes import Array
+from hetu_bn.core.errors import GraphError
 from hetu_bn.core.tables import Table
+from hetu_bn.debug.dead import FEWEST_VALUES, DeadLayer, DeadLayerSearch, is_plain_relu
 from hetu_bn.debug.statistics import on_batch_statistics, peek
 from hetu_bn.graph.builtin import present
 from hetu_bn.graph.node import Op
 from hetu_bn.ops.math.arithmetic import AddOp
-from hetu_bn.ops.math.unary import LeakyReluOp, ReluOp
 from hetu_bn.ops.norm.batch_norm.functions import batch_normalization_op
 from hetu_bn.ops.norm.batch_norm.nodes import BatchNormOp
 from hetu_bn.runtime.executor import Executor
 
-_FEWEST_VALUES = 16
 _REMEDIES = {
     "not finite": "find the first NaN or infinity with Executor(..., check_numerics=True)",
     "never updated": "train with this executor's variables, load them, or recompute them",
@@ -28,6 +28,10 @@ _REMEDIES = {
     "constant channels": "their input hardly varies, so any change in inference is magnified",
     "dead channels": "their scale is 0 or the ReLU after them never fires; try a lower rate",
 }
+_DEAD = (
+    "dead layers: try a lower rate, or other initial values. "
+    "The channels that they leave without data are not held against a batch norm"
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class LayerHealth:
         constant_channels: The channels whose input hardly varies.
         dead_channels: The channels whose scale is 0, or whose ReLU gives only zeros.
         problems: Short names of what is wrong, such as "gap".
+        name: What tables call the batch norm. It has the number of its variables in `state_dict`.
     """
 
     node: Op
@@ -52,18 +57,26 @@ class LayerHealth:
     constant_channels: list[int]
     dead_channels: list[int]
     problems: list[str]  # keys of _REMEDIES
+    name: str
 
 
 @dataclass(frozen=True, repr=False)
 class HealthReport:
-    """What `batch_norm_health` returns. Print it for a table of `layers`, with remedies."""
+    """What `batch_norm_health` returns. Print it for a table, with remedies.
+
+    Attributes:
+        layers: A row for each batch norm.
+        dead_layers: The layers, of any kind, that pass nothing on. The batch norms behind one are
+            not blamed for what they lack.
+    """
 
     layers: list[LayerHealth]
+    dead_layers: list[DeadLayer]
 
     @property
     def healthy(self) -> bool:
-        """Whether no layer has a problem."""
-        return not any(layer.problems for layer in self.layers)
+        """Whether no layer is dead, and no batch norm has a problem."""
+        return not self.dead_layers and not any(layer.problems for layer in self.layers)
 
     def __repr__(self) -> str:
         return str(self._table())
@@ -75,7 +88,7 @@ class HealthReport:
         figures = ["values/channel", "mean gap", "variance ratio", "constant", "dead"]
         rows = [
             [
-                layer.node.name,
+                layer.name,
                 layer.values_per_channel,
                 f"{layer.mean_gap:.2f}",
                 f"{layer.variance_ratio:.3g}",
@@ -87,6 +100,9 @@ class HealthReport:
         ]
         found = {problem for layer in self.layers for problem in layer.problems}
         notes = [f"{problem}: {text}" for problem, text in _REMEDIES.items() if problem in found]
+        notes[:0] = [line for dead in self.dead_layers for line in str(dead).split("\n")]
+        if self.dead_layers:
+            notes.append(_DEAD)
         optional = ["values/channel", "constant", "dead"]
         return Table.of(["layer", *figures, "problems"], rows, figures, notes, optional)
 
@@ -108,7 +124,7 @@ def _probes(layer: BatchNormOp, readers: Mapping[Op, Sequence[Op]]) -> dict[str,
     after = readers[layer]
     if len(after) == 1 and isinstance(after[0], AddOp):
         after = readers[after[0]]
-    rectified = len(after) == 1 and _is_plain_relu(after[0])
+    rectified = len(after) == 1 and is_plain_relu(after[0])
     return present(
         stats=measuring.stats,
         mean=layer.running_mean,
@@ -118,37 +134,42 @@ def _probes(layer: BatchNormOp, readers: Mapping[Op, Sequence[Op]]) -> dict[str,
     )
 
 
-def _judge(layer: BatchNormOp, values: Mapping[str, Array]) -> LayerHealth:
+def _judge(
+    layer: BatchNormOp, name: str, values: Mapping[str, Array], starved: Array
+) -> LayerHealth:
+    """`starved` marks the channels that a dead layer leaves without data. They are not judged."""
     mean, var, counts = values["stats"]
     var = np.where(var < 0, np.inf, var)  # it has overflowed
     running_mean, running_var = (
         values[role].astype(np.float64).ravel() for role in ("mean", "var")
     )
     n, eps = int(min(counts, default=0)), max(layer.eps, 1e-30)
-    gap = np.max(np.abs(mean - running_mean) / np.sqrt(running_var + eps), initial=0)
-    ratios = np.append((var * n / max(n - 1, 1) + eps) / (running_var + eps), 1)
-    ratio = ratios[np.argmax(np.abs(np.log(ratios)))]
+    gaps = np.abs(mean - running_mean) / np.sqrt(running_var + eps)
+    ratios = (var * n / max(n - 1, 1) + eps) / (running_var + eps)
+    gap = np.max(gaps, initial=0)
+    ratio = np.append(ratios, 1)[np.argmax(np.abs(np.log(np.append(ratios, 1))))]
     # Beyond these, a gap is both large and more than the chance of one batch explains.
     noise = 4 / math.sqrt(max(n - 1, 1))
-    apart = gap > 0.5 + noise or abs(np.log(ratio)) > math.log(2) + 2 * noise
+    apart = (gaps > 0.5 + noise) | (np.abs(np.log(ratios)) > math.log(2) + 2 * noise)
+    live = ~starved
 
-    constant = (var <= eps / 100) & (n > 1)
+    constant = (var <= eps / 100) & (n > 1) & live
     dead = np.abs(values.get("scale", np.ones_like(mean))).ravel() < 1e-6
-    if "relu" in values and n >= _FEWEST_VALUES:
+    if "relu" in values and n >= FEWEST_VALUES:
         fired = np.moveaxis(values["relu"] != 0, layer.settings.axis, 0)
         if len(fired) == len(dead):  # unless an add in between has broadcast the channels
-            dead |= ~fired.any(axis=tuple(range(1, fired.ndim))) & ~constant
+            dead |= ~fired.any(axis=tuple(range(1, fired.ndim))) & ~constant & live
     found = {
         "not finite": not np.isfinite([mean, var, running_mean, np.sqrt(running_var)]).all(),
         "never updated": (running_mean == 0).all() and (running_var == 1).all(),
-        "gap": n > 1 and apart,
-        "few values": n < _FEWEST_VALUES and layer.settings.training is not False,
+        "gap": n > 1 and (apart & live).any(),
+        "few values": n < FEWEST_VALUES and layer.settings.training is not False,
         "constant channels": constant.any(),
         "dead channels": dead.any(),
     }
     channels = np.flatnonzero(constant).tolist(), np.flatnonzero(dead).tolist()
     problems = [problem for problem, is_so in found.items() if is_so]
-    return LayerHealth(layer, n, float(gap), float(ratio), channels[0], channels[1], problems)
+    return LayerHealth(layer, n, float(gap), float(ratio), *channels, problems, name)
 
 
 def batch_norm_health(
@@ -156,9 +177,9 @@ def batch_norm_health(
 ) -> HealthReport:
     """Compares one batch with each batch norm's running statistics, and reports what is wrong.
 
-    Use it when a network does well in training and badly in inference. `name` and `feed_dict` are
-    those of `Executor.run`; give a batch of the size that you train with. It changes nothing in
-    the executor.
+    It also names dead layers. Use it when a network does not learn, or does well in training and
+    badly in inference. `name` and `feed_dict` are those of `Executor.run`; give a batch of the
+    size that you train with. It changes nothing in the executor.
 
     >>> import hetu_bn as ht
     >>> x = ht.placeholder_op("x")
@@ -178,13 +199,16 @@ def batch_norm_health(
         for layer, twin in twins.items()
         if isinstance(layer, BatchNormOp) and isinstance(twin, BatchNormOp)
     }
-    nodes = [node for roles in probes.values() for node in roles.values()]
-    values = iter(peek(executor, name, nodes, feed_dict, inference=True))
+    search, names = DeadLayerSearch(list(twins), executor._names), executor._names
+    if not search.layers and not probes:
+        raise GraphError(f"the nodes of {name!r} hold no batch norm, and no layer with weights")
+    wanted = [node for roles in probes.values() for node in roles.values()]
+    nodes = list(dict.fromkeys([*wanted, *(twins[node] for node in search.probes)]))
+    values = dict(zip(nodes, peek(executor, name, nodes, feed_dict, inference=True), strict=True))
     with np.errstate(all="ignore"):
-        return HealthReport(
-            [_judge(layer, {r: next(values) for r in roles}) for layer, roles in probes.items()]
-        )
-
-
-def _is_plain_relu(node: Op) -> bool:
-    return isinstance(node, ReluOp | LeakyReluOp) and not node.attributes["slope"]
+        dead, starved = search.judge({node: values[twins[node]] for node in search.probes})
+        layers = [
+            _judge(layer, names[layer], {r: values[n] for r, n in roles.items()}, starved[layer])
+            for layer, roles in probes.items()
+        ]
+    return HealthReport(layers, dead)

@@ -1,7 +1,6 @@
 """Logging to TensorBoard, through its own library."""
 
 import os
-import re
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +10,12 @@ import numpy as np
 
 from hetu_bn.core.dtypes import Array
 from hetu_bn.core.errors import HetuError
-from hetu_bn.debug.blocks import Scopes, activations
+from hetu_bn.core.tables import printable
+from hetu_bn.debug.graph_def import graph_def
+from hetu_bn.debug.graphs import Graph, in_creation_order, layer_nodes
 from hetu_bn.debug.health import batch_norm_health
 from hetu_bn.debug.statistics import peek
-from hetu_bn.debug.tables import in_creation_order, infer_shapes
+from hetu_bn.graph.names import Names
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import parameters
 from hetu_bn.ops.base.arguments import bad_argument, integer
@@ -27,52 +28,20 @@ _BUCKETS = 30
 _writers: weakref.WeakKeyDictionary[Executor, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
-def _paths(order: Sequence[Op]) -> dict[Op, str]:
-    """A unique "scope/name" for each node, in the characters that TensorBoard's graph allows."""
-    scopes, paths = Scopes(order), {}
-    taken: set[str] = set()
-    for node in order:
-        part = () if node.origin.part == "forward" else (node.origin.part,)
-        path = "/".join(
-            re.sub(r"[^\w.-]", "_", s) or "_" for s in (*part, *scopes[node], node.name)
-        )
-        paths[node] = f"{path}_{node.id}" if path in taken else path
-        taken.add(paths[node])
-    return paths
+def _tag(kind: str, node: Op, names: Names) -> str:
+    return "/".join([kind, *map(printable, (*node.origin.scope, names[node]))])
 
 
-def _graph(paths: Mapping[Op, str]) -> bytes:
-    from tensorboard.compat.proto.graph_pb2 import GraphDef
-
-    graph, (shapes, _) = GraphDef(), infer_shapes(list(paths), None)
-    for node, path in paths.items():
-        inputs = [paths[source] for source in node.value_inputs]
-        entry = graph.node.add(name=path, op=node.op_type, input=inputs)
-        entry.attr["shape"].s = shapes[node].encode()
-        entry.attr["defined at"].s = os.fsencode(f"{node.origin.file}:{node.origin.line}")
-    return bytes(graph.SerializeToString())
-
-
-def _layers(order: Sequence[Op]) -> list[Op]:
-    """Batch norms, and the nodes where data meets a trainable weight."""
-    fed = dict.fromkeys(activations(order))
-    weights: set[Op] = set(parameters(order))
-    for node in order:  # a weight may be cast or transposed on its way
-        if node not in fed and not node.output_index and not weights.isdisjoint(node.value_inputs):
-            weights.add(node)
-    return [n for n in fed if isinstance(n, BatchNormOp) or not weights.isdisjoint(n.value_inputs)]
-
-
-def _probes(order: Sequence[Op], paths: Mapping[Op, str]) -> dict[str, Op]:
+def _probes(order: Sequence[Op], names: Names) -> dict[str, Op]:
     """The nodes to take histograms of, by tag."""
-    probes = {f"activations/{paths[node]}": node for node in _layers(order)}
-    probes |= {f"weights/{paths[node]}": node for node in parameters(order)}
+    probes = {_tag("activations", node, names): node for node in layer_nodes(order)}
+    probes |= {_tag("weights", node, names): node for node in parameters(order)}
     for node in order:
         if isinstance(node, UpdateOp):
             pairs = zip(node.per_parameter(node.inputs), node.gradient_inputs, strict=True)
             for (weight, *_), i in pairs:
                 grad = node.inputs[i] if node.scale is None else node.inputs[i] / node.scale
-                probes[f"gradients/{paths[weight]}"] = grad
+                probes[_tag("gradients", weight, names)] = grad
     return probes
 
 
@@ -92,10 +61,10 @@ def _distribution(tag: str, array: Array) -> Iterator[dict[str, Any]]:
 
 
 def _measure(
-    executor: Executor, name: str, feed_dict: Mapping[Op, Any] | None, paths: Mapping[Op, str]
+    executor: Executor, name: str, feed_dict: Mapping[Op, Any] | None
 ) -> Iterator[dict[str, Any]]:
     order = in_creation_order(executor._fetches(name, None))
-    probes = _probes(order, paths)
+    probes = _probes(order, executor._names)
     inference = not any(node.implies_training for node in order)
     arrays = peek(executor, name, list(probes.values()), feed_dict, inference) if probes else []
     for tag, array in zip(probes, arrays, strict=True):
@@ -110,7 +79,8 @@ def _measure(
                 "dead_channels": len(layer.dead_channels),
             }
             for figure, value in figures.items():
-                yield {"tag": f"batch_norm_{figure}/{paths[layer.node]}", "simple_value": value}
+                tag = _tag(f"batch_norm_{figure}", layer.node, executor._names)
+                yield {"tag": tag, "simple_value": value}
 
 
 def _scalars(scalars: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -154,16 +124,15 @@ def log_to_tensorboard(
     when = {"step": integer("step", step, 0), "wall_time": time.time()}
     values = list(_scalars(scalars or {}))
     writers, folder = _writers.setdefault(executor, {}), os.path.abspath(directory)
-    is_new = folder not in writers
-    paths = _paths(in_creation_order(executor.topo_order)) if layers or is_new else {}
     if layers:
         with executor._store.lock:
-            values += _measure(executor, name, feed_dict, paths)
+            values += _measure(executor, name, feed_dict)
     if executor.rank:
         return
-    if is_new:
+    if folder not in writers:
+        graph = graph_def(Graph(executor))
         writers[folder] = EventFileWriter(folder)
         weakref.finalize(executor, writers[folder].close)
-        writers[folder].add_event(Event(graph_def=_graph(paths), **when))
+        writers[folder].add_event(Event(graph_def=graph, **when))
     writers[folder].add_event(Event(summary={"value": values}, **when))
     writers[folder].flush()

@@ -9,7 +9,7 @@ import numpy as np
 
 from hetu_bn.core.dtypes import Array
 from hetu_bn.core.errors import FeedError, GraphError, NumericsError
-from hetu_bn.debug.tables import in_creation_order
+from hetu_bn.debug.graphs import in_creation_order
 from hetu_bn.graph.node import Op, rewired
 from hetu_bn.graph.variables import Leaf, VariableOp
 from hetu_bn.ops.base.arguments import integer
@@ -38,13 +38,11 @@ def on_batch_statistics(executor: Executor, name: str) -> dict[Op, Op]:
     """
     twins: dict[Op, Op] = {}
     for node in in_creation_order(executor._fetches(name, None)):
+        # Errors call a twin after its source.
+        changes: dict[str, Any] = {"origin": node.origin.derived_from(node)}
         if isinstance(node, BatchNormOp) and node.settings.training is None:
-            settings = dataclasses.replace(node.settings, training=True)
-            twins[node] = rewired(node, twins, settings=settings)
-        else:
-            twins[node] = node if isinstance(node, Leaf) else rewired(node, twins)
-    if not any(isinstance(node, BatchNormOp) for node in twins):
-        raise GraphError(f"the nodes of {name!r} hold no batch norm")
+            changes["settings"] = dataclasses.replace(node.settings, training=True)
+        twins[node] = node if isinstance(node, Leaf) else rewired(node, twins, **changes)
     return twins
 
 
@@ -86,8 +84,10 @@ def recompute_running_statistics(
         batches: How many batches to use; by default all.
     """
     batches = None if batches is None else integer("batches", batches, 1)
-    with executor._store.lock:
+    with executor._store.lock, executor._names.in_use():
         twins = on_batch_statistics(executor, name).values()
+        if not any(isinstance(node, BatchNormOp) for node in twins):
+            raise GraphError(f"the nodes of {name!r} hold no batch norm")
         layers = [n for n in twins if isinstance(n, BatchNormOp) and n.settings.training]
         if not layers:
             raise GraphError(f"every batch norm of {name!r} is frozen (training=False)")

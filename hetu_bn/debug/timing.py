@@ -15,6 +15,7 @@ from hetu_bn.backends.steps import Step, Value
 from hetu_bn.core.devices import Call, open_device
 from hetu_bn.core.placement import HOST, Context
 from hetu_bn.core.tables import Table
+from hetu_bn.graph.names import name_of
 from hetu_bn.graph.node import Op
 from hetu_bn.ops.base.arguments import integer
 from hetu_bn.planner.fallbacks import flops
@@ -26,23 +27,38 @@ from hetu_bn.runtime.replay import keep_original
 
 @dataclass(frozen=True)
 class Timing:
-    """The time of one step, or of all the steps of one op type, in a `Profile`."""
+    """The time of one step, or of all the steps of one op type, in a `Profile`.
+
+    Attributes:
+        name: The step's, as in the plan, or the op type.
+        op_type: That of the step's main op.
+        backend: The back end, or several with commas between them.
+        seconds: The median time.
+        share: Of the time in all steps, from 0 to 1.
+        flops: 0 except for convolutions and matrix products.
+        bytes: Each input read once and each output written once.
+    """
 
     name: str
     op_type: str
     backend: str
     seconds: float
-    share: float  # of the time in all steps, 0 to 1
-    flops: int  # 0 except for convolutions and matrix products
-    bytes: int  # each input read once and each output written once
+    share: float
+    flops: int
+    bytes: int
 
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """What `profile` returns. Print it for a table of the steps, and one of the op types."""
+    """What `profile` returns. Print it for a table of the steps, and one of the op types.
 
-    steps: list[Timing]  # in the order they ran
-    op_types: list[Timing]  # slowest first
+    Attributes:
+        steps: In the order they ran.
+        op_types: The slowest first.
+    """
+
+    steps: list[Timing]
+    op_types: list[Timing]
     _events: list[dict[str, Any]]
 
     @property
@@ -131,11 +147,11 @@ def _events(
         "op": step.op_type,
         "back end": step.backend,
         "implementation": step.implementation,
-        "fused with": ", ".join(node.name for node in fused_nodes(step)),
+        "fused with": ", ".join(map(name_of, fused_nodes(step))),
         "origin": str(subject(step).origin),
     }
     times = {"ph": "X", "ts": start * 1e6, "dur": (end - start) * 1e6, "pid": 1, "tid": 1}
-    yield {"name": subject(step).name, "cat": step.part, **times, "args": details}
+    yield {"name": name_of(subject(step)), "cat": step.part, **times, "args": details}
     for device, nbytes in memory.items():
         counter = {"ph": "C", "ts": start * 1e6, "pid": 1, "args": {"bytes": nbytes}}
         yield {"name": f"memory on {device}", **counter}
@@ -183,14 +199,15 @@ def profile(
         by_type[step.op_type].append(step)
     kinds = [timing(op_type, steps) for op_type, steps in by_type.items()]
     first = clock.spans[0][1] if clock.spans else 0.0
-    memory = _bytes_in_use(plan)
-    events = [
-        event
-        for step, start, end in clock.spans
-        for event in _events(step, start - first, end - first, memory.get(step, {}))
-    ]
+    memory, names = _bytes_in_use(plan), plan.names
+    with names.in_use():
+        events = [
+            event
+            for step, start, end in clock.spans
+            for event in _events(step, start - first, end - first, memory.get(step, {}))
+        ]
     return Profile(
-        [timing(subject(step).name, [step]) for step in seconds],
+        [timing(names[subject(step)], [step]) for step in seconds],
         sorted(kinds, key=lambda kind: -kind.seconds),
         events,
     )

@@ -12,6 +12,7 @@ from hetu_bn.core.placement import Ctx
 from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.origin import is_deriving
+from hetu_bn.graph.sizes import Size
 
 _T = TypeVar("_T")
 # Replaces the inputs of each op that the user defines. `autocast` sets it.
@@ -119,7 +120,16 @@ def settings_of(op: Op, of_node: Callable[[Op], Hashable]) -> Hashable:
     def frozen(value: object) -> Hashable:
         if isinstance(value, np.ndarray):
             return (value.shape, value.dtype, value.tobytes()) if value.size <= 1024 else id(value)
-        return of_node(value) if isinstance(value, Op) else repr(value)
+        # A node's repr may be another's too, so it must be found wherever it lies.
+        if isinstance(value, Op):
+            return "node", of_node(value)
+        if isinstance(value, tuple | list):
+            return tuple(map(frozen, value))
+        if isinstance(value, dict):
+            return frozen(list(value.items()))
+        if isinstance(value, Size):
+            return frozen(vars(value))
+        return repr(value)
 
     assert isinstance(op, Builtin)
     return tuple((name, frozen(value)) for name, value in op.attributes.items())

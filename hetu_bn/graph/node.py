@@ -26,6 +26,12 @@ _ids = itertools.count()
 builders: dict[str, Callable[..., Op]] = {}
 
 
+def _name_of(node: Op) -> str:
+    from hetu_bn.graph.names import name_of  # which needs this module
+
+    return name_of(node)
+
+
 class _replaceable(Generic[_T]):
     """Like `property`, but a user's op may store an attribute of its own under the same name."""
 
@@ -44,6 +50,9 @@ class Op:
     >>> x = ht.placeholder_op("x", shape=(None, 3, 4))
     >>> (x.sum(1) > 0).T.shape
     (4, None)
+
+    `name` is the one that it was given, or else that of its layer or its op. It may repeat; tables,
+    pictures and errors number the repeats, as `state_dict` does.
 
     Subclass it with `infer_shape`, `gradient` and `compute` to add an op of your own.
     """
@@ -71,16 +80,16 @@ class Op:
                 node.build()  # so that it is older than its reader
         self.id = next(_ids)
         self.op_type = op_type.__name__
-        self.name = f"{self.op_type}_{self.id}" if name is None else str(name)
         self.origin: Origin = current_origin(self)
+        self.name = self.origin.default_name(self.op_type) if name is None else str(name)
         self.ctx: Context | None = get_current_context() if ctx is None else as_context(ctx)
-        self.inputs = inputs
-        for position, node in enumerate(self.inputs):
+        self.inputs = tuple(node for node in inputs if isinstance(node, Op))  # an error walks them
+        for position, node in enumerate(inputs):
             if not isinstance(node, Op):
                 found = type(node).__name__
                 raise self.error(GraphTypeError, f"input {position} must be a node, got {found}")
             if not node.dtypes and position not in self.shape_inputs:
-                raise self.error(GraphError, f"input {position}, {node.name}, has no value")
+                raise self.error(GraphError, f"input {position}, {_name_of(node)}, has no value")
         self.dtypes: tuple[DType, ...] = self.output_dtypes()
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -173,15 +182,14 @@ class Op:
 
     def error(self, kind: type[_Error], problem: str) -> _Error:
         """An exception that names this node and the line that defined it."""
-        label = self.name if self.op_type in self.name else f"{self.op_type} {self.name!r}"
+        name = _name_of(self)
+        label = name if self.op_type in name else f"{self.op_type} {name!r}"
         return kind(f"{label}: {problem}\n  {self.origin}")
 
     @contextmanager
     def deriving(self, part: str | None = None) -> Iterator[None]:
         """Nodes made inside point to this node's line, and take its device."""
-        origin = self.origin
-        if part is not None:
-            origin = origin._replace(part=part, source=origin.source or self.name)
+        origin = self.origin.derived_from(self)._replace(part=part or self.origin.part)
         with with_origin(origin), context(self.ctx):
             yield
 
@@ -190,11 +198,11 @@ class Op:
 
     def _repr_html_(self) -> str:
         facts = {
-            "name": self.name,
+            "name": _name_of(self),
             "op": self.op_type,
             "shape": "?" if self.static_shape is None else self.static_shape,
             "dtype": self.dtype if self.dtypes else "",
-            "inputs": ", ".join(node.name for node in self.inputs),
+            "inputs": ", ".join(map(_name_of, self.inputs)),
             "origin": self.origin,
         }
         cell = '<tr><th>{}</th><td style="text-align: left">{}</td></tr>'
@@ -359,7 +367,7 @@ class Op:
 class _Comparison(Op):
     """The result of `==` or `!=`. It turns into the mask's node when it is first used as one.
 
-    So `node in nodes`, which only takes its truth value, checks no shape and uses up no name.
+    So `node in nodes`, which only takes its truth value, checks no shape and builds no node.
     """
 
     pending: tuple[str, Op, object, Origin, Context | None]

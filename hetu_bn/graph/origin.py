@@ -1,15 +1,21 @@
-"""Where a node comes from: the user's line, its name scope, and its part of the graph."""
+"""Where a node comes from: the user's line, its layer and name scope, and its part of the graph."""
+
+from __future__ import annotations
 
 import linecache
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from hetu_bn.graph.node import Op
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen ")
@@ -21,6 +27,15 @@ def _quote(file: str, line: int) -> str:
     return f"{file}:{line}" + (f"\n    {code}" if code else "")
 
 
+@dataclass(frozen=True, eq=False)
+class LayerCall:
+    """One call of a layer."""
+
+    name: str  # empty for a layer that only calls others
+    made: Origin  # where the layer was made
+    caller: tuple[str, int]  # the user's file and line that called it
+
+
 class Origin(NamedTuple):
     """Where a node was defined. As text, it is what error messages quote."""
 
@@ -28,11 +43,24 @@ class Origin(NamedTuple):
     line: int = 0
     scope: tuple[str, ...] = ()
     part: str = "forward"  # or "gradient", or "update"
-    source: str = ""  # the name of the node that this one was derived from
+    source: Op | None = None  # the node that this one was derived from
     callers: tuple[tuple[str, int], ...] = ()  # files and lines that led there, innermost first
+    layer: LayerCall | None = None
+
+    def default_name(self, op_type: str) -> str:
+        """The name of a node that is given none: that of its layer, or else of its op."""
+        return self.layer.name if self.layer and self.layer.name else op_type
+
+    def derived_from(self, node: Op) -> Origin:
+        """With this node as its `source`, unless it has one."""
+        return self._replace(source=node) if self.source is None else self
 
     def __str__(self) -> str:
-        start = f"{self.part} of {self.source}, defined" if self.source else "defined"
+        from hetu_bn.graph.names import name_of  # which needs this module
+
+        start = "defined"
+        if self.source is not None and self.part != "forward":
+            start = f"{self.part} of {name_of(self.source)}, defined"
         lines = [f"{start} at {_quote(self.file, self.line)}"]
         lines += [f"called from {_quote(*caller)}" for caller in self.callers]
         if self.scope:
@@ -54,6 +82,18 @@ def current_origin(node: object = None) -> Origin:
     origin = _current.get()
     if origin.file:
         return origin
+    frame = _users_frame(node)
+    place, callers = (frame.f_code.co_filename, frame.f_lineno), _callers(frame)
+    if origin.layer and origin.layer.caller == place:
+        # One line calls all the layers of a Sequence. The line that made this one says more.
+        made, calls = origin.layer.made, (place, *callers)
+        place = made.file, made.line
+        leading = (*(each for each in made.callers if each not in calls), *calls)
+        callers = tuple(each for each in leading if each != place)
+    return origin._replace(file=place[0], line=place[1], callers=callers)
+
+
+def _users_frame(node: object = None) -> FrameType:
     frame = sys._getframe(1)
     # A user's own Op subclass runs its constructor outside this package.
     while frame.f_back and (
@@ -61,9 +101,7 @@ def current_origin(node: object = None) -> Origin:
         or (frame.f_code.co_name == "__init__" and frame.f_locals.get("self", frame) is node)
     ):
         frame = frame.f_back
-    return origin._replace(
-        file=frame.f_code.co_filename, line=frame.f_lineno, callers=_callers(frame)
-    )
+    return frame
 
 
 def _callers(frame: FrameType) -> tuple[tuple[str, int], ...]:
@@ -90,6 +128,13 @@ def with_origin(origin: Origin) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def calling_layer(name: str, made: Origin) -> AbstractContextManager[None]:
+    """Nodes made inside are called after this layer, and point to the line that made it."""
+    frame = _users_frame()
+    call = LayerCall(name, made, (frame.f_code.co_filename, frame.f_lineno))
+    return with_origin(_current.get()._replace(layer=call))
 
 
 @contextmanager

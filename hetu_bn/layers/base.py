@@ -1,11 +1,13 @@
 """What all layers share."""
 
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from hetu_bn.graph.node import Op
+from hetu_bn.graph.origin import Origin, calling_layer, current_origin
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import VariableOp, parameters
 from hetu_bn.ops.base.arguments import bad_argument
@@ -19,13 +21,29 @@ class BaseLayer:
     """A layer is called on a node, and returns a node. It prints as the call that made it."""
 
     _arguments: tuple[str, ...]
+    _made: Origin
     # The layers that this one calls, if it is a container.
     layers: tuple[Layer, ...] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         layer = super().__new__(cls)
-        layer._arguments = tuple(_spelled(cls, args, kwargs))
+        layer._arguments, layer._made = tuple(_spelled(cls, args, kwargs)), current_origin()
         return layer
+
+    def __init_subclass__(cls) -> None:
+        if (call := vars(cls).get("__call__")) is None:
+            return
+
+        @functools.wraps(call)
+        def marked(self: BaseLayer, /, *args: Any, **kwargs: Any) -> Any:
+            with calling_layer(self._title(), self._made):
+                return call(self, *args, **kwargs)
+
+        cls.__call__ = marked  # type: ignore[method-assign]
+
+    def _title(self) -> str:
+        """What its nodes are called after."""
+        return str(getattr(self, "name", type(self).__name__.lower()))
 
     def __repr__(self) -> str:
         title = type(self).__name__

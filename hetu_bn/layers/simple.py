@@ -129,6 +129,9 @@ class Sequence(BaseLayer):
                 raise bad_argument("each layer", "a layer or a function", layer, wrong_type=True)
         self.layers = layers
 
+    def _title(self) -> str:
+        return ""
+
     def __call__(self, x: Op) -> Op:
         for layer in self.layers:
             x = layer(x)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from hetu_bn.core.errors import OnnxError, ShapeError
 from hetu_bn.core.files import PathLike, replacing
 from hetu_bn.core.shapes import FREE, Shape, is_known
 from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.names import name_of
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Draw, Leaf, VariableOp
@@ -41,7 +43,18 @@ def export(
     outputs: Op | Sequence[Op],
     path: PathLike,
 ) -> None:
-    """The model takes `inputs`, whose batch is free unless imported as fixed, to `outputs`."""
+    """Writes what `outputs` compute from `inputs` in inference as an ONNX model, at opset 20.
+
+    Args:
+        executor: It holds the variables, which are stored under their names in `state_dict`.
+        inputs: Feed slots, data loaders or inner nodes. Their first axis, the batch, is free
+            unless an import has fixed it.
+        outputs: One node or several. Like the inputs, they keep their `name`.
+        path: The file, which appears whole or not at all.
+
+    Raises:
+        OnnxError: It names each op that ONNX cannot express, or an input whose rank is unknown.
+    """
     if not isinstance(executor, Executor):
         raise bad_argument("executor", "an Executor", executor, wrong_type=True)
     if not isinstance(path, str | os.PathLike):
@@ -51,13 +64,15 @@ def export(
         raise bad_argument("outputs", "a list of one node or more", outputs)
     if len(set(sources)) != len(sources):
         raise bad_argument("inputs", "a list of distinct nodes", inputs)
-    graph = _inference_graph(sources, results)
-    _require_exportable(graph, executor._store)
-    with executor._store.lock:
-        shapes = _shapes(executor, sources, graph)
-        weights = _weights(executor._store, graph, shapes)
+    with executor._names.in_use():
+        graph = _inference_graph(sources, results)
+        _require_exportable(graph, executor._store)
+        with executor._store.lock:
+            shapes = _shapes(executor, sources, graph)
+            weights = _weights(executor._store, graph, shapes)
+        model = _model(sources, results, graph, shapes, weights)
     with replacing(Path(path)) as file:
-        file.write(_model(sources, results, graph, shapes, weights).SerializeToString())
+        file.write(model.SerializeToString())
 
 
 def _inference_graph(inputs: Sequence[Op], outputs: Sequence[Op]) -> dict[Op, Op]:
@@ -169,7 +184,7 @@ def _write(w: Writer, node: Op, op: Op) -> None:
     if is_bfloat16(op.dtype) or (op.dtype in HALVES and has_numbers):
         op = op.variant()
         vars(op)["dtypes"] = (FLOAT32, *op.dtypes[1:])
-    w.stem, w.shapes[op] = node.name, w.shapes[node]
+    w.stem, w.shapes[op] = name_of(node), w.shapes[node]
     try:
         name = w.cast(rule_for(op)(w, op), op.dtype, node.dtype)
     except UnsupportedType as error:
@@ -197,7 +212,12 @@ def _model(
     w = Writer(shapes, OPSET)
     w.names.update({node: w.unique(node.name) for node in inputs})
     w.names.update({node: w.unique(name) for node, (name, _) in weights.items()})
-    output_names = [w.unique(node.name) for node in outputs]
+    # A name that several outputs share goes to none: asking for one would silently give another.
+    counts = Counter(node.name for node in set(outputs))
+    output_names = [
+        w.unique(node.name if counts[node.name] == 1 else f"{node.name}_{position}")
+        for position, node in enumerate(outputs)
+    ]
     w.types.update({name: element_type(node.dtype) for node, name in w.names.items()})
     for node, op in graph.items():
         if node not in weights:

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import checker, external_data_helper, helper, numpy_helper
 
+from hetu_bn.core import formats
 from hetu_bn.core.dtypes import FLOATS, Array, DType
 from hetu_bn.core.errors import OnnxError
 from hetu_bn.ops.base.arguments import bad_argument
@@ -27,10 +28,14 @@ def read_model(path_or_model: Any) -> Any:
     size = path.stat().st_size
     if not path.is_file() or size > checker.MAXIMUM_PROTOBUF:
         raise OnnxError(f"{path} is not an ONNX model, which is a regular file of under 2 GiB")
+    contents = path.read_bytes()
+    found = formats.other_format(contents[: formats.HEAD], formats.ONNX)
     try:
-        model = onnx.ModelProto.FromString(path.read_bytes())
+        model = onnx.ModelProto.FromString(contents)
     except (DecodeError, UnicodeDecodeError):
-        raise OnnxError(f"{path} is not an ONNX model, or is damaged") from None
+        raise OnnxError(f"{path} is not an ONNX model, or is damaged{found}") from None
+    if found and not model.graph.output:  # other bytes may parse as a model with nothing in it
+        raise OnnxError(f"{path} is not an ONNX model{found}")
     _read_external_data(model, path.absolute().parent)
     return model
 

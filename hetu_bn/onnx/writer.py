@@ -1,6 +1,5 @@
 """An ONNX graph in the making: its nodes, and the name and shape of each of our nodes in it."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from onnx import TensorProto, defs, helper, numpy_helper
 
 from hetu_bn.core.dtypes import DType
 from hetu_bn.core.shapes import Shape
+from hetu_bn.graph.names import Numbering
 from hetu_bn.graph.node import Op
 
 # For an op that does not take a type: the next one that holds all its values.
@@ -47,16 +47,10 @@ class Writer:
         self.names: dict[Op, str] = {}
         self.nodes: list[Any] = []
         self.stem = ""  # what the values made from now on are named after
-        self._taken: set[str] = {""}
-        self._repeats: Counter[str] = Counter()
+        self._numbering = Numbering([""])
 
     def unique(self, stem: str) -> str:
-        name = stem = stem.encode(errors="replace").decode()
-        while name in self._taken:
-            self._repeats[stem] += 1
-            name = f"{stem}:{self._repeats[stem]}"
-        self._taken.add(name)
-        return name
+        return self._numbering.unique(stem.encode(errors="replace").decode())
 
     def emit(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         """Adds a node, with casts around it if ONNX does not define it for the inputs' types."""

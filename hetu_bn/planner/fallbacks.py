@@ -7,6 +7,7 @@ from hetu_bn.core.dtypes import FLOAT64, FLOATS
 from hetu_bn.core.errors import BackendWarning
 from hetu_bn.core.placement import HOST, device_of
 from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.names import name_of
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import PlaceholderOp, VariableOp
@@ -80,10 +81,11 @@ def warn_about_fallbacks(steps: list[Step]) -> None:
     worst = max(slow, key=_work)
     others = f" and {len(slow) - 1} more step{'s' if len(slow) > 2 else ''}" if slow[1:] else ""
     message = (
-        f"{worst.op.name}{others} will run on NumPy, which is slower "
+        f"{name_of(worst.op)}{others} will run on NumPy, which is slower "
         f"({in_words(_refusals(worst))}). print(executor.plan()) lists the fallbacks."
     )
     if wide:
-        message += f"\nThe type comes from {wide[0].name!r}, which is float64,\n  {wide[0].origin}"
+        source = f"{name_of(wide[0])!r}, which is float64,\n  {wide[0].origin}"
+        message += f"\nThe type comes from {source}"
     warnings.warn_explicit(message, BackendWarning, worst.op.origin.file, worst.op.origin.line)
     _warned.update(ids)

@@ -8,6 +8,7 @@ from hetu_bn.core.errors import FeedError, GraphError, ShapeError
 from hetu_bn.core.placement import Context, device_of
 from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.names import name_of
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import topo_sort
 from hetu_bn.graph.variables import Leaf, VariableOp
@@ -78,7 +79,8 @@ class _Lowering:
             self.values[node] = []
         elif (stand_in := self._resolve(node, input_shapes, shapes)) is not node:
             self.values[node] = self._add_subgraph(stand_in, owner)
-            self._credit(self.values[node][0], owner)
+            if node is owner:  # a part of it, such as an idle cast, may resolve to its input
+                self._credit(self.values[node][0], owner)
         else:
             inputs = [self.values[source][0] for source in node.value_inputs]
             self.values[node] = self._emit(node, inputs, shapes, owner)
@@ -198,7 +200,7 @@ def _refuse_after_assignment(variable: Value, earlier: Value, step: Step) -> Non
     first = earlier.producer.op
     if WriteOp in (type(first), type(step.op)):  # and not a module's `ForwardWriteOp`
         problem = f"this run writes it twice, by an assignment\n  {first.origin}\nand by a write"
-        raise GraphError(f"variable {variable.node.name!r}: {problem}\n  {step.op.origin}")
+        raise GraphError(f"variable {name_of(variable.node)!r}: {problem}\n  {step.op.origin}")
 
 
 def _as_sizes(shape: Iterable[int]) -> Shape:

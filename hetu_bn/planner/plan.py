@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hetu_bn.backends.steps import Options, Step, Value
 from hetu_bn.core.placement import Context
 from hetu_bn.core.tables import Table
+from hetu_bn.graph.names import Names, names_for
 from hetu_bn.graph.node import Op
 from hetu_bn.planner.table import plan_table
 
@@ -33,6 +34,7 @@ class Plan:
     reports: list[Value] = field(default_factory=list)
     arena_bytes: dict[Context, int] = field(default_factory=dict)
     peak_bytes: int = 0
+    names: Names = field(default_factory=names_for)  # those of the executor that is planning
 
     def kept_values(self) -> list[Value]:
         """The values that are read after the last step."""
@@ -50,4 +52,5 @@ class Plan:
         return self._table()._repr_html_()
 
     def _table(self) -> Table:
-        return plan_table([*self.prepare, *self.steps], self.options, repr(self).strip("<>"))
+        steps = [*self.prepare, *self.steps]
+        return plan_table(steps, self.options, self.names, repr(self).strip("<>"))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hetu_bn.backends.steps import Opaque, Options, Step, Value, plain
 from hetu_bn.core.tables import Table
 from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.names import Names
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.planner.fallbacks import costly_fallback
@@ -19,10 +20,11 @@ def subject(step: Step) -> Op:
 
 
 def fused_nodes(step: Step) -> list[Op]:
-    """The other nodes that the step computes, except those that only pass a value on."""
-    named = subject(step)
-    others = (n for n in dict.fromkeys(step.nodes) if n is not named and n.origin.part != "update")
-    return [node for node in others if not (isinstance(node, Builtin) and node.is_passive)]
+    """The other nodes that the step does work for: no view, and none that passes a value on."""
+    working = {value.node.id for part in step.unfused for value in part.outputs}
+    others = {n.id: n for n in step.nodes if n.id in working and n.origin.part != "update"}
+    others.pop(subject(step).id, None)
+    return [node for node in others.values() if not (isinstance(node, Builtin) and node.is_passive)]
 
 
 def _layout(value: Value) -> str:
@@ -41,7 +43,7 @@ def _parameters(step: Step) -> int:
     return sum(value.size for value in weights) if step.nodes else 0
 
 
-def plan_table(steps: Sequence[Step], options: Options, note: str) -> Table:
+def plan_table(steps: Sequence[Step], options: Options, names: Names, note: str) -> Table:
     """A row for each step, and a footnote for each reason why steps fell back at some cost."""
     header = ["name", "op", "shape", "dtype", "parameters", "back end", "implementation"]
     header += ["layout", "bytes", "fused with"]
@@ -53,7 +55,7 @@ def plan_table(steps: Sequence[Step], options: Options, note: str) -> Table:
         mark = footnotes.setdefault(reason, f"[{len(footnotes) + 1}]") if reason else ""
         rows.append(
             [
-                subject(step).name,
+                names[subject(step)],
                 step.op_type + (" (prepared)" if step.phase == "prepare" else ""),
                 first.shape if first else "",
                 first.dtype if first else "",
@@ -62,7 +64,7 @@ def plan_table(steps: Sequence[Step], options: Options, note: str) -> Table:
                 step.implementation,
                 _layout(first) if first else "",
                 f"{sum(value.nbytes for value in step.results):,}",
-                ", ".join(node.name for node in fused_nodes(step)),
+                ", ".join(names[node] for node in fused_nodes(step)),
             ]
         )
     notes = [f"{mark} fallback: {reason}" for reason, mark in footnotes.items()]

@@ -19,6 +19,7 @@ from hetu_bn.core.files import PathLike
 from hetu_bn.core.placement import HOST, Context, Ctx, as_context, device_of, get_current_context
 from hetu_bn.core.shapes import Shape
 from hetu_bn.dist.strategy import DataParallel, asks_for_ranks
+from hetu_bn.graph.names import Names
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import Draw, DrawnOp, VariableOp, as_shape, parameters
@@ -167,6 +168,7 @@ class Executor:
             self.ctx, VariableStore(self.ctx, random.executor_seed(seed))
         )
         self._store = self.config.store
+        self._names = Names(self.topo_order, self._store.names)
         if distributed and self.config.replica is None:
             with self._store.lock:
                 self.config = Config(self.config.context, self._store, Replica(self._store))
@@ -184,7 +186,7 @@ class Executor:
         self._latest: dict[str, Plan] = {}
         self._guard = numerics.NumericsCheck(self._store) if check_numerics else None
         self._observer: Observer | None = self._guard
-        with self._store.lock:
+        with self._store.lock, self._names.in_use():
             self._declare(self.topo_order)
             if replica is not None and distributed:
                 replica.synchronize(self.topo_order, self._groups)
@@ -233,7 +235,7 @@ class Executor:
         """
         fetches = self._fetches(name, None)
         self._batches.wait((), self._draw(name))  # only one thread may read the data at a time
-        with self._store.lock:
+        with self._store.lock, self._names.in_use():
             if feed_shapes is None and name in self._latest:
                 return self._latest[name]
             given = feeding.require_slots({} if feed_shapes is None else feed_shapes)
@@ -364,7 +366,7 @@ class Executor:
         if loaders:
             # Without the lock, which a data set needs if it forks or runs an executor.
             self._batches.wait(loaders, self._draw(name))
-        with self._store.lock:
+        with self._store.lock, self._names.in_use():
             draw, advance = self._draw(name), []
             if loaders:
                 given = {**given, **self._batches.take(loaders, draw)}

@@ -11,6 +11,7 @@ from hetu_bn.core.dtypes import FLOATS, Array
 from hetu_bn.core.errors import NumericsError
 from hetu_bn.core.placement import HOST
 from hetu_bn.core.tables import printable
+from hetu_bn.graph.names import name_of
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.planner.table import fused_nodes, subject
@@ -88,7 +89,7 @@ def _bad_leaf(leaf: Op, array: Array, reader: Step) -> NumericsError:
     what = "its stored value" if isinstance(leaf, VariableOp) else "the value fed to it"
     error = leaf.error(NumericsError, f"{what} is not finite: {_describe(array)}")
     if (node := subject(reader)) is not leaf:
-        return NumericsError(f"{error}\n  first read by {printable(node.name)}, {node.origin}")
+        return NumericsError(f"{error}\n  first read by {_name(node)}, {node.origin}")
     return error
 
 
@@ -99,20 +100,19 @@ def _bad_output(
     node, what = subject(part), "its output"
     operands = [(v.node, x) for v, x in zip(part.inputs, inputs, strict=True)]
     if index < len(step.writes):
-        what = f"the new value of {_full_name(step.inputs[step.writes[index]].node)}"
+        what = f"the new value of {_name(step.inputs[step.writes[index]].node)}"
         # An optimizer reads every weight and gradient of the model.
         operands = [(n, x) for n, x in operands if x.shape == output.shape or x.size == 1]
     lines = [str(node.error(NumericsError, f"{what} is not finite: {_describe(output)}"))]
-    lines += [f"  input {_full_name(source)}: {_describe(x)}" for source, x in operands]
+    lines += [f"  input {_name(source)}: {_describe(x)}" for source, x in operands]
     if fused := fused_nodes(step):
-        names = ", ".join(printable(member.name) for member in (subject(step), *fused))
+        names = ", ".join(map(_name, (subject(step), *fused)))
         lines.append(f"  one {step.backend} kernel computes {names}")
     return NumericsError("\n".join(lines))
 
 
-def _full_name(node: Op) -> str:
-    owner = node.owner if isinstance(node, VariableOp) else None
-    return printable(node.name if owner is None else f"{owner.name}/{node.name}")
+def _name(node: Op) -> str:
+    return printable(name_of(node))
 
 
 def _describe(array: Array) -> str:

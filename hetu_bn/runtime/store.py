@@ -8,7 +8,6 @@ import os
 import threading
 import warnings
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ from hetu_bn.core.dtypes import Array
 from hetu_bn.core.errors import OutOfMemoryError, StateError
 from hetu_bn.core.placement import Context, device_of
 from hetu_bn.core.shapes import Shape
+from hetu_bn.graph.names import VariableNames
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp, known_shape
 from hetu_bn.ndarray import accept, unwrapped
@@ -51,7 +51,7 @@ class VariableStore:
         self.device = device
         self.seed = seed
         self.lock = threading.RLock()
-        self.names: dict[VariableOp, str] = {}
+        self.names = VariableNames()
         # A variable whose size only a feed can tell has a name here before it has an array.
         self.arrays: dict[VariableOp, Any] = {}
         # Grows with each write, so that whatever was derived from the variables can tell.
@@ -60,7 +60,6 @@ class VariableStore:
         # The variables that hold their moving averages for now, and those averages. What was
         # written to the first would be lost when they get their own values back.
         self.lent: Mapping[VariableOp, VariableOp] = {}
-        self._repeats: Counter[str] = Counter()
         _stores.add(self)
 
     def device_of(self, variable: VariableOp) -> Context:
@@ -69,10 +68,8 @@ class VariableStore:
 
     def declare(self, variables: Iterable[VariableOp]) -> None:
         """Names the new ones in the order given, and fills those whose shape is known."""
-        taken = set(self.names.values())
         for variable in variables:
-            if variable not in self.names:
-                self._name(variable, taken)
+            self.names.add(variable)
             if (shape := known_shape(variable)) is not None:
                 self.array(variable, shape)
 
@@ -189,21 +186,6 @@ class VariableStore:
                 OutOfMemoryError, f"shape {shape} needs {nbytes:,} bytes of memory"
             )
         return device.empty(shape, variable.dtype)
-
-    def _name(self, variable: VariableOp, taken: set[str]) -> None:
-        stem = variable.name
-        if variable.split_from is not None and variable.split_from not in self.names:
-            self._name(variable.split_from, taken)  # so that repeated names keep their numbers
-        if variable.owner is not None:
-            if variable.owner not in self.names:
-                self._name(variable.owner, taken)
-            stem = f"{self.names[variable.owner]}/{stem}"
-        name = stem
-        while name in taken:
-            self._repeats[stem] += 1
-            name = f"{stem}:{self._repeats[stem]}"
-        self.names[variable] = name
-        taken.add(name)
 
 
 # A fork waits for runs in other threads, so that the child gets whole variables and free locks.

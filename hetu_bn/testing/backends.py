@@ -11,8 +11,9 @@ from hetu_bn.core.devices import Call
 from hetu_bn.core.dtypes import FLOAT64, FLOATS, Array, widened
 from hetu_bn.core.errors import BackendWarning
 from hetu_bn.core.placement import HOST, Ctx
+from hetu_bn.debug.graphs import in_creation_order
 from hetu_bn.debug.statistics import peek
-from hetu_bn.debug.tables import in_creation_order
+from hetu_bn.graph.names import name_of
 from hetu_bn.graph.node import Op, rewired
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.ndarray import accept
@@ -71,7 +72,7 @@ class StepChecker:
         if problem:
             kernel = step.backend + (f" ({step.implementation})" if step.implementation else "")
             if fused := fused_nodes(step):
-                kernel += f", fusing it with {', '.join(node.name for node in fused)},"
+                kernel += f", fusing it with {', '.join(map(name_of, fused))},"
             raise subject(step).error(Mismatch, f"back end {kernel} {problem}")
 
     def run(

@@ -9,10 +9,11 @@ import numpy as np
 
 from hetu_bn.core.dtypes import FLOAT64, FLOATS, Array, as_numbers
 from hetu_bn.core.errors import FeedError, GraphError, HetuError, ShapeError
+from hetu_bn.debug.graphs import in_creation_order
 from hetu_bn.debug.statistics import peek
-from hetu_bn.debug.tables import in_creation_order
 from hetu_bn.graph.autodiff import gradients
 from hetu_bn.graph.builtin import Builtin
+from hetu_bn.graph.names import name_of
 from hetu_bn.graph.node import Op, rewired
 from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.graph.variables import Variable, VariableOp
@@ -152,7 +153,7 @@ def _culprit(
         sources = [n for n in node.value_inputs if n in moving and n.dtype in FLOATS]
         if not sources or node.dtype not in FLOATS:
             continue
-        stand_ins: dict[Op, Op] = {n: IdentityOp(n, name=n.name) for n in sources}
+        stand_ins: dict[Op, Op] = {n: IdentityOp(n, name=name_of(n)) for n in sources}
         # An op may refuse a shifted input, such as a class index that is not whole.
         with contextlib.suppress(HetuError):
             if found := check([rewired(node, stand_ins)], list(stand_ins.values())).mismatch():
@@ -214,6 +215,6 @@ def check_gradients(
                 blamed = _culprit(outputs, targets, alone) or found
                 raise AssertionError(
                     f"{blamed.node.error(AssertionError, blamed.problem)}\n"
-                    f"  found in derivative {level} of {output.name} for {found.node.name}"
+                    f"  found in derivative {level} of {name_of(output)} for {name_of(found.node)}"
                 )
         outputs = check.grads

@@ -8,6 +8,7 @@ import numpy as np
 from hetu_bn.backends.steps import Opaque, Step, Value, strides
 from hetu_bn.core.devices import ALIGNMENT, BYTE, open_device
 from hetu_bn.core.dtypes import Array
+from hetu_bn.graph.names import name_of
 
 _GUARD = 16 * ALIGNMENT
 # For each run in turn, the byte around the inputs and within outputs and scratch, and the one
@@ -81,7 +82,7 @@ class Guarded:
         elif is_written and value in step.outputs:
             name = f"its output {step.outputs.index(value)}"
         else:
-            name = f"its input {value.node.name}"
+            name = f"its input {name_of(value.node)}"
         if offsets[-1] >= value.nbytes:
             return f"wrote up to {offsets[-1] + 1 - value.nbytes} bytes past the end of {name}"
         if offsets[0] < 0:

@@ -97,7 +97,7 @@ def test_an_overflow_in_a_fused_sum_of_gradients_is_laid_to_the_sum():
     seed = ht.placeholder_op("seed")
     (grad,) = ht.gradients([y, y * 1.5], [x], [seed, seed])
     message = failure([grad], {x: IMAGES, seed: np.full_like(IMAGES, 2e38)})
-    assert message.startswith("AddOp") and "BatchNormGradientOp" in message
+    assert message.startswith("AddOp") and "computes batchnorm/grad" in message
 
 
 def test_an_overflow_in_a_fused_activation_is_laid_to_the_activation():

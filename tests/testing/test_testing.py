@@ -58,15 +58,14 @@ def test_a_planted_gradient_is_named_at_its_order(level):
     def plant(node):
         return Power(Power(Power(node, 3), 4, wrong=level, by=1.05), 1 + level)
 
-    out, inner, x, w, _ = network(plant)
-    planted = inner.inputs[0]
+    out, _, x, w, _ = network(plant)
     if level > 1:
         check_gradients(out, {x: X}, [w], order=level - 1)
     with pytest.raises(AssertionError) as caught:
         check_gradients(out, {x: X}, [w], order=3)
     message = str(caught.value)
-    assert message.startswith(planted.name + ":" if level == 1 else "Power")
-    assert level == 1 or f"gradient of {planted.name}," in message
+    assert message.startswith("Power:1: " if level == 1 else "Power:1/grad")
+    assert level == 1 or "gradient of Power:1," in message
     assert f"derivative {level} of {out.name} for w" in message
 
 

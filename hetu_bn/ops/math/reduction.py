@@ -154,7 +154,7 @@ class BroadcastToOp(DescribedOp):
     shape_inputs = (1,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
-        require_broadcasts_to(input_shapes[0], input_shapes[1], self.inputs[0].name)
+        require_broadcasts_to(input_shapes[0], input_shapes[1], "the first input")
         return input_shapes[1]
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
@@ -174,7 +174,7 @@ class SumToOp(Builtin):
     is_passive = True
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
-        require_broadcasts_to(input_shapes[1], input_shapes[0], self.inputs[1].name)
+        require_broadcasts_to(input_shapes[1], input_shapes[0], "the second input")
         return input_shapes[1]
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:

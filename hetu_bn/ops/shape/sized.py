@@ -9,6 +9,7 @@ import numpy as np
 from hetu_bn.core.dtypes import DType
 from hetu_bn.core.errors import ShapeError
 from hetu_bn.core.shapes import FREE, Shape, broadcast
+from hetu_bn.graph.names import name_of
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.sizes import Size, evaluate, terms
 from hetu_bn.graph.variables import PlaceholderOp
@@ -161,6 +162,6 @@ class AssumeOp(SizedOp):
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         if training == self.training and not all(self.numbers(input_shapes)):
             shapes = dict(zip(self.inputs[1:], input_shapes[1:], strict=True))
-            got = " and ".join(f"{shape} for {node}" for node, shape in shapes.items())
+            got = " and ".join(f"{shape} for {name_of(node)}" for node, shape in shapes.items())
             raise self.error(ShapeError, f"{self.problem}; got shape {got}")
         return self.inputs[0]

@@ -8,6 +8,7 @@ import numpy as np
 from hetu_bn.core.dtypes import FLOAT64, Array, DType
 from hetu_bn.core.errors import ShapeError
 from hetu_bn.core.shapes import Shape
+from hetu_bn.graph.names import name_of
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import Draw, DrawnOp, VariableOp
 from hetu_bn.kernels import ir
@@ -34,7 +35,8 @@ class SettingsOp(DrawnOp):
 def require_gradient_shape(variable: Op, shape: Shape) -> None:
     """Raises `ShapeError` unless a gradient of this shape suits the variable."""
     if shape != (expected := variable.static_shape):
-        raise ShapeError(f"the gradient of {variable.name} must have shape {expected}, got {shape}")
+        name = name_of(variable)
+        raise ShapeError(f"the gradient of {name} must have shape {expected}, got {shape}")
 
 
 class UpdateOp(ForEachOp):

@@ -14,6 +14,7 @@ import numpy as np
 from hetu_bn.backends.steps import Step, Value, plain
 from hetu_bn.core.dtypes import widened
 from hetu_bn.core.placement import HOST
+from hetu_bn.graph.names import name_of
 from hetu_bn.ops.base.basic import ConstantOp
 from hetu_bn.ops.math.arithmetic import AddOp
 from hetu_bn.ops.norm.batch_norm.inplace import CheckInvertibleOp
@@ -71,7 +72,7 @@ def _buckets(update: Step) -> Iterator[list[_Gradient]]:
     op = update.op
     assert isinstance(op, UpdateOp)
     pairs = zip(op.gradient_inputs, op.per_parameter(op.inputs), strict=True)
-    gradients = sorted(_Gradient(op.inputs[i].id, i, state[0].name) for i, state in pairs)
+    gradients = sorted(_Gradient(op.inputs[i].id, i, name_of(state[0])) for i, state in pairs)
     total = sum(update.inputs[index].nbytes for index in op.gradient_inputs)
     limit = min(max(total // 4, _SMALLEST_BUCKET), _LARGEST_BUCKET)
     bucket, nbytes = [], 0
