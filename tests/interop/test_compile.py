@@ -21,7 +21,8 @@ from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
 from hetu_bn.core.errors import BackendWarning  # noqa: E402
-from hetu_bn.interop.pytorch.compile import compile_report, partition, report  # noqa: E402
+from hetu_bn.interop.pytorch.compile import compile_report, partition, program, report  # noqa: E402
+from hetu_bn.planner.pipeline import make_plan  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +31,16 @@ pytestmark = pytest.mark.slow
 def seeded():
     torch.manual_seed(0)
     start_afresh()
+
+
+def plans_made(monkeypatch):
+    def make(*args):
+        plans.append(make_plan(*args))
+        return plans[-1]
+
+    plans = []
+    monkeypatch.setattr(program, "make_plan", make)
+    return plans
 
 
 def test_it_is_found_by_name_and_needs_no_compiler(tmp_path):
@@ -71,6 +82,15 @@ def test_a_training_loop_step_for_step(layout):
 
     assert check(Net().to(memory_format=layout), loop) == {}
     assert runs_of_ours() == 8
+
+
+def test_the_layers_fuse_in_both_passes(monkeypatch):
+    plans = plans_made(monkeypatch)
+    compiled(Net())(images()).sum().backward()
+    (plan,) = plans
+    steps = [step for step in plan.steps if step.op_type.startswith(("Relu", "BatchNorm"))]
+    assert [step.op_type for step in steps] == ["BatchNormOp"] * 2 + ["BatchNormGradientOp"] * 2
+    assert {step.backend for step in steps} == {"numba"}
 
 
 def test_weights_that_are_written_between_calls():
@@ -198,10 +218,7 @@ def test_what_we_lack_stays_with_pytorch():
 
 
 def test_a_number_that_changes_makes_no_new_plan(monkeypatch):
-    from hetu_bn.interop.pytorch.compile import program
-
-    plans, make_plan = [], program.make_plan
-    monkeypatch.setattr(program, "make_plan", lambda *args: plans.append(0) or make_plan(*args))
+    plans = plans_made(monkeypatch)
 
     class Scaled(Net):
         def forward(self, x, factor, offset):
@@ -276,12 +293,7 @@ def test_a_bad_label_raises_pytorchs_error(label):
 
 
 def test_threads_are_pytorchs(monkeypatch):
-    from hetu_bn.interop.pytorch.compile import program
-
-    counts, make_plan = [], program.make_plan
-    monkeypatch.setattr(
-        program, "make_plan", lambda *args: counts.append(args[-1].threads) or make_plan(*args)
-    )
+    plans = plans_made(monkeypatch)
     run, before = compiled(Net()), torch.get_num_threads()
     try:
         for count in 1, 2:
@@ -290,7 +302,7 @@ def test_threads_are_pytorchs(monkeypatch):
             assert torch.get_num_threads() == count
     finally:
         torch.set_num_threads(before)
-    assert counts == [1, 2]
+    assert [plan.options.threads for plan in plans] == [1, 2]
 
 
 def test_another_device_stays_with_pytorch_with_one_warning():

@@ -1,6 +1,6 @@
 """A segment's calls as nodes, for one set of sizes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch._subclasses import FakeTensor
@@ -46,10 +46,13 @@ class Conversion:
     ) -> None:
         self.sizes = sizes
         self.results = {call: [node] for call, node in (given or {}).items()}
-        self.statistics: list[tuple[Op, Op]] = []
         for call in calls:
             if call not in self.results:
                 self.results[call] = self._convert(call)
+        # These come last. Between a batch norm and its activation, they would keep the two apart.
+        self.statistics = [
+            pair for call in calls if call.moves_statistics for pair in self._running_values(call)
+        ]
 
     def node(self, leaf: Any) -> Any:
         """The node for a tensor, or the number for a size. Any other argument stays."""
@@ -84,17 +87,18 @@ class Conversion:
             for name in ("running_mean", "running_var")
         )
         scale, bias = (x if x is None else as_type(x, widened(x.dtype)) for x in (weight, bias))
-        y = BatchNormOp(
+        return BatchNormOp(
             present(x=input, scale=scale, bias=bias, mean=mean, var=var),
             name=call.label,
             settings=Settings("NCHW", float(rest["eps"]), training=True),
             inplace=False,
         )
-        if call.moves_statistics:
-            for row, old in enumerate([mean, var]):
-                new = RunningValueOp(old, y.stats, row=row, momentum=float(rest["momentum"]))
-                self.statistics.append((old, new))
-        return y
+
+    def _running_values(self, call: TracedCall) -> Iterator[tuple[Op, Op]]:
+        (norm,), momentum = self.results[call], float(self.node(call.arguments["momentum"]))
+        assert isinstance(norm, BatchNormOp)
+        for row, old in enumerate([norm.running_mean, norm.running_var]):
+            yield old, RunningValueOp(old, norm.stats, row=row, momentum=momentum)
 
 
 class BatchNormOp(nodes.BatchNormOp):
