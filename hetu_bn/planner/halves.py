@@ -23,7 +23,7 @@ class Halves(NamedTuple):
 
     first: Plan
     second: Plan
-    saved: dict[Op, int]  # feeds of so many bytes, which the first fills and the second reads
+    saved: dict[Op, int]  # feeds of so many bytes, which the first fills and the second uses up
 
 
 def cut(plan: Plan, count: int) -> Halves:
@@ -36,11 +36,19 @@ def cut(plan: Plan, count: int) -> Halves:
     holders = {
         value: _holder(value) for step in first for value in step.results if value.root in read
     }
+    for step in second:  # where the whole plan wrote over an input, so does this half
+        held = {_span(x.root): holders[x.root] for x in step.inputs if x.root in holders}
+        holders.update((y, held[_span(y)]) for y in step.results if _span(y) in held)
     return Halves(
         _half(plan, first, results[:count], holders),
         _half(plan, second, results[count:], holders),
         {holder.node: holder.nbytes for holder in holders.values()},
     )
+
+
+def _span(value: Value) -> object:
+    """Equal for two values that have the same place in the arena."""
+    return (value.offset, value.nbytes) if value.storage == "arena" else value
 
 
 def _inputs(steps: Sequence[Step]) -> list[Value]:

@@ -33,6 +33,24 @@ def test_several_forward_passes_and_a_retained_graph():
     check(Net(), script)
 
 
+def test_a_backward_pass_that_is_interrupted_can_be_repeated(monkeypatch):
+    def interrupted(self, half, *args):
+        run_half(self, half, *args)
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    def script(module, run):
+        y, grad = run(images()), torch.randn(4, 4)
+        if run is not module:
+            monkeypatch.setattr(halves.BoundHalves, "run", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                y.backward(grad)
+        yield y.backward(grad)
+
+    run_half = halves.BoundHalves.run
+    check(Net(), script)
+
+
 def test_memory_is_recycled_and_a_freed_graph_is_an_error():
     run = compiled(Net())
     for _ in range(2):

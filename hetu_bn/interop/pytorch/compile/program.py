@@ -192,9 +192,15 @@ class Call:
             return [None] * len(tensors)
         seeds, program.used = [_with_values(grads[i]) for i in used], used
         if used == self.used and not torch.is_grad_enabled():
-            gradient = self.gradient
+            gradient, saved = self.gradient, block.numpy()
+            # The pass writes over what was saved.
+            if torch._C._autograd._get_current_graph_task_keep_graph():
+                saved = self.halves.block()
+                saved[...] = block.numpy()
+            else:
+                self.used = ()  # in case it is interrupted, and then tried again
             feeds = self._feeds(1, [*program.inputs, *gradient.seeds], [*tensors, *seeds])
-            results = self.halves.run(1, feeds, block.numpy())
+            results = self.halves.run(1, feeds, saved)
             values: Sequence[Any] = [*map(Port.tensor, gradient.outputs.values(), results)]
         else:  # not the pass that was planned, or one that is to have gradients of its own
             gradient = program.gradient(used, wanted)
