@@ -188,7 +188,8 @@ def test_autocast():
         with torch.autocast("cpu", enabled=False):
             return net.conv(x.float())
 
-    assert check(Net(in_float32, conv=nn.Conv2d(8, 8, 3, padding=1, bias=False)), script, 0.1) == {}
+    left = check(Net(in_float32, conv=nn.Conv2d(8, 8, 3, padding=1, bias=False)), script, 0.1)
+    assert set(left) == {"_enter_autocast", "_exit_autocast"}
 
 
 def test_random_ops_follow_the_seed_and_their_gradients_the_draw():
@@ -202,6 +203,16 @@ def test_random_ops_follow_the_seed_and_their_gradients_the_draw():
         (grad,) = torch.autograd.grad(first.sum(), x, retain_graph=True, create_graph=again)
         assert grad.equal(first)
     assert runs_of_ours() == 3
+
+
+def test_literals_logging_and_attention_end_no_segment():
+    def between(net, x):
+        torch._C._log_api_usage_once("as torchvision's ops do")
+        rows = (x * torch.tensor(0.5)).flatten(2).mT
+        return net.attention(rows, rows, rows, need_weights=False)[0].mT.view_as(x)
+
+    attention = nn.MultiheadAttention(8, 2, bias=False, batch_first=True)
+    assert check(Net(between, attention=attention)) == {} and runs_of_ours() == 1
 
 
 def test_what_we_lack_stays_with_pytorch():
@@ -290,6 +301,25 @@ def test_a_bad_label_raises_pytorchs_error(label):
     with pytest.raises(IndexError, match="out of bounds"):
         run(images(), torch.tensor([0, 1, 2, label]))
     assert runs_of_ours() == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, zeros: F.binary_cross_entropy(x + 1, x),
+        lambda x, zeros: x.index_select(0, zeros - 1),
+        lambda x, zeros: (zeros + 1) // zeros,
+        lambda x, zeros: torch.bernoulli(x + 1),
+        lambda x, zeros: torch.normal(x, x - 1),
+    ],
+)
+def test_values_that_pytorch_refuses_are_refused(function):
+    arguments = torch.rand(5000), torch.zeros(5000, dtype=torch.int64)
+    with pytest.raises((RuntimeError, IndexError)) as eager:
+        function(*arguments)
+    with pytest.raises(eager.type) as caught:
+        compiled(function)(*arguments)
+    assert str(caught.value) == str(eager.value)
 
 
 def test_threads_are_pytorchs(monkeypatch):

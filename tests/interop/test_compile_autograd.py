@@ -11,6 +11,7 @@ from compile_checks import Net, check, compiled, images, start_afresh  # noqa: E
 from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+from hetu_bn.core.errors import UnsupportedError  # noqa: E402
 from hetu_bn.runtime import halves  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -261,6 +262,11 @@ def test_gradients_that_are_sparse_or_only_marked_as_zeros():
         yield y
 
     check(Net(), script)
+
+
+def test_batched_gradients_are_refused_in_words():
+    with pytest.raises(UnsupportedError, match="no batched gradients"):
+        torch.autograd.functional.jacobian(compiled(Net()), images(), vectorize=True)
 
 
 def test_a_whole_step_that_is_compiled():

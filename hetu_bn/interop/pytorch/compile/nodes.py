@@ -70,8 +70,6 @@ class Conversion:
         if call.op == "input":
             return [slot(call.arguments["name"], *wanted[0])]
         require(call.op in RULES or call.op == "put", "unsupported op")
-        is_sparse = call.arguments.get("sparse") or call.arguments.get("sparse_grad")
-        require(not is_sparse, "its gradient is sparse")
         arguments = pytree.tree_map(self.node, call.arguments)
         if call.op == "batch_norm" and arguments["training"]:
             return [self._batch_norm(call, **arguments)]

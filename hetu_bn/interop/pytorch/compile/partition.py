@@ -31,6 +31,8 @@ from hetu_bn.interop.pytorch.recorder import Recorder
 from hetu_bn.interop.pytorch.symbols import as_size
 
 _NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size
+# Given only numbers, these change nothing that an op could notice.
+_HARMLESS = torch.tensor, torch._assert, torch._check, torch._C._log_api_usage_once
 
 
 def partition(module: Any) -> Any:
@@ -112,8 +114,8 @@ class _Rewriter:
         if node.op in ("placeholder", "get_attr") or _counts(node):
             return True
         sources = node.all_input_nodes
-        is_literal = node.target is torch.tensor and all(map(_is_number, sources))
-        return is_literal or (_is_number(node) and self.pending.keys().isdisjoint(sources))
+        is_harmless = node.target in _HARMLESS and all(map(_is_number, sources))
+        return is_harmless or (_is_number(node) and self.pending.keys().isdisjoint(sources))
 
     def _is_size(self, example: Any) -> bool:
         numbers = example if isinstance(example, torch.Size) else [example]
@@ -136,8 +138,7 @@ class _Rewriter:
     def _leave(self, node: Any, why: str) -> None:
         self._flush()
         self._copy(node)
-        if tensors_in(example_of(node)) or node.target is operator.setitem:
-            self.report.parts.append(Part([_name(node)], _line(node), why))
+        self.report.parts.append(Part([_name(node)], _line(node), why))
 
     def _copy(self, node: Any) -> None:
         self.new[node] = self.graph.node_copy(node, self.new.__getitem__)

@@ -14,6 +14,7 @@ from hetu_bn.backends import registry
 from hetu_bn.backends.steps import Options, Order, plain
 from hetu_bn.backends.threads import sharing_openmp, usable_threads
 from hetu_bn.core.dtypes import Array, is_bfloat16
+from hetu_bn.core.errors import UnsupportedError
 from hetu_bn.core.placement import HOST
 from hetu_bn.graph.autodiff import backpropagate
 from hetu_bn.graph.node import Op
@@ -236,6 +237,8 @@ class _Function(torch.autograd.Function):
 
 def _with_values(grad: Any) -> Any:
     """Some of PyTorch's gradients are sparse, or only marked as zeros or as negated."""
+    if grad.layout == torch.strided and not torch._C._has_storage(grad):
+        raise UnsupportedError("hetu_bn's back end takes no batched gradients: use vectorize=False")
     return torch.zeros_like(grad) if grad._is_zerotensor() else grad.to_dense().resolve_neg()
 
 

@@ -18,6 +18,9 @@ from hetu_bn.ops.base.arguments import require
 
 # They give a tensor that exists, without any op. Other such calls act on autograd, or on Python.
 _SELECTORS = operator.getitem, "contiguous"
+_ORDERING = "sort", "argsort", "topk"
+_CHECKED = "binary_cross_entropy", "index_select"
+_DIVIDING = "div", "divide", "floor_divide", "remainder", "fmod"
 _MOST_CALLS = 64  # for one of PyTorch's ops; beyond that, its own kernel is likely to be faster
 
 
@@ -104,8 +107,8 @@ def _require_an_op(node: Any, tensors: Collection[Any]) -> None:
     require(not isinstance(target, torch._ops.HigherOrderOperator), "it calls other code")
     package = (getattr(target, "__module__", None) or "").partition(".")[0]
     is_known = node.op == "call_method" or package in ("torch", "_operator", "builtins")
-    leaves = pytree.tree_leaves(example_of(node))
-    has_result = len(tensors_in(leaves)) == len(leaves) or target is operator.setitem
+    leaves = [leaf for leaf in pytree.tree_leaves(example_of(node)) if leaf is not None]
+    has_result = 0 < len(tensors_in(leaves)) == len(leaves) or target is operator.setitem
     require(node.op != "call_module" and is_known and has_result, "it is no op on tensors")
     require(not node.kwargs.get("requires_grad"), "it makes a leaf of autograd")
     for x in tensors:
@@ -127,7 +130,9 @@ class _Log(TorchDispatchMode):
         if func.namespace == "prim":  # a tensor's device or layout
             return func(*args, **kwargs)
         require(func.namespace == "aten", "unsupported op")
-        require(torch.Tag.inplace_view not in func.tags, "it changes a tensor's shape in place")
+        require(
+            torch.Tag.inplace_view not in func.tags, "it reshapes or detaches a tensor in place"
+        )
         require(torch.is_grad_enabled() == self.tracks_gradients, "it turns gradients on or off")
         require(kwargs.get("generator") is None, "it draws from a generator of its own")
         result = func(*args, **kwargs)
@@ -159,11 +164,27 @@ def _try_out(recording: Recording, sizes: Mapping[Any, int]) -> None:
             recording.statistics.update(memory_of(examples[owner]))
     needed = ancestors(values)
     calls = [call for call in recorder.calls if call in needed]
+    for call in calls:
+        _require_alike(call)
     symbols = {symbol for call in calls for symbol in call.symbols()}
     # A plan is made for one value of each number, so any other that varies would make many.
-    require(symbols <= sizes.keys(), "a number in it changes from call to call")
+    require(symbols <= sizes.keys(), "a number in it may change with each call")
     conversion = Conversion(calls, sizes)
     pytree.tree_map(conversion.node, values)
+
+
+def _require_alike(call: TracedCall) -> None:
+    """Raises for the ops of our table that a script could tell from PyTorch's."""
+    given = call.arguments
+    require(not (given.get("sparse") or given.get("sparse_grad")), "its gradient is sparse")
+    require(call.op not in _ORDERING, "PyTorch's own is faster, and has its own order of ties")
+    # The last argument before the generator is a probability or a deviation.
+    is_checked = call.op in _CHECKED or (
+        call.op in ("bernoulli", "normal") and isinstance([*given.values()][-2], TracedTensor)
+    )
+    divides = call.op in _DIVIDING and not call.results[0].dtype.is_floating_point
+    may_be_zero = divides and (isinstance(given["other"], TracedTensor) or given["other"] == 0)
+    require(not (is_checked or may_be_zero), "PyTorch checks its values")
 
 
 def _base(tensor: Tensor) -> Tensor:
