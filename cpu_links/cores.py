@@ -3,15 +3,23 @@
 import functools
 import math
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 
+def logical() -> int:
+    """The CPUs within the affinity mask."""
+    return len(_allowed())
+
+
 def physical(root: Path = Path("/")) -> int:
     """The cores within the affinity mask. Two threads on one core would share its multipliers."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    return len({_core_of(cpu, root) for cpu in os.sched_getaffinity(0)})
+    return len({_core_of(cpu, root) for cpu in _allowed()})
+
+
+def _allowed() -> Collection[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
 
 
 @functools.cache

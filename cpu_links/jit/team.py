@@ -12,12 +12,12 @@ import weakref
 
 import numpy as np
 
-from cpu_links import openmp
+from cpu_links import cores, openmp
 from cpu_links.jit import scheduler
 
 _MOST_THREADS = 1024
-# How long a thread without work stays awake, in nanoseconds. Waking it takes about a tenth of that.
-_AWAKE = {"passive": 0, "active": 10**9}.get(os.getenv("OMP_WAIT_POLICY", "").lower(), 200_000)
+# How long a thread without work stays awake, in nanoseconds.
+_AWAKE = {"passive": 0, "active": 10**9}.get(os.getenv("OMP_WAIT_POLICY", "").lower(), 2_000_000)
 _WORD = ctypes.c_int64
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
@@ -53,7 +53,7 @@ class Team:
         self.address, self.size = self._words.ctypes.data, 0
         fields = system_functions(on_openmp) | {"work": work, "awake": _AWAKE}
         self._words[: len(scheduler.TEAM)] = [fields.get(name, 0) for name in scheduler.TEAM]
-        self._starts_threads = not on_openmp
+        self.on_openmp = on_openmp
 
     def grow(self, size: int) -> None:
         while self.size < min(size, _MOST_THREADS):
@@ -62,7 +62,7 @@ class Team:
             slot = (scheduler.FIRST_SLOT + scheduler.APART * thread) // 8
             self._words[slot + scheduler.SLOT.index("lock")] = lock
             self._words[scheduler.TEAM.index("size")] = self.size = thread + 1
-            if thread and self._starts_threads:
+            if thread and not self.on_openmp:
                 threading.Thread(
                     None, self._help, f"hetu_bn {thread}", [thread], daemon=True
                 ).start()
@@ -94,7 +94,8 @@ def current(size: int) -> Team:
         loans[name] = _Loan(on_openmp)
     team: Team = loans[name].team
     if team.size < size:
-        team.grow(openmp.usable_threads(size))
+        # More threads than CPUs would only push each other out. Fewer give the same results.
+        team.grow(openmp.usable_threads(size if team.on_openmp else min(size, cores.logical())))
     return team
 
 
