@@ -12,22 +12,29 @@ from typing import NamedTuple
 import hetu_bn as ht
 
 
+def same_padding(kernel, dilation):
+    return [(size - 1) // 2 * dilation for size in kernel]
+
+
 class HetuLayers:
     relu, sigmoid = staticmethod(ht.relu_op), staticmethod(ht.sigmoid_op)
+    tanh, hardswish = staticmethod(ht.tanh_op), staticmethod(ht.hardswish_op)
+    softmax = staticmethod(ht.softmax_op)
 
     def __init__(self, momentum=0.1):
         self._momentum = momentum
         self._names = (f"layer{number}" for number in itertools.count())
 
-    def conv(self, x, inputs, outputs, kernel, stride=1, groups=1, bias=False, axes=2):
-        name = next(self._names)
-        weight = ht.init.he_normal((outputs, inputs // groups, *[kernel] * axes), f"{name}_weight")
+    def conv(self, x, inputs, outputs, kernel, stride=1, groups=1, bias=False, axes=2, dilation=1):
+        name, kernel = next(self._names), kernel if isinstance(kernel, tuple) else [kernel] * axes
+        weight = ht.init.he_normal((outputs, inputs // groups, *kernel), f"{name}_weight")
         bias = ht.init.zeros((outputs,), f"{name}_bias") if bias else None
-        return ht.conv_op(x, weight, bias, stride=stride, padding=kernel // 2, groups=groups)
+        window = {"stride": stride, "padding": same_padding(kernel, dilation), "dilation": dilation}
+        return ht.conv_op(x, weight, bias, groups=groups, **window)
 
-    def upsample(self, x, inputs, outputs):
-        weight = ht.init.he_normal((inputs, outputs, 2, 2), f"{next(self._names)}_weight")
-        return ht.conv_transpose_op(x, weight, stride=2)
+    def upsample(self, x, inputs, outputs, kernel=2, stride=2, padding=0):
+        weight = ht.init.he_normal((inputs, outputs, kernel, kernel), f"{next(self._names)}_weight")
+        return ht.conv_transpose_op(x, weight, stride=stride, padding=padding)
 
     def norm(self, x, channels):
         name = f"{next(self._names)}_bn"
@@ -49,8 +56,20 @@ class HetuLayers:
     def max_pool(self, x, size, stride, padding=0):
         return ht.max_pool_op(x, size, stride=stride, padding=padding)
 
-    def avg_pool(self, x, size):
-        return ht.avg_pool_op(x, size)
+    def avg_pool(self, x, size, stride=None, padding=0):
+        return ht.avg_pool_op(x, size, stride=stride, padding=padding)
+
+    def leaky_relu(self, x):
+        return ht.leaky_relu_op(x, 0.2)
+
+    def resize(self, x, factor, mode="nearest"):
+        return ht.interpolate_op(x, scale_factor=factor, mode=mode)
+
+    def permute(self, x, *axes):
+        return x.transpose(*axes)
+
+    def max(self, x, axis):
+        return x.max(axis)
 
     def mean(self, x, axes=(2, 3), keepdims=False):
         return ht.reduce_mean_op(x, axes, keepdims)
@@ -59,51 +78,51 @@ class HetuLayers:
         return ht.concatenate_op(parts, 1)
 
 
-def _conv_bn(layers, x, inputs, outputs, *args, **options):
+def conv_bn(layers, x, inputs, outputs, *args, **options):
     return layers.norm(layers.conv(x, inputs, outputs, *args, **options), outputs)
 
 
 def cifar_resnet(layers, x, widths=(16, 32, 64)):
     """ResNet-20 (He et al., 2015), with projection shortcuts."""
-    x, inputs = layers.relu(_conv_bn(layers, x, 3, widths[0], 3)), widths[0]
+    x, inputs = layers.relu(conv_bn(layers, x, 3, widths[0], 3)), widths[0]
     for width in sorted(widths * 3):
         stride = 1 if width == inputs else 2
-        y = layers.relu(_conv_bn(layers, x, inputs, width, 3, stride))
-        y = _conv_bn(layers, y, width, width, 3)
-        x = layers.relu(y + (x if stride == 1 else _conv_bn(layers, x, inputs, width, 1, stride)))
+        y = layers.relu(conv_bn(layers, x, inputs, width, 3, stride))
+        y = conv_bn(layers, y, width, width, 3)
+        x = layers.relu(y + (x if stride == 1 else conv_bn(layers, x, inputs, width, 1, stride)))
         inputs = width
     return layers.linear(layers.mean(x), inputs, 10)
 
 
 def resnet50(layers, x):
     """With the stride in the 3x3 convolution."""
-    x, inputs = layers.max_pool(layers.relu(_conv_bn(layers, x, 3, 64, 7, 2)), 3, 2, 1), 64
+    x, inputs = layers.max_pool(layers.relu(conv_bn(layers, x, 3, 64, 7, 2)), 3, 2, 1), 64
     for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
         for index in range(blocks):
             stride = 2 if width > 64 and not index else 1
-            y = layers.relu(_conv_bn(layers, x, inputs, width, 1))
-            y = layers.relu(_conv_bn(layers, y, width, width, 3, stride))
-            y = _conv_bn(layers, y, width, 4 * width, 1)
-            x = layers.relu(y + (x if index else _conv_bn(layers, x, inputs, 4 * width, 1, stride)))
+            y = layers.relu(conv_bn(layers, x, inputs, width, 1))
+            y = layers.relu(conv_bn(layers, y, width, width, 3, stride))
+            y = conv_bn(layers, y, width, 4 * width, 1)
+            x = layers.relu(y + (x if index else conv_bn(layers, x, inputs, 4 * width, 1, stride)))
             inputs = 4 * width
     return layers.linear(layers.mean(x), 2048, 1000)
 
 
 def _inverted_residuals(layers, x, stages, activation, squeezes):
     """A stage is (expansion, outputs, blocks, stride, kernel)."""
-    x, inputs = activation(_conv_bn(layers, x, 3, 32, 3, 2)), 32
+    x, inputs = activation(conv_bn(layers, x, 3, 32, 3, 2)), 32
     for expansion, outputs, blocks, first_stride, kernel in stages:
         for stride in [first_stride] + [1] * (blocks - 1):
             width = inputs * expansion
-            y = x if expansion == 1 else activation(_conv_bn(layers, x, inputs, width, 1))
-            y = activation(_conv_bn(layers, y, width, width, kernel, stride, groups=width))
+            y = x if expansion == 1 else activation(conv_bn(layers, x, inputs, width, 1))
+            y = activation(conv_bn(layers, y, width, width, kernel, stride, groups=width))
             if squeezes:
                 gate = layers.conv(layers.mean(y, keepdims=True), width, inputs // 4, 1, bias=True)
                 gate = layers.conv(activation(gate), inputs // 4, width, 1, bias=True)
                 y = y * layers.sigmoid(gate)
-            y = _conv_bn(layers, y, width, outputs, 1)
+            y = conv_bn(layers, y, width, outputs, 1)
             x, inputs = x + y if (stride, inputs) == (1, outputs) else y, outputs
-    return layers.linear(layers.mean(activation(_conv_bn(layers, x, 320, 1280, 1))), 1280, 1000)
+    return layers.linear(layers.mean(activation(conv_bn(layers, x, 320, 1280, 1))), 1280, 1000)
 
 
 def mobilenet_v2(layers, x):
@@ -140,8 +159,8 @@ def unet(layers, x):
     """Four levels of U-Net (Ronneberger et al., 2015), padded. Gives two logits for each pixel."""
 
     def twice(x, inputs, outputs):
-        x = layers.relu(_conv_bn(layers, x, inputs, outputs, 3))
-        return layers.relu(_conv_bn(layers, x, outputs, outputs, 3))
+        x = layers.relu(conv_bn(layers, x, inputs, outputs, 3))
+        return layers.relu(conv_bn(layers, x, outputs, outputs, 3))
 
     skips = [twice(x, 3, 16)]
     for width in (32, 64, 128):
@@ -155,11 +174,11 @@ def unet(layers, x):
 
 def convnet_1d(layers, x):
     """A residual network for signals, such as the 12 leads of an electrocardiogram."""
-    x, inputs = layers.relu(_conv_bn(layers, x, 12, 32, 15, 2, axes=1)), 32
+    x, inputs = layers.relu(conv_bn(layers, x, 12, 32, 15, 2, axes=1)), 32
     for width, kernel in [(48, 7), (72, 5), (128, 3)]:
-        x = layers.relu(_conv_bn(layers, x, inputs, width, kernel, 2, axes=1))
-        y = layers.relu(_conv_bn(layers, x, width, width, kernel, axes=1))
-        x, inputs = layers.relu(x + _conv_bn(layers, y, width, width, kernel, axes=1)), width
+        x = layers.relu(conv_bn(layers, x, inputs, width, kernel, 2, axes=1))
+        y = layers.relu(conv_bn(layers, x, width, width, kernel, axes=1))
+        x, inputs = layers.relu(x + conv_bn(layers, y, width, width, kernel, axes=1)), width
     return layers.linear(layers.mean(x, (2,)), 128, 10)
 
 

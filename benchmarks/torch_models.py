@@ -3,14 +3,21 @@
 import torch
 from torch.nn import functional as F
 
+from benchmarks.networks import same_padding
+
+
+def last(tensor):
+    """Channels-last, for the ranks that PyTorch has that for."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return tensor.contiguous(memory_format=formats.get(tensor.ndim, torch.contiguous_format))
+
 
 def tensors(state, channels_last=False):
     result = {}
     for name, array in state.items():
         if "/" not in name:  # an optimizer's slot
             tensor = torch.tensor(array)
-            if channels_last and tensor.ndim == 4:
-                tensor = tensor.contiguous(memory_format=torch.channels_last)
+            tensor = last(tensor) if channels_last else tensor
             result[name] = tensor.requires_grad_("running" not in name)
     return result
 
@@ -29,7 +36,8 @@ class TorchLayers:
     """The twin of `networks.HetuLayers`. Each call of a network takes a new one."""
 
     relu, relu6, silu = staticmethod(F.relu), staticmethod(F.relu6), staticmethod(F.silu)
-    sigmoid = staticmethod(torch.sigmoid)
+    sigmoid, tanh = staticmethod(torch.sigmoid), staticmethod(torch.tanh)
+    hardswish = staticmethod(F.hardswish)
 
     def __init__(self, weights, training=True):
         self._weights, self._training, self._count = weights, training, 0
@@ -42,12 +50,13 @@ class TorchLayers:
         name = self._name()
         return self._weights[f"{name}_weight"], self._weights.get(f"{name}_bias")
 
-    def conv(self, x, inputs, outputs, kernel, stride=1, groups=1, bias=False, axes=2):
-        convolve = F.conv1d if axes == 1 else F.conv2d
-        return convolve(x, *self._weight_and_bias(), stride, kernel // 2, groups=groups)
+    def conv(self, x, inputs, outputs, kernel, stride=1, groups=1, bias=False, axes=2, dilation=1):
+        convolve, (weight, bias) = (F.conv1d, F.conv2d, F.conv3d)[axes - 1], self._weight_and_bias()
+        padding = same_padding(weight.shape[2:], dilation)
+        return convolve(x, weight, bias, stride, padding, dilation, groups)
 
-    def upsample(self, x, inputs, outputs):
-        return F.conv_transpose2d(x, *self._weight_and_bias(), stride=2)
+    def upsample(self, x, inputs, outputs, kernel=2, stride=2, padding=0):
+        return F.conv_transpose2d(x, *self._weight_and_bias(), stride, padding)
 
     def norm(self, x, channels):
         return _batch_norm(x, self._weights, self._name(), self._training)
@@ -59,8 +68,23 @@ class TorchLayers:
     def max_pool(self, x, size, stride, padding=0):
         return F.max_pool2d(x, size, stride, padding)
 
-    def avg_pool(self, x, size):
-        return F.avg_pool2d(x, size)
+    def avg_pool(self, x, size, stride=None, padding=0):
+        return F.avg_pool2d(x, size, stride, padding)
+
+    def leaky_relu(self, x):
+        return F.leaky_relu(x, 0.2)
+
+    def softmax(self, x):
+        return x.softmax(-1)
+
+    def resize(self, x, factor, mode="nearest"):
+        return F.interpolate(x, scale_factor=factor, mode=mode)
+
+    def permute(self, x, *axes):
+        return x.permute(*axes)
+
+    def max(self, x, axis):
+        return x.max(axis).values
 
     def mean(self, x, axes=(2, 3), keepdims=False):
         return x.mean(axes, keepdims)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import hetu_bn as ht
+from benchmarks.more_networks import MORE_NETWORKS
 from benchmarks.networks import NETWORKS, OTHER_NETWORKS, HetuLayers
 
 RATE, MOMENTUM = 0.01, 0.9
@@ -26,7 +27,7 @@ class Work:
 
     @property
     def network(self):
-        return (NETWORKS | OTHER_NETWORKS)[self.name]
+        return (NETWORKS | MORE_NETWORKS | OTHER_NETWORKS)[self.name]
 
     def at_batch(self, batch):
         return dataclasses.replace(self, shape=(batch, *self.shape[1:]))
@@ -86,6 +87,8 @@ GROUPS = {
         f"inference-{batch}": [work.at_batch(batch) for work in _networks("inference", NETWORKS)]
         for batch in (1, 2, 32)
     },
+    "more-training": _networks("training", MORE_NETWORKS),
+    "more-inference": [work.at_batch(2) for work in _networks("inference", MORE_NETWORKS)],
     "other-training": _networks("training", OTHER_NETWORKS),
     "other-inference": [work.at_batch(2) for work in _networks("inference", OTHER_NETWORKS)],
     "bn": _batch_norms("bn", _IMAGES, [(4096, 1024)]),

@@ -11,18 +11,18 @@ def make(work, variant, threads):
     torch.set_num_threads(threads)
     torch.compiler.reset()
     wrap = torch.compile if variant == "compile" else lambda function: function
-    if work.kind == "inference" or (variant == "last" and not (work.name and len(work.shape) == 4)):
+    if work.kind == "inference" or (variant == "last" and not (work.name and len(work.shape) > 3)):
         return None
     if work.kind in ("bn", "bn2"):
         # torch.compile has no double backward.
         return None if (work.kind, variant) == ("bn2", "compile") else _batch_norm(work, wrap)
-    last = variant in ("last", "compile") and len(work.shape) == 4
+    last = variant in ("last", "compile") and len(work.shape) > 3
     weights, (images,) = torch_models.tensors(work.weights(), last), work.inputs(1)
     define, labels = work.network.define, work.labels()
 
     def feed():
         x = torch.from_numpy(images)
-        return x.contiguous(memory_format=torch.channels_last) if last else x
+        return torch_models.last(x) if last else x
 
     def model(x):
         return define(torch_models.TorchLayers(weights), x)
