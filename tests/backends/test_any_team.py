@@ -5,6 +5,7 @@ import pytest
 from support import error, run, slots
 
 import hetu_bn as ht
+from cpu_links import cores
 from cpu_links.jit import sharing, target
 from cpu_links.jit.convolution.winograd import blocks
 from cpu_links.jit.table import Table
@@ -31,6 +32,7 @@ LAYERS = {
     "winograd": (convolution(padding=1), [(5, 16, 30, 35), (20, 16, 3, 3)], "winograd"),
     "wide winograd": (convolution(padding=1), [(3, 72, 15, 16), (104, 72, 3, 3)], "winograd"),
     "1-D winograd": (convolution(padding=2), [(3, 120, 99), (112, 120, 5)], "winograd"),
+    "3-D winograd": (convolution(padding=1), [(3, 16, 6, 15, 16), (20, 16, 3, 3, 3)], "winograd"),
     "planes": (norm, [(3, 5, 37, 41), (5,)], "planes"),
     "columns": (norm, [(700, 75), (75,)], "columns"),
     "few rows": (norm, [(40, 1100), (1100,)], "columns"),
@@ -43,6 +45,7 @@ LAYERS = {
 
 def check(name, threads, monkeypatch):
     """Returns the largest team that any launch asked for."""
+    monkeypatch.setattr(cores, "logical", lambda: 64)
     monkeypatch.setattr(sharing, "_GRAIN", 64)
     monkeypatch.setattr(sharing, "_PIECE", 128)
     monkeypatch.setattr(blocks, "_WORKER_BYTES", 1 << 12)

@@ -14,23 +14,31 @@ KERNELS = {
     "winograd 2-D": ((3, 3), False, {}),
     "winograd 1-D": ((3,), False, {}),
     "winograd 1-D in pieces": ((7,), False, {}),
+    "winograd 2-D in pieces": ((5, 5), False, {}),
+    "winograd 3-D": ((3, 3, 3), False, {}),
+    "winograd dilated": ((3, 3), False, {}),
+    "winograd along columns": ((5, 1), False, {}),
     "direct": ((2, 3), False, {}),
     "depthwise": ((3, 3), True, {}),
     "onednn": ((3, 3), False, {"backends": ["onednn"]}),
     "numpy": ((3, 3), False, {"backends": ["numpy"]}),
 }
+WINOGRAD = [name for name in KERNELS if "winograd" in name]
 
 
 def problem(kernel, rng):
     size, depthwise, _ = KERNELS[kernel]
     channels, filters = [(16, 16), (20, 35)][rng.integers(2)]
     filters, groups = (channels, channels) if depthwise else (filters, 1)
-    image = rng.integers(*((22, 27) if len(size) == 2 else (230, 240)), len(size))
-    padding = np.array([rng.integers(0, taps, 2) for taps in size])
-    outputs = image + padding.sum(1) - size + 1
+    dilation = np.array([2, 3] if "dilated" in kernel else [1] * len(size))
+    least = {1: [230], 2: [22, 22], 3: [5, 18, 22]}[len(size)]
+    image = least * dilation + rng.integers(5, size=len(size)) + 16 * (size[0] == 5)
+    reach = (np.array(size) - 1) * dilation + 1
+    padding = np.array([rng.integers(0, each, 2) for each in reach])
+    outputs = image + padding.sum(1) - reach + 1
     shapes = (3, channels, *image), (filters, channels // groups, *size), (3, filters, *outputs)
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
-    return arrays, {"padding": padding.tolist(), "groups": groups}
+    return arrays, {"padding": padding.tolist(), "groups": groups, "dilation": dilation.tolist()}
 
 
 def pixels(image, share, rng):
@@ -58,7 +66,7 @@ def special_values_at_the_ends(x, weight, dy, rng):
 
 
 def garbage_under_a_mask(x, weight, dy, rng):
-    """No tap pairs the huge end of x with a gradient."""
+    """Without a dilation, no tap pairs the huge end of x with a gradient."""
     x[..., 17:] = -1e9
     dy[..., 18 - weight.shape[-1] :] = 0
 
@@ -117,18 +125,18 @@ def test_each_result_keeps_to_its_window(kernel, seed):
             assert_within_windows(values, arrays, settings, 2e-6)
 
 
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if "winograd" in name])
+@pytest.mark.parametrize("kernel", WINOGRAD)
 def test_a_masked_tap_hides_its_pixel(kernel):
     rng = np.random.default_rng(0)
     arrays, settings = problem(kernel, rng)
-    arrays[1][..., -1] = 0
+    arrays[1].reshape(*arrays[1].shape[:2], -1)[..., -1] = 0
     every_scale(*arrays, rng)
     y, dx, _ = checked_passes(kernel, arrays, settings)
     assert_within_windows([y, dx, exact(arrays, settings)[2]], arrays, settings, 2e-6)
 
 
 @pytest.mark.parametrize("which", [0, 2], ids=["channel", "filter"])
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if "winograd" in name])
+@pytest.mark.parametrize("kernel", [name for name in WINOGRAD if "columns" not in name])
 def test_one_channel_that_some_taps_never_meet_has_exact_zeros_there(kernel, which):
     (x, weight, _), settings = problem(kernel, np.random.default_rng(0))
     settings["padding"] = "same"
@@ -142,7 +150,7 @@ def test_one_channel_that_some_taps_never_meet_has_exact_zeros_there(kernel, whi
     assert is_zero.any() and not checked_passes(kernel, arrays, settings)[2][is_zero].any()
 
 
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if "winograd" in name])
+@pytest.mark.parametrize("kernel", WINOGRAD)
 def test_ordinary_images_stay_on_the_fast_path(kernel, monkeypatch):
     """Direct sums of small integers would be exact."""
     monkeypatch.setattr(gradient.FilterGradient, "bind", lambda *_: Table([]))

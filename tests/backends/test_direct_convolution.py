@@ -6,8 +6,9 @@ from convolution_checks import assert_within_windows, exact, three_passes
 from support import error, quick_first, run, slots
 
 import hetu_bn as ht
-from cpu_links.jit import epilogue, records
+from cpu_links.jit import epilogue, records, target
 from cpu_links.jit.convolution.direct import gradient
+from hetu_bn.backends.numba import convolution
 
 WIDTHS = [1, 3, 12, 16, 24, 40, 64, 72, 200]
 
@@ -17,8 +18,6 @@ def problem(seed):
     kernel, stride, dilation = (
         rng.choice(c, rank) for c in ([1, 2, 4, 5], [1, 1, 2, 3], [1, 1, 2])
     )
-    if rank == 1 and kernel == 5:
-        dilation = np.where(stride == 1, 2, dilation)  # or it may be Winograd's
     padding = rng.integers(0, 4, (rank, 2))
     least = np.maximum((kernel - 1) * dilation + 1 - padding.sum(1), 1)
     size = least + rng.integers(0, [600, 20, 5][rank - 1], rank)
@@ -32,6 +31,11 @@ def problem(seed):
     outputs = (size + padding.sum(1) - (kernel - 1) * dilation - 1) // stride + 1
     shapes += ((shapes[0][0], filters, *outputs),)
     return [rng.standard_normal(shape, np.float32) for shape in shapes], settings
+
+
+@pytest.fixture(autouse=True)
+def no_winograd(monkeypatch):
+    monkeypatch.setattr(convolution, "pays", lambda problem: False)
 
 
 def check_three_passes(seed):
@@ -96,6 +100,7 @@ def test_a_result_that_is_written_past_the_cache(monkeypatch):
     rng, answers = np.random.default_rng(0), []
     streams = epilogue.Epilogue.streams
     monkeypatch.setattr(epilogue, "_STREAM_BYTES", 0)
+    monkeypatch.setattr(target, "current", target.AVX512)
     monkeypatch.setattr(
         epilogue.Epilogue, "streams", lambda *args: answers.append(streams(*args)) or answers[-1]
     )

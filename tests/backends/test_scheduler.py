@@ -11,13 +11,18 @@ import pytest
 from support import run, slots
 
 import hetu_bn as ht
-from cpu_links import openmp
+from cpu_links import cores, openmp
 from cpu_links.calls import address
 from cpu_links.jit import records, table
 from cpu_links.jit.sharing import Split
 from cpu_links.jit.table import Table
 
 PIECES = 200
+
+
+@pytest.fixture(autouse=True)
+def many_cpus(monkeypatch):
+    monkeypatch.setattr(cores, "logical", lambda: 64)
 
 
 def count_runs(code, job, holds_up):

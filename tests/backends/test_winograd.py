@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from support import error, run, slots
+from convolution_checks import assert_within_windows, three_passes
+from support import error, quick_first, run, slots
 
 import hetu_bn as ht
+from cpu_links.jit.convolution.winograd import blocks
 
 
 def convolutions(executor):
@@ -80,3 +82,26 @@ def test_direct_convolution_on_request(options):
     (step,) = convolutions(executor)
     assert step.backend == "onednn" and "winograd" not in step.implementation
     assert (y == 144).all()
+
+
+@pytest.mark.parametrize("seed", quick_first(range(40), 6))
+def test_any_filter_size_dilation_and_rank(seed, monkeypatch):
+    monkeypatch.setattr(blocks, "_least_tiles", lambda problem: 1)
+    monkeypatch.setattr(blocks, "_GAINS", (0, 0))
+    kernels = [(3, 3, 3), (5, 4), (1, 7), (7, 1), (8,), (2, 3, 5), (1, 3, 3), (3, 1, 1), (3, 3, 1)]
+    rng, kernel = np.random.default_rng(seed), np.array(kernels[seed % len(kernels)])
+    dilation = rng.choice([1, 1, 2, 3], len(kernel))
+    dilation[:-2] = 1
+    reach = (kernel - 1) * dilation + 1
+    padding = np.array([rng.integers(0, each, 2) for each in reach])
+    size = reach + dilation + rng.integers(0, 9, len(kernel))
+    shapes = (2, 17, *size), (9, 17, *kernel), (2, 9, *(size + padding.sum(1) - reach + 1))
+    arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    settings = {"padding": padding.tolist(), "dilation": dilation.tolist()}
+    for _ in range(2):
+        values, steps = three_passes(arrays, settings, num_threads=1 + seed % 3)
+        assert [step.implementation for step in steps] == ["winograd"] * 3
+        assert_within_windows(values, arrays, settings, 1e-5, by_pixel=True)
+        for image in arrays[::2]:
+            image *= rng.random((2, 1, *image.shape[2:])) < 0.1
+            image.flat[rng.integers(image.size)] = rng.choice([np.nan, np.inf, 1e9])

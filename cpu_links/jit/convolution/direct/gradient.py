@@ -28,7 +28,9 @@ _DEPTHWISE_BLOCK, _DEPTHWISE_TAPS = 32, 9  # the sides of a depthwise gradient's
 # A packed copy of the source pays if so many panels read it, and the filter has so many rows.
 _PACKED_PANELS, _PACKED_ROWS = 5, 48
 _BAND = 64  # rows of a panel that are written out together
-_SPARE_BYTES = 1 << 22  # the copies may always take so much, and else as much as the images do
+_SPARE_BYTES = (
+    1 << 22
+)  # the copies may always take so much, and else a quarter of what the images do
 
 
 class Variant(NamedTuple):
@@ -74,7 +76,7 @@ class FilterGradient(OverPatches):
     def _divisions(self) -> Iterator[tuple[int, int, int]]:
         """The ways to cut the pixels, the panels and the channels for the workers."""
         packed, workers = self.filter, self._workers
-        affordable = max(2, max(self._images_bytes, _SPARE_BYTES) // packed.nbytes)
+        affordable = max(2, max(self._images_bytes // 4, _SPARE_BYTES) // packed.nbytes)
         for copies in range(min(workers, affordable), 0, -1):
             for panel_parts in range(1, min(workers // copies, packed.panels) + 1):
                 yield copies, panel_parts, min(workers // copies // panel_parts, packed.channels)

@@ -19,5 +19,6 @@ The filter's `gradient` transforms the result's gradient in place of the filter:
         for a position: sums[position] += inputs[position].T @ outputs[position]
     add up the workers' sums, transform them back, and check them
 
-`blocks` says how the workers divide that.
+`grid` brings larger filters, dilations and volumes to these two kinds of tile, and `blocks` says
+how the workers divide the loops.
 """

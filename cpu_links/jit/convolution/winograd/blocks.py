@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cpu_links.calls import aligned
 from cpu_links.jit import records, target
-from cpu_links.jit.convolution.winograd import matmul
+from cpu_links.jit.convolution.winograd import grid, matmul
 from cpu_links.jit.convolution.winograd.filters import TransformedFilter
 from cpu_links.jit.emitter import Emitter
 from cpu_links.jit.sharing import WHOLE, Split, share, split, team_size
@@ -21,18 +21,7 @@ from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 GATHER, MULTIPLY, SCATTER = STAGES = range(3)
 _WORKER_BYTES = 1 << 18  # of scratch that a large team may take for each worker
-
-
-def _sizes(problem: Convolution) -> dict[str, int]:
-    """The images' sizes and the padding, as fields. In one dimension, the heights are 1."""
-    for_data = problem.direction == "data"
-    padding = [axis.kernel - 1 - axis.low if for_data else axis.low for axis in problem.axes]
-    height, width = (1, *problem.source_shape[2:])[-2:]
-    out_height, out_width = (1, *problem.result_shape[2:])[-2:]
-    top, left = (0, *padding)[-2:]
-    tiles = problem.batch * math.ceil(out_height / 4) * math.ceil(out_width / 4)
-    sizes = {"height": height, "width": width, "out_height": out_height, "out_width": out_width}
-    return sizes | {"batch": problem.batch, "top": top, "left": left, "tiles": tiles}
+_GAINS = 1.35, 1.75  # how many times fewer products make up for the transforms, in 1-D and in 2-D
 
 
 def _least_tiles(problem: Convolution) -> int:
@@ -47,17 +36,23 @@ def _least_tiles(problem: Convolution) -> int:
 
 def pays(problem: Convolution) -> bool:
     """Whether this applies, and beats direct convolution. A rule, so that all runs round alike."""
-    axes, widths = problem.axes, (problem.channels, problem.filters)
-    if not (problem.kernel == (3, 3) or (len(axes) == 1 and problem.kernel[0] not in (1, 2, 4))):
-        return False
-    if not all(a.stride == a.dilation == 1 and a.low < a.kernel > a.high >= 0 for a in axes):
-        return False
+    axes, widths = grid.simplified(problem).axes, (problem.channels, problem.filters)
     if problem.groups > 1 or min(widths) < 8 or max(widths) < 16:
         return False
-    # Tiles that reach past the image waste their products.
-    tiles, pixels = _sizes(problem)["tiles"], problem.batch * math.prod(problem.result_shape[2:])
-    least_pixels = 0.85 * 4 if len(axes) == 1 else 0.55 * 16
-    return tiles >= _least_tiles(problem) and pixels >= least_pixels * tiles
+    # Each window must meet the image, whichever way the pass goes.
+    if not all(a.stride == 1 and a.low < a.reach > a.high >= 0 for a in axes):
+        return False
+    if not all(a.kernel > 1 and min(a.size, a.output) >= a.dilation for a in axes):
+        return False
+    if min(a.kernel for a in axes[-2:]) < 3 or any(a.dilation > 1 for a in axes[:-2]):
+        return False
+    # Tiles that reach past the image waste products, as pieces that overlap do. And direct
+    # convolution skips the padding.
+    weights, tiles = TransformedFilter.of(problem), grid.fields(grid.simplified(problem))["tiles"]
+    products = tiles * weights.fields["filter_pieces"] * weights.variant.tiles.POSITIONS
+    met = (sum(span.stop - span.start for _, span, _ in axis.taps()) for axis in problem.axes)
+    gain = problem.batch * math.prod(met) / products
+    return tiles >= _least_tiles(problem) and gain >= _GAINS[len(axes) > 1]
 
 
 class OverTiles:
@@ -68,7 +63,10 @@ class OverTiles:
     def __init__(self, problem: Convolution, threads: int) -> None:
         self.filter = weights = TransformedFilter.of(problem)
         self._variant, self._threads = weights.variant, threads
-        self._fields = fields = _sizes(problem) | weights.fields
+        self._fields = fields = grid.fields(grid.simplified(problem)) | weights.fields
+        if fields["gap_y"] == fields["gap_x"] == 1:
+            known = *weights.variant.known, ("gap_y", 1), ("gap_x", 1)
+            self._variant = weights.variant._replace(known=known)
         tiles, depth, columns = fields["tiles"], fields["depth"], fields["columns"]
         positions, is_gradient = self._variant.tiles.POSITIONS, problem.direction == "filter"
         tile_bytes = 4 * positions * (depth + columns)
@@ -78,7 +76,7 @@ class OverTiles:
         team = team_size(tiles * (tile_bytes + weights.matrices_bytes // 64), threads)
         workers = max(1, min(team, tiles // _least_tiles(problem)))
         images = 4 * (math.prod(problem.x_shape) + math.prod(problem.y_shape))
-        budget = max(2 * (wanted * tile_bytes + sums), team * _WORKER_BYTES, images // 2)
+        budget = max(2 * (wanted * tile_bytes + sums), team * _WORKER_BYTES, images // 4)
         if is_gradient and workers * (wanted * tile_bytes + sums) > budget:
             wanted = max(least // 2, (budget // workers - sums) // tile_bytes)
         fits = workers * (min(wanted, math.ceil(tiles / workers)) * tile_bytes + sums) <= budget
@@ -96,8 +94,9 @@ class OverTiles:
         planes = [aligned(4 * block * size) | 64 for size in (depth, columns)]
         fields |= {"input_plane": planes[0], "output_plane": planes[1], "block": block}
         fields |= {"owners": workers, "blocks": self._blocks, "stride": 0, "block_stride": 0}
-        # A worker's own scratch starts with a half-transformed tile, and six pixels of zeros.
-        self._reserve(spare=144 * 16, zeros=24 * max(weights.channels, columns))
+        # A worker's own scratch starts with a half-transformed tile, and zeros for a row of one.
+        pixels = 1 if len(weights.kernel) == 1 else 5 * fields["gap_x"] + 1
+        self._reserve(spare=144 * 16, zeros=4 * pixels * max(weights.channels, columns))
         fields["zeros_end"] = fields["stride"]
         self._reserve("block_stride", inputs=positions * planes[0], outputs=positions * planes[1])
 
@@ -186,7 +185,10 @@ def first_touched(
     same reason it is empty for a shared block.
     """
     height, width = (job.out_height, job.out_width) if of_result else (job.height, job.width)
-    pace = job.batch * height * width * pixel_bytes // job.tiles
+    planes = job.batch * (job.out_slices if of_result else job.slices)
+    pace = planes * height * width * pixel_bytes // job.tiles
     offset = block.first * pace + minimum(height - 1, 4) * width * pixel_bytes
+    if not of_result:
+        offset += (job.kernel_z - 1 - job.front) * height * width * pixel_bytes
     nbytes = maximum(minimum(block.size * pace, block.limit * pace - offset), 0)
     return start + offset, select(is_shared(job), 0, nbytes)

@@ -6,7 +6,7 @@ from typing import Any
 
 from cpu_links.calls import Array, Call, address
 from cpu_links.jit import records, tiles
-from cpu_links.jit.convolution.winograd import blocks, guard, matmul
+from cpu_links.jit.convolution.winograd import blocks, grid, guard, matmul
 from cpu_links.jit.convolution.winograd.blocks import GATHER, MULTIPLY, SCATTER, STAGES, Block
 from cpu_links.jit.convolution.winograd.filters import Variant
 from cpu_links.jit.emitter import Emitter
@@ -40,6 +40,7 @@ class Convolve(blocks.OverTiles):
 
 
 def _convolve(code: Emitter, job: Any, variant: Variant) -> None:
+    grid.assume(job, variant.known)
     own = code.let(job.scratch + job.thread * job.stride)
     tiles.clear(code, own + job.zeros, own + job.zeros_end)
     limits, kind, lanes = guard.Limits.of(code, job), variant.tiles, variant.channel_lanes
@@ -69,7 +70,8 @@ def _multiply(code: Emitter, job: Any, variant: Variant, block: Block) -> None:
         lambda at, tile, k: inputs + at * job.input_plane + tile * job.depth * 4 + k * 4,
         lambda at, k, column, vectors: (
             job.weight
-            + (at * job.columns + column) * job.depth * 4
+            + at * job.matrix_bytes
+            + column * job.depth * 4
             + k * (4 * variant.lanes * vectors)
         ),
         lambda at: outputs + at * job.output_plane,

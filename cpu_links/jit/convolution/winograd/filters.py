@@ -5,24 +5,27 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from cpu_links.calls import Array, Call, address
+import numpy as np
+
+from cpu_links.calls import Array, Call, address, aligned
 from cpu_links.jit import records
-from cpu_links.jit.convolution.winograd import guard, matmul, tiles_1d, tiles_2d
+from cpu_links.jit.convolution.winograd import grid, guard, matmul, tiles_1d, tiles_2d
 from cpu_links.jit.emitter import Emitter
 from cpu_links.jit.records import round_up
 from cpu_links.jit.sharing import split
 from cpu_links.jit.table import Table
 from hetu_bn.kernels.convolution import Convolution
-from hetu_bn.kernels.ir import Expr, maximum, minimum
+from hetu_bn.kernels.ir import maximum, minimum, select
 
 
 class Variant(NamedTuple):
-    """All that the code depends on: the kind of tile, and the widths of vectors."""
+    """All that the code depends on: the kind of tile, the vectors' widths, and some fields."""
 
     tiles: ModuleType
     channel_lanes: int
     filter_lanes: int
     lanes: int  # in the matrix products, whose columns are padded to whole vectors
+    known: tuple[tuple[str, int], ...]  # for `grid.assume`
 
 
 @dataclass(frozen=True)
@@ -41,24 +44,35 @@ class TransformedFilter:
     @classmethod
     def of(cls, problem: Convolution) -> "TransformedFilter":
         widths = problem.source_shape[1], problem.result_shape[1]
-        return cls(*widths, problem.kernel, problem.direction == "data")
+        return cls(*widths, grid.simplified(problem).kernel, problem.direction == "data")
 
     @property
     def variant(self) -> Variant:
-        widths = self.channels, self.filters, 2 * self.filters - 1
-        return Variant(
-            tiles_1d if len(self.kernel) == 1 else tiles_2d, *map(records.lanes_for, widths)
-        )
+        widths, known = (self.channels, self.filters, 2 * self.filters - 1), {}
+        if len(self.kernel) < 3:
+            known = {"kernel_z": 1, "slices": 1, "out_slices": 1, "front": 0}
+        if len(self.kernel) == 1:
+            known |= {"kernel_y": 1, "pieces_y": 1, "gap_y": 1, "tiles_y": 1, "out_height": 1}
+        if self.kernel == (3, 3):
+            known |= grid.filter_fields(self.kernel)
+        tiles = tiles_1d if len(self.kernel) == 1 else tiles_2d
+        channel_lanes, filter_lanes, lanes = map(records.lanes_for, widths)
+        return Variant(tiles, channel_lanes, filter_lanes, lanes, tuple(known.items()))
 
     @property
     def fields(self) -> dict[str, int]:
-        depth = math.ceil(self.kernel[-1] / 3) * self.channels
-        columns = round_up(self.filters, self.variant.lanes)
-        sizes = {"channels": self.channels, "filters": self.filters, "kernel": self.kernel[-1]}
-        taps, plain = math.prod(self.kernel), 4 * self.variant.tiles.POSITIONS * depth * columns
-        offsets = {"plain": plain, "tap_peaks": plain + 4 * taps * self.channels * columns}
-        sizes |= {"depth": depth, "columns": columns, "taps": taps}
-        return sizes | offsets | {"panels": matmul.panel_count(columns, self.variant.lanes)}
+        fields, (tiles, *_, lanes, _) = grid.filter_fields(self.kernel), self.variant
+        depth, columns = fields["filter_pieces"] * self.channels, round_up(self.filters, lanes)
+        fields |= {"channels": self.channels, "filters": self.filters, "depth": depth}
+        fields |= {"columns": columns, "panels": matmul.panel_count(columns, lanes)}
+        # An odd number of cache lines keeps the matrices out of each other's cache sets.
+        fields["matrix_bytes"], fields["taps"] = (
+            aligned(4 * depth * columns) | 64,
+            math.prod(self.kernel),
+        )
+        fields["plain"] = tiles.POSITIONS * fields["matrix_bytes"]
+        fields["tap_peaks"] = fields["plain"] + 4 * fields["taps"] * self.channels * columns
+        return fields
 
     @property
     def matrices_bytes(self) -> int:
@@ -69,9 +83,10 @@ class TransformedFilter:
         return self.fields["tap_peaks"] + 4 * self.fields["taps"]
 
     def bind(self, weight: Array, result: Array, threads: int) -> Call:
-        source = weight if weight.ndim == 4 else weight[:, :, None]
-        source = source.swapaxes(0, 1)[:, :, ::-1, ::-1] if self.for_data else source
-        steps = ("per_filter", "per_channel", "per_row", "per_column")
+        source = weight.squeeze(tuple(i for i in range(2, weight.ndim) if weight.shape[i] == 1))
+        source = np.expand_dims(source, tuple(range(2, 7 - source.ndim)))
+        source = np.flip(source.swapaxes(0, 1), (2, 3, 4)) if self.for_data else source
+        steps = ("per_filter", "per_channel", "per_slice", "per_row", "per_column")
         fields = self.fields | {"source": address(source), "result": address(result)}
         fields |= dict(zip(steps, source.strides, strict=True))
         lanes, size = self.variant.lanes, self.matrices_bytes // 4
@@ -82,6 +97,7 @@ class TransformedFilter:
 
 
 def _transform(code: Emitter, job: Any, variant: Variant) -> None:
+    grid.assume(job, variant.known)
     lanes = variant.lanes
     first, last = records.own_range(code, job, job.columns // lanes * job.depth)
     with code.loop(first // job.depth, (last + job.depth - 1) // job.depth) as vector:
@@ -89,18 +105,17 @@ def _transform(code: Emitter, job: Any, variant: Variant) -> None:
         filters = (minimum(column + lane, job.filters - 1) for lane in range(lanes))
         starts = [code.let(job.source + each * job.per_filter) for each in filters]
         with code.loop(maximum(first - before, 0), minimum(last - before, job.depth)) as row:
-            channel = code.let(row.index % job.channels)
-
-            def tap(i: int, j: Expr) -> Expr:
-                offset = channel * job.per_channel + job.per_row * i + job.per_column * j
+            channel, taps = code.let(row.index % job.channels), []
+            for z, i, j, is_own in grid.taps(job, row.index, variant.tiles.FILTER_ROWS):
+                offset = z * job.per_slice + i * job.per_row + j * job.per_column
+                offset = code.let(channel * job.per_channel + offset)
                 value = code.gather([at + offset for at in starts], "float32")
-                place = guard.plain_row(job, column, job.kernel * i + j, channel, lanes)
+                place = guard.plain_row(job, column, grid.tap_number(job, z, i, j), channel, lanes)
                 code.store(job.result + place, value)
-                return value
-
+                taps.append(select(is_own, value, 0))
             target = job.result + matmul.packed(row.index, column, job.depth, job.columns, lanes)
-            for position, value in enumerate(variant.tiles.from_filter(job, row.index, tap)):
-                code.store(target + job.depth * job.columns * (4 * position), value)
+            for position, value in enumerate(variant.tiles.from_filter(*taps)):
+                code.store(target + job.matrix_bytes * position, value)
 
 
 def _measure_taps(code: Emitter, job: Any, lanes: int) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from cpu_links.calls import Array, Call, address
 from cpu_links.jit import records, tiles
 from cpu_links.jit.convolution.direct import gradient as direct
-from cpu_links.jit.convolution.winograd import blocks, guard, matmul
+from cpu_links.jit.convolution.winograd import blocks, grid, guard, matmul
 from cpu_links.jit.convolution.winograd.blocks import GATHER, MULTIPLY, SCATTER, STAGES, Block
 from cpu_links.jit.convolution.winograd.filters import Variant
 from cpu_links.jit.emitter import Emitter, integer
@@ -48,7 +48,7 @@ class FilterGradient(blocks.OverTiles):
         )
         fields["sums_bytes"], fields["maxima"] = nbytes, fields["sums"] + owners * nbytes
         # For each piece of the filter: each column's largest sum, and its largest gradient by tap.
-        count = fields["depth"] // problem.channels * _peak_count(self._variant) * fields["columns"]
+        count = fields["filter_pieces"] * _peak_count(self._variant) * fields["columns"]
         fields["maxima_bytes"] = records.round_up(4 * count, 128)
         end = fields["maxima"] + writers * fields["maxima_bytes"]
         self.scratch_bytes = max(end, self._fallback.scratch_bytes)
@@ -68,6 +68,7 @@ def _peak_count(variant: Variant) -> int:
 
 
 def _sum(code: Emitter, job: Any, variant: Variant) -> None:
+    grid.assume(job, variant.known)
     own, is_shared = code.let(job.scratch + job.thread * job.stride), blocks.is_shared(job)
     with code.when(job.piece.eq(0)):
         code.store(job.failed, integer(0))
@@ -103,7 +104,7 @@ def _add_block(
         lambda at, tile, column, _: (
             outputs + at * job.output_plane + column * 4 + tile * job.columns * 4
         ),
-        lambda at: sums + at * job.depth * job.columns * 4,
+        lambda at: sums + at * job.matrix_bytes,
         adds,
     )
     images = (job.source, job.channels * 4, False), (job.result, job.filters * 4, True)
@@ -113,6 +114,7 @@ def _add_block(
 
 
 def _write(code: Emitter, job: Any, variant: Variant) -> None:
+    grid.assume(job, variant.known)
     maxima = code.let(job.scratch + job.maxima + job.piece * job.maxima_bytes)
     tiles.clear(code, maxima, maxima + job.maxima_bytes)
     with code.loop(*records.own_range(code, job, job.depth)) as row:
@@ -122,22 +124,31 @@ def _write(code: Emitter, job: Any, variant: Variant) -> None:
 def _write_row(code: Emitter, job: Any, variant: Variant, own: Expr, row: Expr) -> None:
     """Adds up the owners' sums of one row, transforms them back, and checks the row."""
     lanes, positions = variant.filter_lanes, variant.tiles.POSITIONS
-    plane, zeros = job.depth * job.columns * 4, [guard.zero(code, lanes)] * _peak_count(variant)
+    zeros = [guard.zero(code, lanes)] * _peak_count(variant)
+    places = [[*map(code.let, tap)] for tap in grid.taps(job, row, variant.tiles.FILTER_ROWS)]
+    pitch = code.let(job.channels * job.taps * 4)
     with code.loop(0, job.filters, lanes, zeros) as vector:
         column = code.let(minimum(vector.index, job.filters - lanes))
         start = job.scratch + job.sums + (row * job.columns + column) * 4
         with code.loop(0, positions, 1, zeros[:1]) as position:
             with code.loop(0, job.owners, 1, tiles.zeros(code, 1, lanes)) as owner:
-                at = start + position.index * plane + owner.index * job.sums_bytes
+                at = start + position.index * job.matrix_bytes + owner.index * job.sums_bytes
                 owner.carried = [owner.carried[0] + code.load(at, "float32", lanes)]
             code.store(own + position.index * (4 * lanes), owner.carried[0])
             position.carried = [maximum(position.carried[0], guard.magnitude(owner.carried[0]))]
         sums = [code.load(own + 4 * lanes * i, "float32", lanes) for i in range(positions)]
-        taps = list(map(code.let, variant.tiles.to_filter(sums)))
-        variant.tiles.write_gradient(code, job, row, column, taps)
+        taps = list(map(code.let, variant.tiles.to_filter(*sums)))
+        for (*tap, is_own), value in zip(places, taps, strict=True):
+            with code.when(is_own):
+                at = (column * job.channels + row % job.channels) * job.taps + grid.tap_number(
+                    job, *tap
+                )
+                first = code.let(job.weight + at * 4)
+                for lane in range(lanes):
+                    code.store(first + pitch * lane, code.lanes(value, lane))
         sizes = [*position.carried, *map(guard.magnitude, taps)]
-        places = _column_peaks(job, variant, job.piece, row // job.channels, column)
-        for at, size in zip(places, sizes, strict=True):
+        peaks = _column_peaks(job, variant, job.piece, row // job.channels, column)
+        for at, size in zip(peaks, sizes, strict=True):
             code.store(at, maximum(code.load(at, "int32", lanes), size))
         vector.carried = list(map(maximum, vector.carried, sizes))
     _check(code, job, [code.across(peak, maximum) for peak in vector.carried])
@@ -152,7 +163,7 @@ def _column_peaks(
 
 def _check_columns(code: Emitter, job: Any, variant: Variant) -> None:
     lanes = variant.filter_lanes
-    with code.loop(0, job.depth // job.channels) as piece:
+    with code.loop(0, job.filter_pieces) as piece:
         for column in records.vectors(code, job.filters, lanes):
             zeros = [guard.zero(code, lanes)] * _peak_count(variant)
             with code.loop(0, job.writers, 1, zeros) as writer:

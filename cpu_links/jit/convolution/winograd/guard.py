@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from cpu_links.jit import records
+from cpu_links.jit.convolution.winograd import grid
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.tiles import multiply_add, zeros
 from hetu_bn.kernels.ir import Expr, constant, maximum, minimum, select
@@ -27,7 +28,7 @@ _SPREAD = 32
 _GROWTH = 2.0**12  # the three transforms together enlarge no value by more
 _INFINITY = 0x7F800000
 ROWS = 8  # results that are computed directly side by side
-ENTRY_BYTES = 24  # a listed result: its sample, row and column
+ENTRY_BYTES = 24  # a listed result: its plane, row and column
 
 
 def magnitude(x: Expr) -> Expr:
@@ -80,22 +81,22 @@ def screen(
     """For a block whose `peaks` are gathered: lists the results to redo, and notes their masks."""
     for each in range(2):
         code.store(_list(job, own, integer(each)), integer(0))
-    for tile, sample, y, x in tiles.each(code, job, *block):
+    for tile, plane, y, x in grid.each(code, job, *block):
         peak = code.across(code.load(job.own_peaks + tile * 64, "int32", lanes), maximum)
         least, fits = code.let(divided(peak, _SPREAD)), code.let(peak < limits.tile)
-        corner, mask = (sample, y - job.top, x - job.left), code.let(own + job.redone + tile * 8)
+        corner, mask = (plane, y - job.top, x - job.left), code.let(own + job.redone + tile * 8)
         code.store(mask, integer(0))
         with code.when(~(fits & _centre_reaches(code, job, tiles, lanes, corner, least))):
             reached, nonzero = _windows(code, job, tiles, lanes, corner, least)
             redone = code.let(select(fits, reached ^ 0xFFFF, 0xFFFF))
             code.store(mask, redone)
             with code.loop(0, 4 * tiles.HEIGHT) as bit:
-                row, column = y + (bit.index >> 2), x + (bit.index & 3)
+                row, column = y + (bit.index >> 2) * job.gap_y, x + (bit.index & 3) * job.gap_x
                 exists = (row < job.out_height) & (column < job.out_width)
                 with code.when(exists & (redone >> bit.index & 1).ne(0)):
                     # Zeros times an inf are NaN, so then they have to be multiplied too.
                     kind = select(limits.is_finite, nonzero >> bit.index & 1, 1)
-                    _append(code, _list(job, own, kind), (sample, row, column))
+                    _append(code, _list(job, own, kind), (plane, row, column))
 
 
 def _list(job: Any, own: Expr, kind: Expr) -> Expr:
@@ -111,9 +112,9 @@ def _append(code: Emitter, listed: Expr, words: Sequence[Expr]) -> None:
         code.store(listed + count * ENTRY_BYTES + 8 * index, word)
 
 
-def _pixel(job: Any, sample: Expr, row: Expr, column: Expr) -> Expr:
+def _pixel(job: Any, plane: Expr, row: Expr, column: Expr) -> Expr:
     address: Expr = (
-        job.source + ((sample * job.height + row) * job.width + column) * job.channels * 4
+        job.source + ((plane * job.height + row) * job.width + column) * job.channels * 4
     )
     return address
 
@@ -122,10 +123,16 @@ def _centre_reaches(
     code: Emitter, job: Any, tiles: ModuleType, lanes: int, corner: Sequence[Expr], least: Expr
 ) -> Expr:
     """The quick test that most tiles pass: each window holds one of the tile's central pixels."""
-    sample, top, left = corner
-    rows = [minimum(maximum(top + i, 0), job.height - 1) for i in tiles.CENTRAL_ROWS]
-    columns = [minimum(maximum(left + j, 0), job.width - 1) for j in (2, 3)]
-    pixels = [code.let(_pixel(job, sample, *at)) for at in itertools.product(rows, columns)]
+    plane, top, left = corner
+
+    def nearest(start: Expr, gap: Expr, size: Expr, wanted: Sequence[int]) -> list[Expr]:
+        low, high = grid.inside(start, gap, size, 2**31)
+        return [start + minimum(maximum(low, i), high - 1) * gap for i in wanted]
+
+    rows = nearest(top, job.gap_y, job.height, tiles.CENTRAL_ROWS)
+    columns = nearest(left, job.gap_x, job.width, (2, 3))
+    source, _ = grid.source_plane(job, plane, maximum(job.front - plane % job.out_slices, 0))
+    pixels = [code.let(_pixel(job, source, *at)) for at in itertools.product(rows, columns)]
     with code.loop(0, job.channels, lanes, [zero(code, lanes)]) as channel:
         offset = minimum(channel.index, job.channels - lanes) * 4
         for bit, pixel in enumerate(pixels):
@@ -138,17 +145,21 @@ def _windows(
     code: Emitter, job: Any, tiles: ModuleType, lanes: int, corner: Sequence[Expr], least: Expr
 ) -> list[Expr]:
     """Two masks: the results whose window holds a magnitude of `least`, and any but zero."""
-    sample, top, left = corner
-    down = maximum(-top, 0), minimum(job.height - top, tiles.HEIGHT + tiles.FILTER_ROWS - 1)
-    along = maximum(-left, 0), minimum(job.width - left, job.kernel + 3)
-    with code.loop(*down, 1, [zero(code, lanes)] * 2) as i:
-        first, last = maximum(i.index - (tiles.FILTER_ROWS - 1), 0), minimum(i.index, 3)
+    plane, top, left = corner
+    low, high = grid.inside(top, job.gap_y, job.height, job.kernel_y + (tiles.HEIGHT - 1))
+    along, height = grid.inside(left, job.gap_x, job.width, job.kernel_x + 3), code.let(high - low)
+    with code.loop(0, job.kernel_z * height, 1, [zero(code, lanes)] * 2) as i:
+        (source, exists), row = (
+            grid.source_plane(job, plane, i.index // height),
+            low + i.index % height,
+        )
+        first, last = maximum(row - job.kernel_y + 1, 0), minimum(row, 3)
         rows = code.let((integer(16) << last * 4) - (integer(1) << first * 4) & 0x1111)
-        with code.loop(*along, 1, i.carried) as j:
-            first, last = maximum(j.index - job.kernel + 1, 0), minimum(j.index, 3)
+        with code.loop(along[0], select(exists, along[1], 0), 1, i.carried) as j:
+            first, last = maximum(j.index - job.kernel_x + 1, 0), minimum(j.index, 3)
             columns = (integer(2) << last) - (integer(1) << first)
             readers = code.let((rows * columns).astype("int32"))
-            pixel = code.let(_pixel(job, sample, top + i.index, left + j.index))
+            pixel = code.let(_pixel(job, source, top + row * job.gap_y, left + j.index * job.gap_x))
             with code.loop(0, job.channels, lanes, [zero(code, lanes)]) as channel:
                 at = pixel + minimum(channel.index, job.channels - lanes) * 4
                 size = magnitude(code.load(at, "float32", lanes))
@@ -178,8 +189,8 @@ def redo(code: Emitter, job: Any, lanes: int, filter_lanes: int, own: Expr, limi
                 for i, value in enumerate(sums):
                     code.store(own + job.direct + (job.columns * i + column.index) * 4, value)
             with code.loop(strip.index, last + 1, ENTRY_BYTES, [own + job.direct]) as entry:
-                sample, y, x = (code.load(entry.index + 8 * i) for i in range(3))
-                pixel = code.let((sample * job.out_height + y) * job.out_width + x)
+                plane, y, x = (code.load(entry.index + 8 * i) for i in range(3))
+                pixel = code.let((plane * job.out_height + y) * job.out_width + x)
                 for channel in records.vectors(code, job.filters, filter_lanes):
                     value = code.load(entry.carried[0] + channel * 4, "float32", filter_lanes)
                     job.epilogue.finish([(value, pixel)], channel)
@@ -197,14 +208,16 @@ def _sum_taps(
 ) -> list[Expr]:
     """One vector of each listed result, from the filter as it was given."""
     with code.loop(0, taps, 1, zeros(code, len(entries), lanes)) as tap:
-        down, along = tap.index // job.kernel - job.top, tap.index % job.kernel - job.left
+        line = tap.index // job.kernel_x
+        down = line % job.kernel_y * job.gap_y - job.top
+        along = tap.index % job.kernel_x * job.gap_x - job.left
         pixels, insides = [], []
         for entry in entries:
-            sample, y, x = (code.load(entry + 8 * i) for i in range(3))
-            insides.append(
-                records.within(y + down, job.height) & records.within(x + along, job.width)
-            )
-            pixel = _pixel(job, sample, y + down, x + along)
+            plane, y, x = (code.load(entry + 8 * i) for i in range(3))
+            source, exists = grid.source_plane(job, plane, line // job.kernel_y)
+            exists &= records.within(y + down, job.height) & records.within(x + along, job.width)
+            insides.append(exists)
+            pixel = _pixel(job, source, y + down, x + along)
             pixels.append(code.let(select(insides[-1], pixel, own + job.zeros)))
         depth = select(functools.reduce(operator.or_, insides), job.channels, 0)
         weights = code.let(job.weight + plain_row(job, column, tap.index, integer(0), lanes))
