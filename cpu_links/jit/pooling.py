@@ -21,6 +21,7 @@ from cpu_links.jit.table import Table
 from hetu_bn.kernels.ir import Expr, constant, fma, maximum, minimum, select
 
 Action = Literal["max", "mean", "winner", "won", "shares"]
+_CACHED_BYTES = 1 << 24
 _VECTORS = 4  # of other channels or samples, which go through a pixel's box together
 
 
@@ -68,7 +69,10 @@ def bind(action: Action, axes: Sequence[Spans], arrays: Sequence[Array], threads
     vectors = min(vectors, channels // lanes)
     samples = min(batch, _VECTORS // vectors)
     fields |= {"batch": batch, "channels": channels, "pixels": pixels}
-    fields["ahead"] = max(2048, 16 * channels)  # bytes along a row of the source, to prefetch
+    # A large source is prefetched in the order in which it lies, a window's height ahead.
+    sample_bytes = arrays[0].nbytes // batch
+    fields["pace"] = sample_bytes // pixels if arrays[0].nbytes > _CACHED_BYTES else 0
+    fields["lead"] = sample_bytes // axes[0].size * int(axes[0].counts.max()) + 1024
     fields["source_pixels"] = math.prod(axis.size for axis in axes)
     work = (math.prod(int(axis.counts.sum()) for axis in axes) + pixels) * batch * count * 8
     cut = split(work, math.ceil(batch / samples) * pixels, threads)
@@ -110,6 +114,9 @@ def _pool(code: Emitter, job: Any, variant: Variant) -> None:
         box = [axis.span(place) for axis, place in zip(outer, places, strict=True)]
         with code.loop(maximum(first - before, 0), minimum(last - before, inner.count)) as x:
             pixel, spans = code.let(start + x.index), [*box, inner.span(x.index)]
+            with code.when(job.pace):
+                for at in sources:
+                    records.fetch(code, job.source + at + pixel * job.pace + job.lead, job.pace)
             if action == "mean":
                 factors = map(_Axis.factor, axes, [*places, x.index])
                 divisor = code.let(functools.reduce(operator.mul, factors))
@@ -152,41 +159,47 @@ class _Window:
     ) -> list[Expr]:
         """The loops over these sides of the box, within the source's `line`."""
         code, ((axis, (first, last, step)), *inner) = self._code, sides
-        start = code.let(line * axis.size)
-        with code.loop(first, last, step, carried) as loop:
-            place = start + loop.index
+        start, pitch = code.let(line * axis.size), self._job.channels * 4
+        # The innermost loop counts in bytes.
+        bounds = (
+            (first, last, step)
+            if inner
+            else ((start + first) * pitch, (start + last) * pitch, step * pitch)
+        )
+        with code.loop(bounds[0], bounds[1], bounds[2], [first, *carried]) as loop:
+            (position, *carried), place = loop.carried, start + loop.carried[0]
             if self._action in ("max", "winner"):
-                loop.carried = (
-                    self._along(inner, place, loop.carried)
+                carried = (
+                    self._along(inner, place, carried)
                     if inner
-                    else self._compare(place, loop.carried)
+                    else self._compare(loop.index, place, carried)
                 )
             else:
                 # Sums of rows drift less than one long sum.
-                terms = self._along(inner, place, self._empty) if inner else self._terms(place)
-                factor = axis.factor(loop.index) if self._action == "shares" else None
-                pairs = zip(terms, loop.carried, strict=True)
-                loop.carried = [
+                terms = self._along(inner, place, self._empty) if inner else self._terms(loop.index)
+                factor = axis.factor(position) if self._action == "shares" else None
+                pairs = zip(terms, carried, strict=True)
+                carried = [
                     fma(term, factor, total) if factor else term + total for term, total in pairs
                 ]
-        return loop.carried
+            loop.carried = [position + step, *carried]
+        return loop.carried[1:]
 
-    def _load(self, start: Expr, place: Expr, dtype: str = "float32") -> list[Expr]:
-        at = self._code.let(start + place * self._job.channels * 4)
-        for offset in self._offsets:
-            self._code.prefetch(at + offset + self._job.ahead, 2)
-        return [self._code.load(at + offset, dtype, self._lanes) for offset in self._offsets]
+    def _load(self, start: Expr, at: Expr, dtype: str = "float32") -> list[Expr]:
+        return [
+            self._code.load(start + at + offset, dtype, self._lanes) for offset in self._offsets
+        ]
 
-    def _terms(self, place: Expr) -> list[Expr]:
-        values = self._load(self._job.source, place)
+    def _terms(self, at: Expr) -> list[Expr]:
+        values = self._load(self._job.source, at)
         if self._action != "won":
             return values
-        winners, pixel = self._load(self._job.winners, place, "int32"), self._pixel.astype("int32")
+        winners, pixel = self._load(self._job.winners, at, "int32"), self._pixel.astype("int32")
         return [select(w.eq(pixel), value, 0) for w, value in zip(winners, values, strict=True)]
 
-    def _compare(self, place: Expr, carried: list[Expr]) -> list[Expr]:
+    def _compare(self, at: Expr, place: Expr, carried: list[Expr]) -> list[Expr]:
         """The last NaN wins, or else the first of the largest values."""
-        pairs = list(zip(self._load(self._job.source, place), carried, strict=False))
+        pairs = list(zip(self._load(self._job.source, at), carried, strict=False))
         best = [select(new.ne(new), new, select(new > old, new, old)) for new, old in pairs]
         winners = zip(pairs, carried[len(pairs) :], strict=False)
         return best + [

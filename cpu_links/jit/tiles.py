@@ -22,28 +22,34 @@ class Panel(NamedTuple):
     vectors: int
     height: int
     written: int  # the lanes of the vectors that cover a row; the last two may overlap
-    depthwise: bool
+    # 0 if all lanes read the same channel. Else a vector holds whole groups of so many channels,
+    # and each lane reads those of its own: 1 for a depthwise convolution.
+    group: int
 
     @classmethod
-    def of(cls, columns: int, depthwise: bool = False, most: float = math.inf) -> "Panel":
+    def of(cls, columns: int, group: int = 0, most: float = math.inf) -> "Panel":
         """The panel that wastes the fewest lanes, among those of at `most` so many vectors."""
         heights, handicaps = target.current.heights, target.current.handicaps
         written = records.lanes_for(columns)
-        lanes = written if depthwise else records.lanes_for(2 * columns - 1)
-        # A depthwise panel reads as many channels as it is wide.
-        fitting = (n for n in heights if n <= most and (n * lanes <= columns or not depthwise))
+        lanes = written if group else records.lanes_for(2 * columns - 1)
+        # A panel of groups reads as many channels as it is wide.
+        fitting = (n for n in heights if n <= most and (n * lanes <= columns or not group))
         count = math.ceil(columns / lanes)
         vectors = min(fitting, key=lambda n: math.ceil(count / n) * (n + handicaps.get(n, 0)))
-        return cls(lanes, vectors, heights[vectors], written, depthwise)
+        return cls(lanes, vectors, heights[vectors], written, group)
 
     @property
     def least(self) -> int:
         """The columns in the last panel, which overlaps the one before it to have so many."""
-        return self.width if self.depthwise else self.written
+        return self.width if self.group else self.written
 
     @property
     def width(self) -> int:
         return self.lanes * self.vectors
+
+    def picks(self, channel: int) -> list[int]:
+        """For each lane, the lane that holds this channel of its group."""
+        return [lane - lane % self.group + channel for lane in range(self.lanes)]
 
     def columns(self, code: Emitter, index: Expr, count: Expr) -> tuple[Expr, Expr]:
         """The range of a panel, in a row of `count` columns."""
@@ -84,20 +90,26 @@ def clear(code: Emitter, start: Expr, stop: Expr, lanes: int = 8) -> None:
 
 
 def multiply_add(
-    code: Emitter, sums: Sequence[Expr], factors: Sequence[Expr], row: Expr, depthwise: bool = False
+    code: Emitter,
+    sums: Sequence[Expr],
+    factors: Sequence[Expr],
+    row: Expr,
+    picks: Sequence[Sequence[int]] = (),
 ) -> list[Expr]:
     """One step along the depth, for a tile that is given by rows.
 
-    It takes the addresses of each row's factor and of the panel's row. With `depthwise`, each
-    column has a factor of its own.
+    It takes the addresses of each row's factor and of the panel's row. With `picks` for each row,
+    the factors are vectors, and each column takes the lane that is picked for it.
     """
     lanes, start, before, after = code.width_of(sums[0]), code.let(row), iter(sums), []
     offsets = range(0, 4 * lanes * len(sums) // len(factors), 4 * lanes)
     vectors = [code.load(start + offset, "float32", lanes) for offset in offsets]
-    for at in factors:
-        shared = None if depthwise else code.let(code.load(at, "float32"), lanes)
+    for index, at in enumerate(factors):
+        shared = None if picks else code.let(code.load(at, "float32"), lanes)
         for offset, vector in zip(offsets, vectors, strict=True):
             factor = shared or code.load(at + offset, "float32", lanes)
+            if picks and lanes > 1:
+                factor = code.shuffle(factor, factor, picks[index])
             after.append(code.let(fma(factor, vector, next(before))))
     return after
 
@@ -124,7 +136,7 @@ def finish(
             with code.when(column + panel.lanes <= last):
                 vectors = sums[j :: panel.vectors]
                 job.epilogue.finish(list(zip(vectors, rows, strict=True)), column, streamed)
-        if panel.depthwise:
+        if panel.group:
             return
         rest = code.let(last - (last - first) % panel.lanes)
     with code.when(rest < last):

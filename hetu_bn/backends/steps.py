@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -111,6 +113,21 @@ def reshaped_order(value: Value, shape: Shape) -> Order | None:
         steps.insert(0, step)
         size, step = size // wanted, step * wanted
     return tuple(sorted(range(len(shape)), key=lambda axis: (-steps[axis], shape[axis] == 1)))
+
+
+def reshapable_order(value: Value, shape: Shape) -> Order:
+    """An order near the value's own in which it has this other shape too.
+
+    Axes that the reshape joins become neighbours. So a channel shuffle stays channels-last.
+    """
+    cuts = set(itertools.accumulate(shape, operator.mul))
+    runs: list[list[int]] = [[]]
+    for axis, count in enumerate(itertools.accumulate(value.shape, operator.mul)):
+        runs[-1].append(axis)
+        if count in cuts:
+            runs.append([])
+    runs.sort(key=lambda run: min((value.order.index(a) for a in run if value.shape[a] > 1), default=0))
+    return tuple(itertools.chain(*runs))
 
 
 @dataclass

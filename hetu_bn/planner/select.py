@@ -10,6 +10,7 @@ from hetu_bn.backends.steps import (
     Step,
     Value,
     plain,
+    reshapable_order,
     reshaped_order,
 )
 from hetu_bn.core.placement import HOST, Context
@@ -92,9 +93,9 @@ class _Selector:
             permutation = step.op.permutation(len(view.shape))
             view.layout = tuple(permutation.index(axis) for axis in source.order)
         else:
-            if (order := reshaped_order(source, view.shape)) is None:
-                source = self.convert(source, plain(source.shape), step.device)
-            view.layout = order or plain(view.shape)
+            if reshaped_order(source, view.shape) is None:
+                source = self.convert(source, reshapable_order(source, view.shape), step.device)
+            view.layout = reshaped_order(source, view.shape) or plain(view.shape)
         view.base = source.root
         view.producer = source.producer
         if source.producer is not None:

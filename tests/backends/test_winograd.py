@@ -66,7 +66,7 @@ def test_three_passes_in_one_dimension(shape, filters, kernel, padding):
     assert set(reached) == set(readers)
 
 
-@pytest.mark.parametrize(("batch", "implementation"), [(16, "direct"), (64, "winograd")])
+@pytest.mark.parametrize(("batch", "implementation"), [(8, "direct"), (16, "winograd")])
 def test_the_gradient_of_a_wide_filter_needs_more_tiles(batch, implementation):
     x, dy = (ht.placeholder_op(name, shape=(batch, 512, 8, 8)) for name in ("x", "dy"))
     weight = ht.placeholder_op("weight", shape=(512, 512, 3, 3))

@@ -21,5 +21,6 @@ The filter's `gradient` sums over pixels, so there a tile is a few rows of the f
             add the tile to the copy of the gradient that belongs to this part of the pixels
     in a second launch, add up the copies
 
-A depthwise convolution has no loop over channels: each lane reads its own.
+A depthwise convolution has no loop over channels: each lane reads its own. Groups of 2, 4 or 8
+channels share a vector likewise, and a shuffle gives each lane the channels of its group in turn.
 """

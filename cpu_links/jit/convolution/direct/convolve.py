@@ -27,19 +27,20 @@ class OverPatches:
     """What the passes share: the patches, the fields, and the layout of a worker's scratch."""
 
     def __init__(self, problem: Convolution, threads: int) -> None:
-        self.implementation = "depthwise" if problem.is_depthwise else "direct"
         self._problem, self.filter = problem, PackedFilter.of(problem)
         packed, is_gradient = self.filter, problem.direction == "filter"
+        group = packed.panel.group
+        self.implementation = {0: "direct", 1: "depthwise"}.get(group, "grouped")
         # A filter's gradient has its rows in the order in which it is written out.
         per_channel, per_tap = (packed.taps, 1) if is_gradient else (1, packed.channels)
         row = 4 * packed.panel.width
-        rows = Run(packed.channels, 4, row * per_channel), row * per_tap
-        self._table = patches.table(problem, *rows, dense=not (is_gradient or problem.is_depthwise))
+        rows = Run(1 if group else packed.channels, 4, row * per_channel), row * per_tap
+        self._table = patches.table(problem, *rows, dense=not (is_gradient or group))
         self._pixels = math.prod(problem.result_shape) // problem.result_shape[1]
         self._source_bytes = 4 * math.prod(problem.source_shape)
         self._images_bytes = self._source_bytes + 4 * math.prod(problem.result_shape)
         vectors = packed.panels * packed.panel.vectors
-        self._work = self._pixels * vectors * (8 + packed.rows) * (2 if problem.is_depthwise else 1)
+        self._work = self._pixels * vectors * (8 + packed.rows) * (2 if group else 1)
         self._workers = team_size(self._work, threads)
         self._fields = packed.fields | patches.fields(self._table)
         self._fields |= {"batch": problem.batch, "stride": 0}
@@ -89,7 +90,7 @@ class Convolve(OverPatches):
         sharing, pixels = workers // regions, self._pixels / regions  # of each region
         # A small source stays in cache. Then panels go one by one, each while the next is fetched.
         is_small = self._source_bytes / regions < min(cache, packed.nbytes)
-        fetches_filter = is_small and not problem.is_depthwise and problem.groups == 1
+        fetches_filter = is_small and problem.groups == 1
         most = 1 if fetches_filter else max(1, cache // packed.panel_bytes)
         chunks = math.ceil(packed.panels / most)
         if sharing > 1:
@@ -101,7 +102,7 @@ class Convolve(OverPatches):
         self._split = Split(workers, regions * chunks * slices)
         self._fields |= {"chunks": chunks, "slices": slices, "parts": regions * slices}
         self._group_samples(regions)
-        steps = packed.panels / chunks * (1 if problem.is_depthwise else packed.rows)
+        steps = packed.panels / chunks * (1 if panel.group else packed.rows)
         self._prefetch(steps / panel.height, 2 * panel.height)
         self._fields["fetches_filter"] = fetches_filter
         if fetches_filter:
@@ -150,7 +151,7 @@ def _convolve_block(
         ahead = select(job.fetches_filter, code.load(own + job.cursor), ahead)
         with code.loop(panels[0], panels[1], 1, [ahead]) as each:
             group, columns = locate(code, job, panel, each.index)
-            channel = code.let(columns[0] if panel.depthwise else group * job.channels)
+            channel = code.let(columns[0] if panel.group else group * job.channels)
             place = own, points, each.index, channel
             *sums, ahead = _sum_tile(code, job, panel, *place, taps, *each.carried)
             pixels = [code.load(at + 8) for at in points]
@@ -174,7 +175,7 @@ def _sum_tile(
 
     `channel` is the first one that panel number `index` reads.
     """
-    if panel.depthwise:
+    if panel.group:
         records.fetch(code, ahead, job.source_step)
         ahead += job.source_step
     rows, weights = list(map(code.load, points)), code.let(job.weight + index * job.panel_bytes)
@@ -183,9 +184,11 @@ def _sum_tile(
     with code.loop(listed, listed + taps.count * POINT_BYTES, POINT_BYTES, carried) as tap:
         offset = code.let(code.load(tap.index) + channel * 4)
         vectors = weights + code.load(tap.index + 8)
-        if panel.depthwise:
-            *sums, ahead = tap.carried
-            sums = tiles.multiply_add(code, sums, [r + offset for r in rows], vectors, True)
+        if panel.group:
+            (*sums, ahead), factors = tap.carried, [row + offset for row in rows]
+            for c in range(panel.group):
+                at, picks = vectors + 4 * panel.width * c, [panel.picks(c)] * len(rows)
+                sums = tiles.multiply_add(code, sums, factors, at, picks)
             tap.carried = [*sums, ahead]
         else:
             with code.loop(offset, offset + taps.depth * 4, 4, [*tap.carried, vectors]) as step:

@@ -24,7 +24,7 @@ from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 _PANEL_BYTES = 24_000  # for a block of the result's gradient, in the first level of cache
 _BLOCK = 128  # pixels, at most
-_DEPTHWISE_BLOCK, _DEPTHWISE_TAPS = 32, 9  # the sides of a depthwise gradient's tile
+_DEPTHWISE_BLOCK = 32
 # A packed copy of the source pays if so many panels read it, and the filter has so many rows.
 _PACKED_PANELS, _PACKED_ROWS = 5, 48
 _BAND = 64  # rows of a panel that are written out together
@@ -46,9 +46,9 @@ class FilterGradient(OverPatches):
         packed, panel = self.filter, self.filter.panel
         copies, panel_parts, channel_parts = parts = min(self._divisions(), key=self._time)
         panels = math.ceil(packed.panels / panel_parts)
-        rows = math.ceil(packed.channels / channel_parts) * packed.taps
+        rows = (1 if panel.group else math.ceil(packed.channels / channel_parts)) * packed.taps
         block = min(_BLOCK, _PANEL_BYTES // (4 * panel.width))
-        block = _DEPTHWISE_BLOCK if problem.is_depthwise else block
+        block = _DEPTHWISE_BLOCK if panel.group else block
         strips = math.ceil(rows / _height(panel))  # in a panel
         packs = panels >= _PACKED_PANELS and rows >= _PACKED_ROWS and problem.groups == 1
         self._variant, pieces = Variant(panel, packs), math.prod(parts)
@@ -76,10 +76,11 @@ class FilterGradient(OverPatches):
     def _divisions(self) -> Iterator[tuple[int, int, int]]:
         """The ways to cut the pixels, the panels and the channels for the workers."""
         packed, workers = self.filter, self._workers
+        channels = 1 if packed.panel.group else packed.channels
         affordable = max(2, max(self._images_bytes // 4, _SPARE_BYTES) // packed.nbytes)
         for copies in range(min(workers, affordable), 0, -1):
             for panel_parts in range(1, min(workers // copies, packed.panels) + 1):
-                yield copies, panel_parts, min(workers // copies // panel_parts, packed.channels)
+                yield copies, panel_parts, min(workers // copies // panel_parts, channels)
 
     def _time(self, division: tuple[int, int, int]) -> float:
         """A rough count for the slowest worker, in multiply-adds of a vector."""
@@ -102,7 +103,8 @@ class FilterGradient(OverPatches):
 
 
 def _height(panel: Panel) -> int:
-    return _DEPTHWISE_TAPS if panel.depthwise else panel.height
+    """The listed rows of a tile. With narrow groups, each stands for all channels of a tap."""
+    return {0: panel.height, 1: 9}.get(panel.group, 3)
 
 
 def _sum(code: Emitter, job: Any, variant: Variant) -> None:
@@ -117,7 +119,7 @@ def _sum(code: Emitter, job: Any, variant: Variant) -> None:
         start = copy + each.index * job.panel_bytes
         ends = (start + channel * job.taps * (4 * panel.width) for channel in channels)
         tiles.clear(code, next(ends), next(ends), panel.lanes)
-    if not panel.depthwise:
+    if not panel.group:
         tiles.clear(code, own + job.tile, own + job.cursors)
     for pixels, taps, low, high in patches.each(code, job, part, 1):
         rows = _list_rows(code, job, taps, channels[0], channels[1], own + job.tap_list)
@@ -163,8 +165,8 @@ def _add_block(
             _pack_strip(code, own, points, count, code.let(packed + row * count * 4))
     with code.loop(panels[0], panels[1]) as each:
         group, (first, last) = locate(code, job, panel, each.index)
-        offset = code.let((first if panel.depthwise else group * job.channels) * 4)
-        if not panel.depthwise:
+        offset = code.let((first if panel.group else group * job.channels) * 4)
+        if not panel.group:
             # One run of the block's dy stays in the first level of cache.
             with code.loop(0, count) as listed:
                 dy = job.result + code.load(own + listed.index * POINT_BYTES + 8) * job.pitch
@@ -223,19 +225,27 @@ def _add_tile(
     The panel's channels start at `offset` in a pixel. `packed` is the address of any packed strip.
     """
     rows = [code.let(code.load(at) + offset) for at in points]
-    places = itertools.product([totals + code.load(at + 8) for at in points], range(panel.vectors))
+    starts, picks = [totals + code.load(at + 8) for at in points], list[list[int]]()
+    if panel.group:
+        channels, step = range(panel.group), job.taps * (4 * panel.width)
+        rows, starts = (
+            [row for row in rows for _ in channels],
+            [at + step * c for at in starts for c in channels],
+        )
+        picks = [panel.picks(c) for _ in points for c in channels]
+    places = itertools.product(starts, range(panel.vectors))
     targets = [row + 4 * panel.lanes * j for row, j in places]
     with code.block():
         for at in targets:
             code.prefetch(at, 2)
     cursors = [own + job.cursors + 8 * i for i in range(2)]
-    start = job.result + offset if panel.depthwise else own + job.tile
+    start = job.result + offset if panel.group else own + job.tile
     zeros = tiles.zeros(code, len(targets), panel.lanes)
     carried = [*map(code.load, cursors), start, packed or integer(0), *zeros]
     with code.loop(own, own + count * POINT_BYTES, POINT_BYTES, carried) as pixel:
         source_ahead, result_ahead, vectors, strip, *sums = pixel.carried
         code.prefetch(result_ahead, 2)
-        if panel.depthwise:
+        if panel.group:
             records.fetch(code, source_ahead, job.source_step)
             following, vectors = vectors, vectors + code.load(pixel.index + 8) * job.pitch
         else:
@@ -243,7 +253,7 @@ def _add_tile(
             following = vectors + 4 * panel.width
         source = code.load(pixel.index)
         factors = [strip + 4 * i if packed else source + row for i, row in enumerate(rows)]
-        sums = tiles.multiply_add(code, sums, factors, vectors, panel.depthwise)
+        sums = tiles.multiply_add(code, sums, factors, vectors, picks)
         ahead = source_ahead + job.source_step, result_ahead + job.result_step
         pixel.carried = [*ahead, following, strip + 4 * len(rows), *sums]
     # All are read before any is written, since a row may repeat.

@@ -21,7 +21,8 @@ _CHANNELS = 32  # that are packed at a time
 class PackedFilter:
     """It lies as (group, panel, tap, channel, filter in the panel).
 
-    The sizes are those of one group. A depthwise filter counts as one group with one channel.
+    The sizes are those of one group. Groups that are narrower than a vector count as one, with all
+    the filters and one group's channels.
     """
 
     taps: int
@@ -35,12 +36,18 @@ class PackedFilter:
     def of(cls, problem: Convolution) -> "PackedFilter":
         channels, filters = problem.source_shape[1], problem.result_shape[1]
         taps, groups = math.prod(problem.kernel), problem.groups
-        if problem.is_depthwise:
-            # The gradient's tile holds many taps, and so has registers for one vector of each.
-            most = 1 if problem.direction == "filter" else math.inf
-            return cls(taps, 1, filters, Panel.of(filters, True, most), swapped=False)
-        channels, filters = channels // groups, filters // groups
-        return cls(taps, channels, filters, Panel.of(filters), problem.direction == "data", groups)
+        channels, filters, swapped = (
+            channels // groups,
+            filters // groups,
+            problem.direction == "data",
+        )
+        lanes = records.lanes_for(groups * filters)
+        if groups == 1 or channels != filters or channels >= lanes or lanes % channels:
+            return cls(taps, channels, filters, Panel.of(filters), swapped, groups)
+        # Such a tile holds many taps or many channels, and so has registers for one vector of each.
+        most = 1 if problem.direction == "filter" or channels > 1 else math.inf
+        panel = Panel.of(groups * filters, channels, most)
+        return cls(taps, channels, groups * filters, panel, swapped and channels > 1)
 
     @property
     def panels(self) -> int:
@@ -71,7 +78,7 @@ class PackedFilter:
         taps = [np.dot(tap, source.strides[2:]) for tap in np.ndindex(source.shape[2:])]
         fields = self.fields | {"source": address(source), "result": address(result)}
         fields |= {"per_filter": source.strides[0], "per_channel": source.strides[1]}
-        fields["per_group"] = len(weight) // self.groups * weight.strides[0]
+        fields["per_group"] = (self.panel.group or len(weight) // self.groups) * weight.strides[0]
         units = self.panels * math.ceil(self.channels / _CHANNELS)
         return records.bind(
             _pack, self.panel, fields, [split(self.nbytes, units, threads)], table=taps
@@ -93,13 +100,29 @@ def _pack(code: Emitter, job: Any, panel: Panel) -> None:
         index, top = code.let(unit.index // bands), code.let(unit.index % bands * _CHANNELS)
         group, (first, last) = locate(code, job, panel, index)
         source = job.source + group * job.per_group + (first - group * job.filters) * job.per_filter
+        if panel.group:
+            source = job.source + first // panel.group * job.per_group
         source = code.let(source + top * job.per_channel)
         result = code.let(job.result + index * job.panel_bytes + top * (4 * panel.width))
         sizes = code.let(last - first), code.let(minimum(job.channels - top, _CHANNELS))
         with code.loop(0, job.taps) as tap:
             rows = code.let(result + tap.index * job.channels * (4 * panel.width))
             start = code.let(source + code.load(job.table + tap.index * 8))
-            pack_rows(code, panel, start, (job.per_filter, job.per_channel), sizes, rows)
+            if panel.group:
+                _pack_groups(code, job, panel, start, rows)
+            else:
+                pack_rows(code, panel, start, (job.per_filter, job.per_channel), sizes, rows)
+
+
+def _pack_groups(code: Emitter, job: Any, panel: Panel, source: Expr, result: Expr) -> None:
+    with code.loop(0, panel.group) as channel, code.loop(0, panel.width, panel.lanes) as column:
+        start = (
+            source + channel.index * job.per_channel + column.index // panel.group * job.per_group
+        )
+        lanes = (divmod(lane, panel.group) for lane in range(panel.lanes))
+        places = [start + job.per_group * group + job.per_filter * i for group, i in lanes]
+        at = result + (channel.index * panel.width + column.index) * 4
+        code.store(at, code.gather(places, "float32"))
 
 
 def pack_rows(

@@ -29,7 +29,7 @@ def _least_tiles(problem: Convolution) -> int:
     nbytes = TransformedFilter.of(problem).matrices_bytes
     if problem.direction == "filter":
         # The sums are also transformed back, out of cache if they are large.
-        return min(max(32, nbytes // (144 * 1024)), 256)
+        return min(max(32, nbytes // (144 * 1024)), 64)
     side = math.sqrt(nbytes / 144)  # of a 3x3 filter with as many channels as filters
     return 32 if side > 128 else 12 if side > 48 else 8
 
