@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= --numprocesses=auto --maxprocesses=4 --dist=worksteal
 BIN = $(VENV)/bin
 
 .PHONY: demo test test-all lint docs bench
@@ -9,10 +10,10 @@ demo: $(VENV)/examples.installed
 	$(BIN)/python examples/train_resnet.py
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest -q -m "not slow"
+	$(BIN)/python -m pytest -q $(WORKERS) -m "not slow"
 
 test-all: $(VENV)/test.installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q $(WORKERS)
 
 lint: $(VENV)/test.installed $(VENV)/lint.installed
 	$(BIN)/ruff check .

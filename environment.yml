@@ -6,8 +6,9 @@ dependencies:
   - python>=3.11
   - pip
   - numpy>=2.1.2
-  - numba>=0.61
-  - ml_dtypes>=0.5
+  - llvmlite>=0.44
+  - platformdirs>=4
+  - ml_dtypes>=0.5,!=0.7.0
   - safetensors>=0.5
   - tabulate>=0.9
   - wcwidth

@@ -9,11 +9,22 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
+import hetu_bn as ht
 from benchmarks import report
+from benchmarks.more_networks import resnet18
+from benchmarks.networks import HetuLayers
 from benchmarks.turns import KEEP_MEMORY
 from benchmarks.works import GROUPS
 
 WORKS = {work.name: work for work in GROUPS["training"]}
+_PRELUDE = "import sys, time, numpy; x = numpy.ones((1, 3, 224, 224), 'f')"
+SERVERS = [
+    "import hetu_bn as ht; model = ht.onnx.load(sys.argv[1]); "
+    "ht.Executor(model.outputs).run(feed_dict={model.inputs[0]: x})",
+    "import onnxruntime; onnxruntime.InferenceSession(sys.argv[1]).run(None, {'x': x})",
+]
 
 
 def _megabytes(key):
@@ -51,9 +62,35 @@ def startup(threads):
         arguments = "ours", "default", threads, "ResNet-20", 0
         runs = [_in_new_process(*arguments, NUMBA_CACHE_DIR=cache) for _ in range(4)]
     cold, *warm = (end - start for end, start in runs)
+    ours, theirs = _first_answers()
     return [
-        f"First ResNet-20 step: {cold:.1f} s cold, {sorted(warm)[1]:.1f} s with kernels cached."
+        f"First ResNet-20 step: {cold:.1f} s cold, {sorted(warm)[1]:.1f} s with kernels cached.",
+        f"First answer of ResNet-18 from ONNX: {ours:.2f} s of CPU; ONNX Runtime {theirs:.2f} s.",
     ]
+
+
+def _first_answers():
+    """The median CPU time of each of the SERVERS, with our kernels cached."""
+    x = ht.placeholder_op("x", shape=(1, 3, 224, 224))
+    logits = resnet18(HetuLayers(), x)
+    with tempfile.TemporaryDirectory() as folder:
+        ht.onnx.export(ht.Executor([logits]), [x], [logits], path := f"{folder}/model.onnx")
+        # An installed package has its bytecode.
+        changes = {
+            "PYTHONPYCACHEPREFIX": folder,
+            "PYTHONDONTWRITEBYTECODE": "",
+            "ORT_DISABLE_TELEMETRY": "1",
+        }
+
+        def seconds(server):
+            code = f"{_PRELUDE}; {server}; print(time.process_time())"
+            return float(
+                subprocess.check_output(
+                    [sys.executable, "-c", code, path], env=os.environ | changes
+                )
+            )
+
+        return np.median([list(map(seconds, SERVERS)) for _ in range(6)][1:], 0)
 
 
 def memory(threads, own=("ours", "default")):

@@ -1,6 +1,7 @@
 """Ten more kinds of batch-normalised network, written like those in `networks`."""
 
 import functools
+import itertools
 
 from benchmarks.networks import Network, conv_bn
 
@@ -76,6 +77,14 @@ def _basic_blocks(layers, x, stages, axes=2):
         y = unit(y, outputs, outputs, 3, dilation=dilation)
         x = layers.relu(y + (x if inputs == outputs else unit(x, inputs, outputs, 1, stride)))
     return x
+
+
+def resnet18(layers, x):
+    """For the time to a first answer."""
+    x = layers.max_pool(_unit(layers, x, 3, 64, 7, 2), 3, 2, 1)
+    widths = [64, *sorted((64, 128, 256, 512) * 2)]
+    stages = [(a, b, b // a, 1) for a, b in itertools.pairwise(widths)]
+    return layers.linear(layers.mean(_basic_blocks(layers, x, stages)), 512, 1000)
 
 
 def resnet_3d(layers, x):

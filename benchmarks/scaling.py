@@ -32,7 +32,8 @@ def _timer():
     start = scheduler.now(code, clock, buffer)
     with code.loop(first, last) as piece:
         code.call(function, record, phase, piece.index, pieces, thread)
-    address = compiler.compile_function(code.source(scheduler.now(code, clock, buffer) - start))
+    source = code.source(scheduler.now(code, clock, buffer) - start)
+    address = compiler.compile_function(source, lambda: source)
     timer = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)(address)
     return functools.partial(timer, team.system_functions()["clock"])
 

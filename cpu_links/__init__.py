@@ -1,4 +1,4 @@
-"""CPU kernels that need no graph: the oneDNN binding, and the Numba kernels."""
+"""CPU kernels that need no graph: the oneDNN binding, and generated kernels."""
 
 from cpu_links.standalone import batch_norm, batch_norm_gradient, batch_norm_inference
 

@@ -18,7 +18,7 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def _run(program: Program, task: Task, arrays: Sequence[Array]) -> None:
-    # Here and not above, so that importing cpu_links needs no Numba.
+    # Here and not above, so that importing cpu_links needs no LLVM.
     from cpu_links.jit.launch import Launch
 
     launch = Launch(program, [task], openmp.usable_threads())

@@ -15,7 +15,7 @@ _PACKAGES = {
     "hetu_bn": "",
     "numpy": "",
     "ml_dtypes": "",
-    "numba": "for fast batch norm and optimizers, `pip install numba`",
+    "llvmlite": "for fast kernels on the CPU, `pip install llvmlite`",
     "onnx": "for ONNX export and import, `pip install onnx`",
     "tensorboard": "for debug.log_to_tensorboard, `pip install tensorboard`",
     "mpi4py": "for data-parallel training, `pip install mpi4py mpich`",

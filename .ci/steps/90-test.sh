@@ -1,2 +1,2 @@
 make test
-.venv/bin/python -m pytest -q -m slow
+.venv/bin/python -m pytest -q -n 2 --dist worksteal -m slow

@@ -1,7 +1,7 @@
-"""Kernels compiled by Numba's LLVM, and the team of threads that runs them."""
+"""Kernels compiled by llvmlite, which is Numba's LLVM, and the team of threads that runs them."""
 
 try:
-    import numba as numba
-except ImportError as error:
-    message = f"Numba could not be loaded ({error}); install it with `pip install numba`"
+    import llvmlite.binding  # noqa: F401
+except (ImportError, OSError) as error:
+    message = f"LLVM could not be loaded ({error}); install it with `pip install llvmlite`"
     raise ImportError(message) from error

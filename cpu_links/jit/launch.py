@@ -28,7 +28,7 @@ _CHANNEL_WORK, _JOIN_WORK = 48, 8
 def compiled(program: Program, variant: Variant) -> int:
     key = program.key, variant, vector_width(program)
     if key not in _functions:
-        _functions[key] = compiler.compile_function(render(program, variant))
+        _functions[key] = compiler.compile_function(key, lambda: render(program, variant))
     return _functions[key]
 
 

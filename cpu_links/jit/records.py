@@ -31,9 +31,17 @@ def bind(
     `job` has as an expression each field, the `phase`, the `piece` among so many `pieces`, the
     worker's number `thread`, and the address of the `table`; and the `epilogue`'s code.
     """
-    key = body, variant, tuple(fields), epilogue and epilogue.key, target.current
+    key = (
+        body.__module__,
+        body.__name__,
+        variant,
+        tuple(fields),
+        epilogue and epilogue.key,
+        target.current,
+    )
     words = [*fields.values(), *(epilogue.words(arrays) if epilogue else ())]
-    if key not in _functions:
+
+    def write() -> str:
         code = Emitter(arguments=5)
         record, *others = code.arguments
         job = SimpleNamespace(**{name: code.load(record + 8 * i) for i, name in enumerate(fields)})
@@ -41,7 +49,10 @@ def bind(
         job.epilogue = epilogue and EpilogueCode(code, epilogue, record + 8 * len(fields))
         job.table = record + 8 * len(words)
         body(code, job, variant)
-        _functions[key] = compiler.compile_function(code.source(), reduce_strength=not table)
+        return code.source()
+
+    if key not in _functions:
+        _functions[key] = compiler.compile_function(key, write, reduce_strength=not table)
     return Table.launching(_functions[key], [*words, *table], splits)
 
 

@@ -51,11 +51,8 @@ class Functions(NamedTuple):
 
 @MadeOnce
 def functions() -> Functions:
-    run, work = _Team(arguments=4), _Team(arguments=2)
-    run.start()
-    work.work()
-    sources = run.code.source(result=run.load("row")), work.code.source()
-    return Functions(*map(compiler.compile_function, sources))
+    run = compiler.compile_function("run", lambda: _Team(arguments=4).run())
+    return Functions(run, compiler.compile_function("work", lambda: _Team(arguments=2).work()))
 
 
 def now(code: Emitter, clock: Expr, buffer: Expr) -> Expr:
@@ -74,7 +71,7 @@ def _has_pieces(word: Expr) -> Expr:
 
 
 class _Team:
-    """Writes a function whose first argument is the team's memory."""
+    """Writes one of the two `Functions`, whose first argument is the team's memory."""
 
     def __init__(self, arguments: int) -> None:
         self.code = Emitter(arguments)
@@ -96,7 +93,7 @@ class _Team:
     def _now(self) -> Expr:
         return now(self.code, self.load("clock"), self._time)
 
-    def start(self) -> None:
+    def run(self) -> str:
         code, (team, row, nanoseconds, threads) = self.code, self.code.arguments
         size = code.let(minimum(threads, self.load("size")))
         self._store(row=row, deadline=self._now() + nanoseconds, present=size, leaving=integer(1))
@@ -107,6 +104,7 @@ class _Team:
             code.call(self.load("parallel"), self.load("work"), team, integer(0), integer(0))
         with code.when(~on_openmp):
             code.call(self.load("work"), team, integer(0))
+        return code.source(result=self.load("row"))
 
     def _join(self) -> Expr:
         """This thread's number. OpenMP does not pass it, and may have granted too few threads."""
@@ -119,7 +117,7 @@ class _Team:
                 self._store(present=present, leaving=present)
         return asked.carried[0]
 
-    def work(self) -> None:
+    def work(self) -> str:
         code, thread = self.code, self._join()
         own, first = self._slot(thread), select(thread.eq(0), self.load("row"), 0)
         with code.when(thread < self.load("size")), code.loop(0, _FOREVER, 1, [first]) as turn:
@@ -137,6 +135,7 @@ class _Team:
             turn.carried, turn.goes_on = other.carried, workers > 0
             with code.when(workers.eq(0)):
                 code.release(own, integer(0))
+        return code.source()
 
     def _deal(self, start: Expr, may_pause: Expr) -> None:
         code = self.code

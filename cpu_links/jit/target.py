@@ -1,14 +1,15 @@
 """What the kernels must know of a CPU: its vectors, and the tiles that fill its registers."""
 
+import os
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from llvmlite import binding
-from numba import config
 
-CPU = config.CPU_NAME or binding.get_host_cpu_name()
-FEATURES = config.CPU_FEATURES
+# As in Numba, NUMBA_CPU_NAME=generic asks for code that any CPU of this family runs.
+CPU = os.getenv("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
+FEATURES = os.getenv("NUMBA_CPU_FEATURES", "" if os.getenv("NUMBA_CPU_NAME") else None)
 if FEATURES is None:
     FEATURES = binding.get_host_cpu_features().flatten()
 IS_X86 = platform.machine() in ("x86_64", "AMD64")

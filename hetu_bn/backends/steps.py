@@ -126,7 +126,9 @@ def reshapable_order(value: Value, shape: Shape) -> Order:
         runs[-1].append(axis)
         if count in cuts:
             runs.append([])
-    runs.sort(key=lambda run: min((value.order.index(a) for a in run if value.shape[a] > 1), default=0))
+    runs.sort(
+        key=lambda run: min((value.order.index(a) for a in run if value.shape[a] > 1), default=0)
+    )
     return tuple(itertools.chain(*runs))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -73,10 +72,7 @@ class SubExecutor:
     def inference(self) -> bool:
         """The mode of this name's runs, where `run` is given none.
 
-        Until it is set, and again once it is set to None, the nodes decide: a list that holds an
-        optimizer, or the gradient of a batch norm or of dropout, runs in training mode. One that
-        asks for no trainable variable's gradient and writes nothing else, such as a saliency map,
-        leaves the running statistics alone unless this is False.
+        Until it is set, and again once it is set to None, the nodes decide: see docs/api.md.
         """
         return not is_training(topo_sort(self._nodes), self._inference)
 
@@ -99,7 +95,8 @@ class Executor:
         dist_strategy: `ht.dist.DataParallel()` does the same.
         backends: The names of the back ends to try for each step, in order. NumPy comes last.
         optimize: False turns off fusion, folding and the reuse of memory, for debugging.
-        num_threads: The most CPU threads to use. By default, all that the process may use.
+        num_threads: The most CPU threads to use. By default, one for each physical core that the
+            process may use, or what OMP_NUM_THREADS says.
         check_numerics: Raise `NumericsError` at the first step that meets NaN or infinity.
         allow_tf32: Let a GPU round float32 operands to TF32 in convolutions and matmuls.
         **hetu_only: Hetu's `bsp`, `cache_bound`, `cstable_policy` and `log_path` do nothing. Its
@@ -326,9 +323,11 @@ class Executor:
             return resume.load(self._state(), file)
 
     def __repr__(self) -> str:
-        brief, options = reprlib.Repr(), self._runner.options
-        brief.maxother = 80
-        lists = (f"{name!r}: {brief.repr(list(nodes))}" for name, nodes in self._groups.items())
+        def brief(nodes: Sequence[Op]) -> str:
+            return ", ".join(self._names[n] for n in nodes[:6]) + (", ..." if nodes[6:] else "")
+
+        options = self._runner.options
+        lists = (f"{name!r}: [{brief(nodes)}]" for name, nodes in self._groups.items())
         settings = {
             "ctx": self.ctx,
             "seed": self._store.seed,

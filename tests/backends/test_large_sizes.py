@@ -55,7 +55,9 @@ def test_a_long_chain_writes_each_function_out_once(dtype, monkeypatch):
     sources, compile_function = [], compiler.compile_function
     monkeypatch.setattr(launch, "_functions", {})
     monkeypatch.setattr(
-        compiler, "compile_function", lambda text: sources.append(text) or compile_function(text)
+        compiler,
+        "compile_function",
+        lambda key, write: sources.append(write()) or compile_function(key, write),
     )
     (x,), feeds = slots(np.array([*np.linspace(-3, 3, 35), np.nan, np.inf], dtype))
     y = x

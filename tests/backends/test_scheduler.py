@@ -1,6 +1,7 @@
 """A table of launches is one native call, which any number of threads may walk through."""
 
 import contextlib
+import inspect
 import signal
 import sys
 import threading
@@ -25,9 +26,9 @@ def many_cpus(monkeypatch):
     monkeypatch.setattr(cores, "logical", lambda: 64)
 
 
-def count_runs(code, job, holds_up):
+def count_runs(code, job, variant):
     """Each piece notes its runs, its thread, and how many pieces had ended before it."""
-    if holds_up:  # thread 0 ends a piece only after all others have ended
+    if variant[0]:  # thread 0 ends a piece only after all others have ended
         with code.when(job.thread.eq(0)), code.loop(0, 2**62) as waiting:
             waiting.goes_on = code.acquire(job.ended) < job.pieces - 1
     at = job.log + (job.phase * PIECES + job.piece) * 24
@@ -39,7 +40,11 @@ def count_runs(code, job, holds_up):
 def logging(splits, holds_up=False):
     log, ended = np.zeros((len(splits), PIECES, 3), np.int64), np.zeros(1, np.int64)
     fields = {"log": address(log), "ended": address(ended)}
-    return records.bind(count_runs, holds_up, fields, splits), log, ended
+    return (
+        records.bind(count_runs, (holds_up, inspect.getsource(count_runs)), fields, splits),
+        log,
+        ended,
+    )
 
 
 @pytest.mark.parametrize("on_openmp", [False, True])

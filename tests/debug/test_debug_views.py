@@ -314,7 +314,7 @@ def test_the_machine_report_says_what_it_found_and_where():
 
 
 def test_the_machine_report_has_a_remedy_for_each_missing_thing(tmp_path):
-    (tmp_path / "numba.py").write_text("raise ImportError('broken on purpose')")
+    (tmp_path / "llvmlite.py").write_text("raise ImportError('broken on purpose')")
     rows, remedies = machine_report(
         PATH=str(tmp_path), PYTHONPATH=str(tmp_path), HETU_BN_ONEDNN=str(tmp_path / "none.so")
     )

@@ -1,4 +1,4 @@
-"""The kernel cache on disk, and Numba's switches. Each run is a new process."""
+"""The kernel cache on disk. Each run is a new process."""
 
 import os
 import subprocess
@@ -32,14 +32,23 @@ def in_new_process(cache, program=PROGRAM, **env):
 
 
 def test_a_damaged_entry_is_compiled_again_and_replaced(tmp_path):
-    count = in_new_process(tmp_path, NUMBA_DISABLE_JIT="1")  # which is for Python functions
-    first, *others = entries = sorted(tmp_path.glob("hetu_bn/*"))
+    count = in_new_process(tmp_path)
+    first, *others = entries = sorted(tmp_path.glob("hetu_bn/kernel_*"))
     assert len(entries) == count > 1
     for path in others:
         path.write_bytes(first.read_bytes())  # whole, but another kernel's
     first.write_bytes(first.read_bytes()[:-100])
     assert in_new_process(tmp_path) == count
     assert in_new_process(tmp_path) == 0
+
+
+@pytest.mark.slow
+def test_a_warm_start_writes_no_code_and_an_upgrade_compiles_only_what_changed(tmp_path):
+    in_new_process(tmp_path)
+    no_writing = "from cpu_links.jit.emitter import Emitter; Emitter.__init__ = None"
+    assert in_new_process(tmp_path, no_writing + PROGRAM) == 0
+    upgrade = "from cpu_links.jit import compiler; compiler._GENERATOR = 'a new release'"
+    assert in_new_process(tmp_path, upgrade + PROGRAM) == 0
 
 
 @pytest.mark.slow
@@ -68,7 +77,9 @@ def test_an_entry_serves_neither_another_generator_nor_another_processor(tmp_pat
     upgrade = """
 from cpu_links.jit.emitter import Emitter
 source = Emitter.source
-Emitter.source = lambda self: source(self) + "; a new release"
+Emitter.source = lambda *args, **options: source(*args, **options) + "; a new release"
+from cpu_links.jit import compiler
+compiler._GENERATOR = "a new release"
 """
     assert in_new_process(tmp_path, upgrade + PROGRAM) == count > 0
     assert in_new_process(tmp_path, NUMBA_CPU_NAME="generic") == count

@@ -90,11 +90,11 @@ def test_a_forked_child_computes_what_its_parent_does():
     assert child == pytest.approx(parent, rel=1e-4)
 
 
-def test_without_onednn_and_numba_one_warning_says_how_to_install_them():
+def test_without_onednn_and_llvm_one_warning_says_how_to_install_them():
     output = in_new_process("""
         import os, warnings
         os.environ["HETU_BN_ONEDNN"] = "no-such-library"
-        sys.modules["numba"] = None
+        sys.modules["llvmlite"] = None
         import pytest, hetu_bn as ht
         from classifier import classifier
         with warnings.catch_warnings(record=True) as caught:
@@ -108,12 +108,12 @@ def test_without_onednn_and_numba_one_warning_says_how_to_install_them():
         with pytest.raises(ht.BackendError, match="pip install onednn-cpu-gomp"):
             classifier(backends=["onednn"])
     """)
-    assert "pip install numba" in output and "pip install onednn-cpu-gomp" in output
+    assert "pip install llvmlite" in output and "pip install onednn-cpu-gomp" in output
 
 
 def test_import_loads_no_heavy_library():
     loaded = in_new_process("import hetu_bn; print(*sys.modules)").split()
-    assert not {"numba", "cupy", "cpu_links", "gpu_links", "onnx", "mpi4py"} & set(loaded)
+    assert not {"llvmlite", "cupy", "cpu_links", "gpu_links", "onnx", "mpi4py"} & set(loaded)
 
 
 def chain(length):

@@ -84,6 +84,6 @@ class FoldBatchNormOp(PlannedOp):
         axis, groups = self.filter_outputs
         grouped = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
         spread = [size if i in (0, axis + 1) else 1 for i, size in enumerate(grouped.shape)]
-        outputs[0][...] = (grouped * gain.reshape(spread)).reshape(weight.shape)
+        np.multiply(grouped, gain.reshape(spread), out=outputs[0].reshape(grouped.shape))
         shifted = vectors.get("layer_bias", 0) - vectors["mean"]
         outputs[1][...] = shifted * gain + vectors.get("bias", 0)

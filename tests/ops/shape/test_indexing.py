@@ -115,7 +115,7 @@ def test_a_new_shape_compiles_nothing(monkeypatch):
     results = ht.interpolate_op(ht.pad_op(x, [(1, 2)], "EDGE"), None, 1.5), x[index, ::-2]
     executor = ht.Executor([*results, *(ht.gradients(y, [x])[0] for y in results)])
     executor.run(feed_dict={x: np.ones((2, 3, 4, 5)), index: [0, 1]})
-    monkeypatch.setattr(compiler, "compile_function", lambda *_: pytest.fail("it compiled"))
+    monkeypatch.setattr(compiler, "compile_function", lambda *_, **__: pytest.fail("it compiled"))
     executor.run(feed_dict={x: np.ones((3, 17, 9, 40)), index: [0, 1, 2] * 30})
 
 
