@@ -320,4 +320,4 @@ def test_the_machine_report_has_a_remedy_for_each_missing_thing(tmp_path):
     )
     assert set(remedies) == {name for name, row in rows.items() if row["found"] == "missing"}
     assert all("install" in remedies[name] for name in ("oneDNN", "Graphviz", "back end numba"))
-    assert "broken on purpose" in remedies["numba"]
+    assert "broken on purpose" in remedies["llvmlite"]

@@ -137,7 +137,7 @@ def test_a_rule_sees_axes_in_order_and_counted_from_the_front(name):
 def test_the_manual_names_real_ops_and_attributes():
     names = "matmul batch_matmul cast leaky_relu relu reduce_mean add minus mul div opposite conv"
     names += " ones_like conv_transpose max_pool avg_pool batch_norm softmax log_softmax"
-    names += " cross_entropy_sparse binary_cross_entropy"
+    names += " cross_entropy_sparse binary_cross_entropy dropout"
     drawn = (problem for name in names.split() for problem in problems(name, 16))
     ops = {step.op_type: step.op for problem in drawn for step in steps_of(problem.nodes)}
     page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
