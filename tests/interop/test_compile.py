@@ -136,6 +136,15 @@ def test_sizes_that_change(dynamic):
     assert len(report._graphs) <= 3
 
 
+def test_square_images_whose_size_changes():
+    def script(module, run):
+        for size in 8, 9, 10:
+            yield run(images(4, size, size))
+
+    net = Net(lambda net, x: (x.flatten(2) / x[0, 0].numel()).view_as(x))
+    assert check(net, script, dynamic=True) == {}
+
+
 def test_many_kinds_of_size_never_leave_it_to_pytorch():
     def script(module, run):
         for sizes in [(4, 10, 10), (3, 10, 10), (1, 10, 10), (5, 9, 12), (17, 8, 8), (1, 7, 9)]:
@@ -209,7 +218,7 @@ def test_literals_logging_and_attention_end_no_segment():
     def between(net, x):
         torch._C._log_api_usage_once("as torchvision's ops do")
         rows = (x * torch.tensor(0.5)).flatten(2).mT
-        return net.attention(rows, rows, rows, need_weights=False)[0].mT.view_as(x)
+        return net.attention(rows, rows, rows)[0].mT.view_as(x)
 
     attention = nn.MultiheadAttention(8, 2, bias=False, batch_first=True)
     assert check(Net(between, attention=attention)) == {} and runs_of_ours() == 1
@@ -228,16 +237,16 @@ def test_what_we_lack_stays_with_pytorch():
     assert "lgamma unsupported op test_compile.py:" in text and "graph break" in text
 
 
-def test_a_number_that_changes_makes_no_new_plan(monkeypatch):
+def test_a_number_or_another_tensors_size_that_changes_makes_no_new_plan(monkeypatch):
     plans = plans_made(monkeypatch)
 
     class Scaled(Net):
-        def forward(self, x, factor, offset):
-            return self.first(x) * factor + offset
+        def forward(self, x, factor, offset, boxes):
+            return self.first(x) * factor + offset + boxes.lgamma().sum()
 
     def script(module, run):
         for count in range(2, 8):
-            yield run(images(), 0.1 * count, count)
+            yield run(images(), 0.1 * count, count, torch.rand(count, 4))
 
     check(Scaled(), script)
     assert len(plans) == 2

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
@@ -24,6 +25,12 @@ from hetu_bn.ops.base.described import DescribedOp, Domain
 from hetu_bn.ops.norm.batch_norm import nodes
 from hetu_bn.ops.norm.batch_norm.settings import Settings
 from hetu_bn.ops.shape.functions import as_type, shape_of
+
+
+def number(term: Any, sizes: Mapping[Any, int]) -> Any:
+    """The value of an expression in free sizes. Anything else stays."""
+    value = as_size(term, sizes)
+    return int(value) if isinstance(term, sympy.Expr) and term.is_integer else value
 
 
 def slot(name: str, shape: Sequence[int], dtype: DType) -> Op:
@@ -57,7 +64,7 @@ class Conversion:
     def node(self, leaf: Any) -> Any:
         """The node for a tensor, or the number for a size. Any other argument stays."""
         if not isinstance(leaf, TracedTensor):
-            return as_size(leaf, self.sizes)
+            return number(leaf, self.sizes)
         require(leaf.index < len(self.results[leaf.call]), "only its first result is supported")
         return self.results[leaf.call][leaf.index]
 

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from hetu_bn.core.errors import BackendWarning
 from hetu_bn.interop.pytorch.calls import TracedCall, tensors_in
+from hetu_bn.interop.pytorch.compile.nodes import number
 from hetu_bn.interop.pytorch.compile.recording import Recording, example_of, memory_of, record
 from hetu_bn.interop.pytorch.compile.report import GraphReport, Part
 from hetu_bn.interop.pytorch.compile.segment import (
@@ -28,7 +29,6 @@ from hetu_bn.interop.pytorch.compile.segment import (
     reason,
 )
 from hetu_bn.interop.pytorch.recorder import Recorder
-from hetu_bn.interop.pytorch.symbols import as_size
 
 _NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size
 # Given only numbers, these change nothing that an op could notice.
@@ -52,7 +52,7 @@ def partition(module: Any) -> Any:
         for block in reversed(blocks):
             autocast_mode._exit_autocast(block)
     result = torch.fx.GraphModule(module, rewriter.graph)
-    result.report = report  # which so lasts as long
+    result.report = report  # so that it is listed for as long as the graph lives
     return result
 
 
@@ -69,7 +69,8 @@ class _Rewriter:
         self.graph, self.report = torch.fx.Graph(), report
         self.new: dict[Any, Any] = {}  # by the old node
         self.pending: dict[Any, Recording] = {}
-        self.made: set[int] = set()  # the memory that the pending nodes have allocated
+        self.seen: set[int] = set()  # the memory of all results so far
+        self.made: set[int] = set()  # that which the pending nodes have allocated
         self.statistics: set[int] = set()  # and that of the running statistics which they move
         inputs = {node: example_of(node) for node in old.find_nodes(op="placeholder")}
         shapes = [x.shape for x in tensors_in([*inputs.values()]) if not x.is_nested]
@@ -88,8 +89,7 @@ class _Rewriter:
         for x in tensors_in(example):
             if x.device.type != "cpu":
                 _warn_about_device(x.device.type)
-        touched = memory_of([*map(example_of, sources)])
-        if not touched.isdisjoint(self.statistics):
+        if memory_of([*map(example_of, sources)]) & self.statistics:
             self._flush()
         if self._can_go_first(node):
             self._copy(node)
@@ -107,7 +107,8 @@ class _Rewriter:
             except Exception as error:  # whatever it is, PyTorch can still run the node
                 self._leave(node, reason(error))
             else:
-                self._take(recording, touched)
+                self._take(recording)
+        self.seen |= memory_of(example)
 
     def _can_go_first(self, node: Any) -> bool:
         """Whether PyTorch may run it ahead of the pending nodes, so that it ends no segment."""
@@ -120,17 +121,17 @@ class _Rewriter:
     def _is_size(self, example: Any) -> bool:
         numbers = example if isinstance(example, torch.Size) else [example]
         try:
-            return all(as_size(_expression(n), self.sizes) is not None for n in numbers)
+            return all(number(_expression(n), self.sizes) is not None for n in numbers)
         except ValueError:
             return False
 
-    def _take(self, recording: Recording, touched: set[int]) -> None:
-        node, own = recording.node, memory_of(example_of(recording.node))
+    def _take(self, recording: Recording) -> None:
+        node = recording.node
         if not recording.written <= self.made:
             self._leave(node, "it writes to a tensor that PyTorch holds")
             return
         self.pending[node] = recording
-        self.made |= own - touched
+        self.made |= memory_of(example_of(node)) - self.seen
         self.statistics |= recording.statistics
         if node in self.watched:
             self._flush()
@@ -163,16 +164,18 @@ class _Rewriter:
         examples = tensors_in([*map(example_of, owners)])
         calls = needed(recorder.calls, values := [*map(recorder.value, examples)])
         orders = [memory_order([*map(_hint, x.stride())]) for x in examples]
-        signature = Signature([*inputs], [*self.symbols], [*zip(values, orders, strict=True)])
+        mentioned = {symbol for call in calls for symbol in call.symbols()}
+        symbols = {symbol: node for symbol, node in self.symbols.items() if symbol in mentioned}
+        signature = Signature([*inputs], [*symbols], [*zip(values, orders, strict=True)])
         outside = [s for node in recordings for s in node.all_input_nodes if s not in recordings]
         outside = list(dict.fromkeys(outside))
-        skipped = len(inputs) + len(self.symbols)
+        skipped = len(inputs) + len(symbols)
         names = [_name(node) for node, recording in recordings.items() if recording.ops]
         self.report.parts.append(part := Part(names, _line(next(iter(recordings)))))
         segment = Segment(calls, signature, _in_pytorch(recordings, outside, owners, skipped), part)
 
         tensors = [self._tensor(*place) for place in inputs.values()]
-        arguments = [*tensors, *(self.new[node] for node in (*self.symbols.values(), *outside))]
+        arguments = [*tensors, *(self.new[node] for node in (*symbols.values(), *outside))]
         results = torch.fx.Proxy(self.graph.call_function(_function(segment), (*arguments,)))
         found = (results[index].node for index in range(len(examples)))
         for node in owners:
@@ -197,7 +200,7 @@ def _owners_and_views(
     """
     wanted = {n for n in members if any(u not in members and u not in done for u in n.users)}
     owners, views = [], {}
-    for node in (node for node in reversed([*members]) if node in wanted):  # which grows
+    for node in (node for node in reversed([*members]) if node in wanted):  # `wanted` grows
         example, sources = example_of(node), node.all_input_nodes
         if members[node].written:
             views[node] = next(source for source in sources if example_of(source) is example)
@@ -260,7 +263,7 @@ def _size_function(example: Any, symbols: Mapping[Any, int]) -> Any:
     kind = torch.Size if is_shape else lambda numbers: example.node.pytype(*numbers)
 
     def size(*numbers: int) -> Any:
-        return kind([as_size(term, dict(zip(symbols, numbers, strict=True))) for term in terms])
+        return kind([number(term, dict(zip(symbols, numbers, strict=True))) for term in terms])
 
     return size
 
@@ -269,12 +272,12 @@ def _tensor_at(tree: Any, index: int) -> Any:
     return tensors_in(tree)[index]
 
 
-def _expression(number: Any) -> Any:
-    return number if isinstance(number, int) else number.node.expr
+def _expression(size: Any) -> Any:
+    return size if isinstance(size, int) else size.node.expr
 
 
-def _hint(number: Any) -> int:
-    return int(number if isinstance(number, int) else number.node.hint)
+def _hint(size: Any) -> int:
+    return int(size if isinstance(size, int) else size.node.hint)
 
 
 def _is_number(node: Any) -> bool:

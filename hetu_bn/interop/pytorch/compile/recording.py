@@ -107,7 +107,7 @@ def _require_an_op(node: Any, tensors: Collection[Any]) -> None:
     require(not isinstance(target, torch._ops.HigherOrderOperator), "it calls other code")
     package = (getattr(target, "__module__", None) or "").partition(".")[0]
     is_known = node.op == "call_method" or package in ("torch", "_operator", "builtins")
-    leaves = [leaf for leaf in pytree.tree_leaves(example_of(node)) if leaf is not None]
+    leaves = pytree.tree_leaves(example_of(node))
     has_result = 0 < len(tensors_in(leaves)) == len(leaves) or target is operator.setitem
     require(node.op != "call_module" and is_known and has_result, "it is no op on tensors")
     require(not node.kwargs.get("requires_grad"), "it makes a leaf of autograd")
@@ -178,6 +178,7 @@ def _require_alike(call: TracedCall) -> None:
     given = call.arguments
     require(not (given.get("sparse") or given.get("sparse_grad")), "its gradient is sparse")
     require(call.op not in _ORDERING, "PyTorch's own is faster, and has its own order of ties")
+    require("attention" not in call.op, "PyTorch's own needs less memory")
     # The last argument before the generator is a probability or a deviation.
     is_checked = call.op in _CHECKED or (
         call.op in ("bernoulli", "normal") and isinstance([*given.values()][-2], TracedTensor)

@@ -11,11 +11,10 @@ from torch.autograd import forward_ad
 from hetu_bn.backends.steps import Order, plain
 from hetu_bn.core.errors import HetuError
 from hetu_bn.interop.pytorch.calls import TracedCall, TracedTensor, ancestors
-from hetu_bn.interop.pytorch.compile.nodes import Conversion, slot
+from hetu_bn.interop.pytorch.compile.nodes import Conversion, number, slot
 from hetu_bn.interop.pytorch.compile.program import Call, Port, Program, result
 from hetu_bn.interop.pytorch.compile.report import OURS, Part
 from hetu_bn.interop.pytorch.model import numpy_type
-from hetu_bn.interop.pytorch.symbols import as_size
 from hetu_bn.ops.base.arguments import require
 from hetu_bn.runtime.cache import Cache
 from hetu_bn.runtime.runner import PLAN_LIMIT, STEP_LIMIT
@@ -114,7 +113,7 @@ class Segment:
         sizes = dict(zip(self.signature.symbols, numbers, strict=True))
 
         def shape(call: TracedCall, index: int = 0) -> tuple[int, ...]:
-            return tuple(as_size(size, sizes) for size in call.results[index].shape)
+            return tuple(number(size, sizes) for size in call.results[index].shape)
 
         counts = [math.prod(shape(c, i)) for c in self.calls for i in range(len(c.results))]
         require(min(counts), "a tensor is empty")
