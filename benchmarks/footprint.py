@@ -16,9 +16,9 @@ from benchmarks import report
 from benchmarks.more_networks import resnet18
 from benchmarks.networks import HetuLayers
 from benchmarks.turns import KEEP_MEMORY
-from benchmarks.works import GROUPS
+from benchmarks.works import SEVEN
 
-WORKS = {work.name: work for work in GROUPS["training"]}
+WORKS = {work.name: work for work in SEVEN}
 _PRELUDE = "import sys, time, numpy; x = numpy.ones((1, 3, 224, 224), 'f')"
 SERVERS = [
     "import hetu_bn as ht; model = ht.onnx.load(sys.argv[1]); "

@@ -23,13 +23,18 @@ def _cell(rounds):
     return f"{value} ±{(high - low) / 2 / middle:.0%}"
 
 
-def table(results):
+def table(results, share=None):
+    """`share(work, seconds)` gives our part of the machine's peak."""
     names = list(dict.fromkeys(name for times in results.values() for name in times))
     lines = [f"| Work | {' | '.join(names)} | Speed-up |", "|---" * (len(names) + 2) + "|"]
     for work, times in results.items():
         cells = [_cell(times[name]) if name in times else "" for name in names]
         ratio = speedup(times)
         lines.append(f"| {work} | {' | '.join(cells)} | {f'{ratio:.2f}' if ratio else ''} |")
+    if share:
+        shares = (share(work, median(times["hetu_bn"]) / 1e3) for work, times in results.items())
+        cells = [" Of peak |", "---|", *(f" {each:.0%} |" for each in shares)]
+        lines = list(map(str.__add__, lines, cells))
     ratios = [ratio for ratio in map(speedup, results.values()) if ratio]
     return lines + (summary(ratios) if ratios else [])
 
@@ -38,7 +43,7 @@ def chart(groups, path):
     """A panel for each group of results, which all have the same networks."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(1.6 + 2.1 * len(groups), 2.9), layout="constrained")
+    figure = Figure(figsize=(1.6 + 3 * len(groups), 5), layout="constrained")
     panels = figure.subplots(1, len(groups), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (title, results) in zip(panels, groups.items(), strict=True):
         ratios = {work.name: speedup(times) for work, times in results.items()}

@@ -1,10 +1,11 @@
 """Times hetu_bn beside its peers. docs/performance.md explains the method."""
 
 import argparse
-import os
+import functools
 
-from benchmarks import breakdown, footprint, planning, report, turns
+from benchmarks import breakdown, footprint, peak, planning, report, turns
 from benchmarks.works import GROUPS
+from cpu_links import cores
 
 TABLES = {
     "breakdown": breakdown.table,
@@ -21,7 +22,7 @@ def main():
     parser.add_argument("--without", nargs="+", choices=list(turns.CONTESTANTS)[1:], default=[])
     parser.add_argument("--rounds", type=int, choices=range(2, 100), default=7, metavar="N")
     parser.add_argument("--seconds", type=float, default=30, help="the least for each row")
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--threads", type=int, default=cores.physical())
     parser.add_argument("--chart", help="where to write a PNG or SVG")
     args = parser.parse_args()
     turns.set_up(args.threads)
@@ -34,12 +35,14 @@ def main():
                 results = {work: field.race(work, *effort) for work in GROUPS[part]}
             finally:
                 field.close()
-            if part.startswith(("training", "inference")):
+            if part in ("training", "inference-2"):
                 charted[part] = results
-            lines = report.table(results)
+            share = functools.partial(peak.share, threads=args.threads)
+            lines = report.table(results, share if GROUPS[part][0].name else None)
         else:
             lines = TABLES[part](args.threads)
         print(f"\n## {part}\n", *lines, sep="\n", flush=True)
+    print(f"\nThe peak is {peak.per_second(args.threads) / 1e9:.0f} GFLOP/s.")
     if args.chart:
         report.chart(charted, args.chart)
 

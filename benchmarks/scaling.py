@@ -16,7 +16,7 @@ import numpy as np
 
 import hetu_bn as ht
 from benchmarks.contestants import ours
-from benchmarks.works import GROUPS
+from benchmarks.works import SEVEN
 from cpu_links.jit import compiler, scheduler, team
 from cpu_links.jit.emitter import Emitter
 from cpu_links.jit.table import Table
@@ -97,7 +97,7 @@ def main():
     columns = "Work", "One thread, ms", "Two, real", "Two, simulated", f"{args.threads}, simulated"
     print(f"| {' | '.join(columns)} | Its memory |\n" + "|---" * 6 + "|")
     gains = []
-    for work in GROUPS["training"]:
+    for work in SEVEN:
         teams, real = [Simulation(work, count) for count in (1, 2, args.threads)], []
         for _ in range(args.rounds):
             for each in teams:

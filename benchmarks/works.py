@@ -12,6 +12,7 @@ from benchmarks.more_networks import MORE_NETWORKS
 from benchmarks.networks import NETWORKS, OTHER_NETWORKS, HetuLayers
 
 RATE, MOMENTUM = 0.01, 0.9
+_ALL = NETWORKS | MORE_NETWORKS
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Work:
 
     @property
     def network(self):
-        return (NETWORKS | MORE_NETWORKS | OTHER_NETWORKS)[self.name]
+        return (_ALL | OTHER_NETWORKS)[self.name]
 
     def at_batch(self, batch):
         return dataclasses.replace(self, shape=(batch, *self.shape[1:]))
@@ -82,16 +83,16 @@ def _networks(kind, networks):
 _IMAGES = [(128, 16, 32, 32), (32, 64, 56, 56), (32, 256, 14, 14), (32, 512, 7, 7)]
 _ODD_IMAGES = [(64, 3, 61, 61), (2, 37, 28, 28), (32, 100, 5, 5)]
 GROUPS = {
-    "training": _networks("training", NETWORKS),
+    "training": _networks("training", _ALL),
+    "inference-2": [work.at_batch(2) for work in _networks("inference", _ALL)],
     **{
         f"inference-{batch}": [work.at_batch(batch) for work in _networks("inference", NETWORKS)]
-        for batch in (1, 2, 32)
+        for batch in (1, 32)
     },
-    "more-training": _networks("training", MORE_NETWORKS),
-    "more-inference": [work.at_batch(2) for work in _networks("inference", MORE_NETWORKS)],
     "other-training": _networks("training", OTHER_NETWORKS),
     "other-inference": [work.at_batch(2) for work in _networks("inference", OTHER_NETWORKS)],
     "bn": _batch_norms("bn", _IMAGES, [(4096, 1024)]),
     "bn2": _batch_norms("bn2", _IMAGES, [(4096, 1024)]),
     "other-bn": _batch_norms("bn", _ODD_IMAGES, [(1000, 75)]),
 }
+SEVEN = GROUPS["training"][: len(NETWORKS)]  # those whose memory and scaling are measured too

@@ -21,7 +21,7 @@ def bare_machine(monkeypatch):
     monkeypatch.setitem(registry._loaded, "onednn", ImportError("no oneDNN"))
 
 
-@pytest.mark.parametrize("work", [*GROUPS["training"][4:], *GROUPS["inference-1"]], ids=str)
+@pytest.mark.parametrize("work", [*GROUPS["training"][4:], *GROUPS["inference-2"]], ids=str)
 def test_a_network_needs_no_numpy_step_and_gets_no_warning(work):
     nodes, feeds = graph(work)
     plan = ht.Executor(nodes).plan(feed_shapes={node: x.shape for node, x in feeds.items()})
