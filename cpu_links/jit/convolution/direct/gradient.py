@@ -66,7 +66,7 @@ class FilterGradient(OverPatches):
         }
         self._fields |= {"block": block, "fetched": math.ceil(block / strips)}
         self._fields["pitch"] = pitch = 4 * problem.filters
-        self._fields["result_step"] = min(64, math.ceil(pitch / (panels * strips)))
+        self._fields["result_step"] = min(64, math.ceil(pitch / (2 * panels * strips)))
         self._reserve(pixel_list=POINT_BYTES * block, tap_list=POINT_BYTES * rows)
         self._reserve(tile=4 * panel.width * block, cursors=128)
         self._reserve(packed=4 * block * (strips + 1) * panel.height if packs else 0)
@@ -244,7 +244,9 @@ def _add_tile(
     carried = [*map(code.load, cursors), start, packed or integer(0), *zeros]
     with code.loop(own, own + count * POINT_BYTES, POINT_BYTES, carried) as pixel:
         source_ahead, result_ahead, vectors, strip, *sums = pixel.carried
-        code.prefetch(result_ahead, 2)
+        for _ in range(2):  # with few channels, a step takes less time than a line of dy does
+            code.prefetch(result_ahead, 2)
+            result_ahead += job.result_step
         if panel.group:
             records.fetch(code, source_ahead, job.source_step)
             following, vectors = vectors, vectors + code.load(pixel.index + 8) * job.pitch
@@ -254,7 +256,7 @@ def _add_tile(
         source = code.load(pixel.index)
         factors = [strip + 4 * i if packed else source + row for i, row in enumerate(rows)]
         sums = tiles.multiply_add(code, sums, factors, vectors, picks)
-        ahead = source_ahead + job.source_step, result_ahead + job.result_step
+        ahead = source_ahead + job.source_step, result_ahead
         pixel.carried = [*ahead, following, strip + 4 * len(rows), *sums]
     # All are read before any is written, since a row may repeat.
     pairs = zip(targets, pixel.carried[4:], strict=True)

@@ -81,7 +81,7 @@ class OverTiles:
             wanted = max(least // 2, (budget // workers - sums) // tile_bytes)
         fits = workers * (min(wanted, math.ceil(tiles / workers)) * tile_bytes + sums) <= budget
         is_narrow = weights.matrices_bytes <= target.current.cache_bytes
-        self.is_shared = not (fits and (is_narrow or 2 * workers > team))
+        self.is_shared = not (is_narrow or (fits and 2 * workers > team))
         if self.is_shared:
             workers, wanted = (
                 1,
