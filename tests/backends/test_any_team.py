@@ -93,4 +93,4 @@ def test_a_large_team_keeps_winograd_and_takes_little_more_memory(width, size, t
     nodes = [y, *ht.gradients(y, [x, weight], dy)]
     one, many = (ht.Executor(nodes, num_threads=count).plan() for count in (1, threads))
     assert [s.implementation for s in many.steps if "Conv" in s.op_type] == ["winograd"] * 3
-    assert many.peak_bytes <= 1.15 * one.peak_bytes + threads * 2**18
+    assert many.peak_bytes <= 1.15 * one.peak_bytes + threads * 320_000

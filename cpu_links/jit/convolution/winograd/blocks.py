@@ -20,7 +20,7 @@ from hetu_bn.kernels.convolution import Convolution
 from hetu_bn.kernels.ir import Expr, maximum, minimum, select
 
 GATHER, MULTIPLY, SCATTER = STAGES = range(3)
-_WORKER_BYTES = 1 << 18  # of scratch that a large team may take for each worker
+_WORKER_BYTES = 320_000  # of scratch that a large team may take for each worker
 _GAINS = 1.35, 1.75  # how many times fewer products make up for the transforms, in 1-D and in 2-D
 
 
@@ -78,10 +78,10 @@ class OverTiles:
         images = 4 * (math.prod(problem.x_shape) + math.prod(problem.y_shape))
         budget = max(2 * (wanted * tile_bytes + sums), team * _WORKER_BYTES, images // 4)
         if is_gradient and workers * (wanted * tile_bytes + sums) > budget:
-            wanted = max(least // 2, (budget // workers - sums) // tile_bytes)
+            wanted = max(least // 4, (budget // workers - sums) // tile_bytes)
         fits = workers * (min(wanted, math.ceil(tiles / workers)) * tile_bytes + sums) <= budget
         is_narrow = weights.matrices_bytes <= target.current.cache_bytes
-        self.is_shared = not (is_narrow or (fits and 2 * workers > team))
+        self.is_shared = not (fits and (is_narrow or 2 * workers > team))
         if self.is_shared:
             workers, wanted = (
                 1,
