@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import footprint, report, turns
 
@@ -43,9 +44,9 @@ def _compile_seconds(work, variant, threads, cache):
     return _cpu_seconds(step) - _cpu_seconds(step)
 
 
-def in_new_process(*arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_compile_seconds, arguments)
+def _in_new_process(*arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_compile_seconds, *arguments).result()
 
 
 def compiling(works, args):
@@ -53,12 +54,13 @@ def compiling(works, args):
     for work in works:
         with tempfile.TemporaryDirectory() as cache:
             variants = ["backend", "compile"] * 2
-            seconds = [in_new_process(work, each, args.threads, cache) for each in variants]
-        lines.append(f"| {work} | {' | '.join(f'{each:.1f}' for each in seconds)} |")
+            seconds = [_in_new_process(work, each, args.threads, cache) for each in variants]
+        lines.append(f"| {work.name} | {' | '.join(f'{each:.1f}' for each in seconds)} |")
     return lines
 
 
 def memory(works, args):
+    """Always of all the networks."""
     return footprint.memory(args.threads, CONTESTANTS["hetu_bn"])
 
 

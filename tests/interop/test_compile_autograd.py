@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
 
-from compile_checks import Net, check, compiled, images, start_afresh  # noqa: E402
+from compile_checks import Net, check, compiled, images, start_afresh, step  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
@@ -171,6 +171,21 @@ def test_hooks():
         yield kept[0], kept[0].grad
 
     check(Net(), script)
+
+
+def test_hooks_that_come_and_go_between_calls():
+    def script(module, run):
+        yield from step(module, run)
+        handles = [
+            module.first.register_forward_hook(lambda layer, inputs, y: y * y),
+            module.second[0].register_full_backward_hook(lambda layer, grads, _: (grads[0] * 2,)),
+        ]
+        yield from step(module, run)
+        for handle in handles:
+            handle.remove()
+        yield from step(module, run)
+
+    check(Net(), script, layers_are_ours=False)
 
 
 class Reversed(torch.autograd.Function):

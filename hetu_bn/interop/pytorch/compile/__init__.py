@@ -29,6 +29,7 @@ def backend(module: Any, example_inputs: Sequence[Any], **settings: Any) -> Call
 
     from hetu_bn.interop.pytorch.compile.partition import partition
 
+    config.skip_nnmodule_hook_guards = False  # or a hook that is added later is never called
     if config.recompile_limit == _PYTORCHS_LIMIT:
         config.recompile_limit = _OUR_LIMIT
     forward: Callable[..., Any] = partition(module).forward
