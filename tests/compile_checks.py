@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from hetu_bn.interop.pytorch.compile import backend, report
+from hetu_bn.runtime import halves
 
 # PyTorch's own kernels for the layers, in either pass.
 LAYERS = ("aten::convolution", "aten::native_batch_norm")
@@ -79,11 +80,13 @@ def start_afresh():
 
 @contextlib.contextmanager
 def ran_here(layers_are_ours=True):
-    """Requires that a segment ran, and that PyTorch's profiler saw none of its own layers."""
+    """Requires that our kernels ran, and that PyTorch's profiler saw none of its own layers."""
     start_afresh()
+    earlier = set(halves._everyone)
     with torch.autograd.profiler.profile() as profile:
         yield
-    assert runs_of_ours()
+    steps = [s for each in set(halves._everyone) - earlier for p in each.plans for s in p.steps]
+    assert runs_of_ours() and "numba" in {step.backend for step in steps}
     if layers_are_ours:
         assert not any(name.startswith(LAYERS) for name in _real_ops(profile)), left_to_pytorch()
 

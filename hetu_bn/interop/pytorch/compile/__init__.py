@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hetu_bn.backends import registry
 from hetu_bn.core.errors import BackendWarning
 from hetu_bn.interop.pytorch import require_release
 from hetu_bn.interop.pytorch.compile.report import compile_report
@@ -22,6 +23,7 @@ _PYTORCHS_LIMIT, _OUR_LIMIT = 8, 64
 def backend(module: Any, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """What `torch.compile(..., backend="hetu_bn")` calls with each graph that it has captured."""
     require_release("the back end of torch.compile")
+    registry.warn_about_missing({"cpu"})
     if settings:
         problem = f"hetu_bn ignores the {' and '.join(settings)} given to torch.compile"
         warnings.warn(problem, BackendWarning, stacklevel=1)
