@@ -6,3 +6,6 @@ import os
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+# Tables fit the terminal, and tests read their columns. This is their width where there is none.
+os.environ["COLUMNS"] = "120"
