@@ -54,7 +54,7 @@ def _loader_feeds(executor: Executor, name: str, batches: int | None) -> Iterato
     loaders, now = executor._inputs_of(executor._fetches(name, None)).loaders, executor._draw(name)
     start = now.position - now.position % epoch
     for position in range(start, start + (batches or epoch)):
-        yield executor._batches.take(tuple(loaders), dataclasses.replace(now, position=position))
+        yield executor._batches.take(tuple(loaders), now._replace(position=position))
 
 
 def _pooled(batches: Sequence[Array]) -> tuple[Array, Array, Array]:

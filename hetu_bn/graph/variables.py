@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,8 +85,7 @@ class PlaceholderOp(Leaf):
     trainable = False
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """What a drawn value may depend on."""
 
     name: str  # the fetch group

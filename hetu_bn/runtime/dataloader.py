@@ -1,6 +1,5 @@
 """Batches for an executor's named runs. A loader holds data; the executor holds the position."""
 
-import dataclasses
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -269,7 +268,7 @@ def draw_batches(nodes: Sequence[DataloaderOp], run: Draw) -> dict[Op, Array]:
         if size != sizes[0]:
             problem = f"must agree in samples, batch size and batches, got {sizes[0]} and {size}"
             raise node.error(FeedError, f"the loaders of {run.name!r} {problem}")
-    run = dataclasses.replace(run, shuffle=any(loader.shuffle for loader in loaders))
+    run = run._replace(shuffle=any(loader.shuffle for loader in loaders))
     batches: dict[Dataloader, tuple[Array, ...]] = {}
     arrays: dict[Op, Array] = {}
     for node, loader in zip(nodes, loaders, strict=True):

@@ -4,7 +4,6 @@ The threads share only a `SimpleQueue` and plain locks, which are written in C. 
 `Future` or a `Condition` locked for good, since they take their locks in Python code.
 """
 
-import dataclasses
 import os
 import threading
 import weakref
@@ -134,7 +133,7 @@ class Prefetcher:
     def _keep(self, loaders: Loaders, draw: Draw, positions: range) -> None:
         """Makes these positions the only ones that have jobs, among the runs of this name."""
         worker = self._worker = self._worker or _Worker()
-        wanted = [(loaders, dataclasses.replace(draw, position=p)) for p in positions]
+        wanted = [(loaders, draw._replace(position=p)) for p in positions]
         for key in worker.jobs.keys() - wanted:
             if key[1].name == draw.name:
                 worker.jobs.pop(key).cancel()
