@@ -10,6 +10,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import footprint, report, turns
+from cpu_links import cores
 
 CONTESTANTS = {
     "hetu_bn": ("pytorch", "backend"),
@@ -71,7 +72,7 @@ def main():
     parser.add_argument("--networks", nargs="+", choices=footprint.WORKS, default=footprint.WORKS)
     parser.add_argument("--rounds", type=int, choices=range(2, 100), default=7, metavar="N")
     parser.add_argument("--seconds", type=float, default=30, help="the least for each row")
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--threads", type=int, default=cores.physical())
     args = parser.parse_args()
     turns.set_up(args.threads)
     for name in args.only:

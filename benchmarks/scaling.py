@@ -8,13 +8,13 @@ and work stealing, which evens their shares out.
 import argparse
 import ctypes
 import functools
-import statistics
 import time
 from unittest import mock
 
 import numpy as np
 
 import hetu_bn as ht
+from benchmarks import report
 from benchmarks.contestants import ours
 from benchmarks.works import SEVEN
 from cpu_links.jit import compiler, scheduler, team
@@ -111,9 +111,7 @@ def main():
             f"{ratio:.2f}" for ratio in (alone / paired, one / two, one / many, memory)
         )
         print(f"| {work} | {one * 1e3:.0f} | {ratios} |", flush=True)
-    print(
-        f"\nGeometric mean {statistics.geometric_mean(gains):.1f}; the worst is {min(gains):.1f}."
-    )
+    print(*report.summary(gains), sep="\n")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from cpu_links.calls import Array
+from cpu_links.calls import Array, aligned
 from cpu_links.jit import compiler, target
 from cpu_links.jit.emitter import Emitter
 from cpu_links.jit.epilogue import Epilogue, EpilogueCode
@@ -54,6 +54,13 @@ def bind(
     if key not in _functions:
         _functions[key] = compiler.compile_function(key, write, reduce_strength=not table)
     return Table.launching(_functions[key], [*words, *table], splits)
+
+
+def reserve(fields: dict[str, int], total: str = "stride", /, **sizes: int) -> None:
+    """Adds parts to a scratch whose size is the field `total`. Their offsets become fields."""
+    for name, nbytes in sizes.items():
+        fields[name] = fields[total]
+        fields[total] += aligned(nbytes)
 
 
 def own_range(code: Emitter, job: Any, count: Expr) -> tuple[Expr, Expr]:

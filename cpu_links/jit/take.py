@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cpu_links.calls import Array, Call, address
-from cpu_links.jit import records
+from cpu_links.jit import records, target
 from cpu_links.jit.emitter import Emitter, integer
 from cpu_links.jit.sharing import split
 from hetu_bn.kernels import ir
@@ -40,7 +40,7 @@ class _Kernel:
     def vectors(self, nbytes: Expr) -> Iterator[tuple[Expr, int]]:
         """The offset and width of each vector in a run of bytes."""
         done = integer(0)
-        for width in (max(records.lanes_for(16), 8), 4, 1):
+        for width in (max(target.current.lanes, 8), 4, 1):
             step = width * self.itemsize
             stop = self.code.let(nbytes & -step)
             with self.code.loop(done, stop, step) as loop:

@@ -25,10 +25,8 @@ def encode(op: OneHotOp, step: Step, options: Options) -> Offer:
     classes = np.arange(out.shape[-1], dtype=np.float64)
     label, size = ir.load(0, labels.dtype.name).wide, out.dtype.itemsize
     hit, known = one_hot(label, ir.load(1, "float64"), len(classes), op.ignored_index)
-    faults = (
-        (~known).wide,
-        ir.select(known, -math.inf, label),
-    )  # whether any is bad, and the largest
+    # Their maxima tell whether any label is bad, and the largest bad one.
+    faults = (~known).wide, ir.select(known, -math.inf, label)
     report = [Store(i, ir.reduce("max", x), ir.Level.CHANNEL) for i, x in enumerate(faults, 3)]
     program = Program([Store(2, hit.astype(out.dtype.name)), *report])
     steps = (labels.dtype.itemsize, 0), (0, 8), (len(classes) * size, size), (0, 0)

@@ -33,9 +33,8 @@ class DropoutDrawOp(Builtin):
         return (floating(self.inputs[0].dtype),)
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        shared = tuple(sorted(axis_indices(self.shared_axes, len(shape))))
-        settings = {"keep_prob": self.keep_prob, "shared_axes": shared}
-        return drawn(DropoutMaskOp, self.inputs[1], shape, element_type=self.dtype, **settings)
+        key = self.inputs[1]
+        return drawn(DropoutMaskOp, key, shape, element_type=self.dtype, keep_prob=self.keep_prob)
 
 
 class DropoutMaskOp(RandomValuesOp):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from cpu_links.calls import Array, Call, address, aligned
+from cpu_links.calls import Array, Call, address
 from cpu_links.jit import records, target, tiles
 from cpu_links.jit.convolution.direct import patches
 from cpu_links.jit.convolution.direct.packing import PackedFilter, locate
@@ -44,12 +44,6 @@ class OverPatches:
         self._workers = team_size(self._work, threads)
         self._fields = packed.fields | patches.fields(self._table)
         self._fields |= {"batch": problem.batch, "stride": 0}
-
-    def _reserve(self, **sizes: int) -> None:
-        """Adds parts to each worker's scratch. Their offsets become fields."""
-        for name, nbytes in sizes.items():
-            self._fields[name] = self._fields["stride"]
-            self._fields["stride"] += aligned(nbytes)
 
     def _group_samples(self, parts: int) -> None:
         """A few samples at a time go through all patches, so that their source stays in cache.
@@ -109,7 +103,7 @@ class Convolve(OverPatches):
             count = math.ceil(pixels / panel.height)
             self._fields["source_step"] = min(64, math.ceil(4 * panel.width / count))
         lists = {"pixel_list": POINT_BYTES * _BLOCK, "tap_list": POINT_BYTES * packed.rows}
-        self._reserve(**lists, tile=32 * panel.width, cursor=128)
+        records.reserve(self._fields, **lists, tile=32 * panel.width, cursor=128)
         self.scratch_bytes = workers * self._fields["stride"]
 
     def _regions(self, workers: int) -> int:

@@ -28,9 +28,8 @@ _DEPTHWISE_BLOCK = 32
 # A packed copy of the source pays if so many panels read it, and the filter has so many rows.
 _PACKED_PANELS, _PACKED_ROWS = 5, 48
 _BAND = 64  # rows of a panel that are written out together
-_SPARE_BYTES = (
-    1 << 22
-)  # the copies may always take so much, and else a quarter of what the images do
+# The copies may always take so much, and else a quarter of what the images do.
+_SPARE_BYTES = 1 << 22
 
 
 class Variant(NamedTuple):
@@ -67,9 +66,11 @@ class FilterGradient(OverPatches):
         self._fields |= {"block": block, "fetched": math.ceil(block / strips)}
         self._fields["pitch"] = pitch = 4 * problem.filters
         self._fields["result_step"] = min(64, math.ceil(pitch / (2 * panels * strips)))
-        self._reserve(pixel_list=POINT_BYTES * block, tap_list=POINT_BYTES * rows)
-        self._reserve(tile=4 * panel.width * block, cursors=128)
-        self._reserve(packed=4 * block * (strips + 1) * panel.height if packs else 0)
+        records.reserve(self._fields, pixel_list=POINT_BYTES * block, tap_list=POINT_BYTES * rows)
+        records.reserve(self._fields, tile=4 * panel.width * block, cursors=128)
+        records.reserve(
+            self._fields, packed=4 * block * (strips + 1) * panel.height if packs else 0
+        )
         self._fields["sums"] = pieces * self._fields["stride"]
         self.scratch_bytes = self._fields["sums"] + copies * packed.nbytes
 

@@ -96,15 +96,11 @@ class OverTiles:
         fields |= {"owners": workers, "blocks": self._blocks, "stride": 0, "block_stride": 0}
         # A worker's own scratch starts with a half-transformed tile, and zeros for a row of one.
         pixels = 1 if len(weights.kernel) == 1 else 5 * fields["gap_x"] + 1
-        self._reserve(spare=144 * 16, zeros=4 * pixels * max(weights.channels, columns))
+        records.reserve(fields, spare=144 * 16, zeros=4 * pixels * max(weights.channels, columns))
         fields["zeros_end"] = fields["stride"]
-        self._reserve("block_stride", inputs=positions * planes[0], outputs=positions * planes[1])
-
-    def _reserve(self, stride: str = "stride", **sizes: int) -> None:
-        """Adds parts to each worker's or each block's scratch. Their offsets become fields."""
-        for name, nbytes in sizes.items():
-            self._fields[name] = self._fields[stride]
-            self._fields[stride] += aligned(nbytes)
+        records.reserve(
+            fields, "block_stride", inputs=positions * planes[0], outputs=positions * planes[1]
+        )
 
     def _lay_out(self, workers: int) -> int:
         """Puts the blocks after the workers' own scratch, and returns where they end."""

@@ -27,9 +27,9 @@ class Convolve(blocks.OverTiles):
             self._splits = list(self._shared_launches(STAGES))
             most = math.ceil(most / self._splits[SCATTER].pieces)
         fields["list_bytes"] = guard.ENTRY_BYTES * (1 + 4 * self._variant.tiles.HEIGHT * most)
-        self._reserve(redone=8 * most, lists=2 * fields["list_bytes"])
-        self._reserve(direct=4 * guard.ROWS * fields["columns"])
-        self._reserve("block_stride", peaks=64 * fields["block"])
+        records.reserve(fields, redone=8 * most, lists=2 * fields["list_bytes"])
+        records.reserve(fields, direct=4 * guard.ROWS * fields["columns"])
+        records.reserve(fields, "block_stride", peaks=64 * fields["block"])
         self.scratch_bytes = self._lay_out(max(split.workers for split in self._splits))
 
     def bind(self, arrays: Sequence[Array], scratch: Array) -> Call:
