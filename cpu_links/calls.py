@@ -1,13 +1,9 @@
 """What every binding takes and gives: arrays in, a bound call out."""
 
-import itertools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
-
-from hetu_bn.kernels.native import NativeCall
 
 Array = NDArray[Any]
 Call = Callable[[], object]
@@ -38,14 +34,3 @@ def address(array: Array | None) -> int:
 def aligned(nbytes: int) -> int:
     """Round up to a whole cache line."""
     return -(-nbytes // 64) * 64
-
-
-def chain(calls: Sequence[Call]) -> Call:
-    """These calls as one, with no Python code between them."""
-    if len(calls) < 2:
-        return calls[0] if calls else tuple
-    native = [call for call in calls if isinstance(call, NativeCall)]
-    if len(native) == len(calls):
-        return native[0].joined(native)
-    results = (map(operator.call, itertools.repeat(call)) for call in calls)
-    return zip(*results, strict=False).__next__

@@ -1,7 +1,5 @@
 """Batch norm on plain channels-first arrays of rank 2 to 5. Outputs are written in place."""
 
-import numbers
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from cpu_links import openmp
-from cpu_links.calls import Array, chain
+from cpu_links.calls import Array
 from hetu_bn.kernels.loops import Task
+from hetu_bn.kernels.native import chain
 from hetu_bn.kernels.program import Program
-from hetu_bn.kernels.standalone import BatchNorm, saved_variance
+from hetu_bn.kernels.standalone import BatchNorm, amount, saved_variance
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -34,7 +33,7 @@ class _Problem:
         shape = self.x.shape
         if not 2 <= len(shape) <= 5 or not shape[1]:
             raise ValueError(f"{name} must have rank 2 to 5 and a channel, got shape {shape}")
-        self.eps = _number("eps", eps, sys.float_info.max)
+        self.eps = amount("eps", eps)
         self.kernels = BatchNorm(self.x, self.eps, _run)
         self._pending: list[tuple[Array, Array]] = []
 
@@ -75,12 +74,6 @@ def _floats(name: str, value: Any) -> Array:
     return array
 
 
-def _number(name: str, value: Any, high: float) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= high:
-        raise ValueError(f"{name} must be a number from 0 to {high:g}, got {value!r}")
-    return float(value)
-
-
 def batch_norm(
     input: Any,
     bn_scale: Any,
@@ -102,7 +95,7 @@ def batch_norm(
         problem.output("running_var", running_var),
     ]
     mean, var = problem.output("save_mean", save_mean), problem.output("save_var", save_var)
-    weight = _number("momentum", momentum, 1)
+    weight = amount("momentum", momentum, 1)
     stats, skipped = np.empty((3, len(mean))), np.empty(len(mean), np.uint8)
     problem.kernels.forward(scale, bias, y, list(stats), measures=True)
     mean[:], var[:] = stats[0], saved_variance(stats[1])

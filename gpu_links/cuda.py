@@ -3,8 +3,10 @@
 import importlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
+
+from hetu_bn.kernels.native import repeated
 
 Call = Callable[[], object]
 # What packed loads and cuDNN's tensor-core kernels ask of an address.
@@ -54,25 +56,9 @@ def dense(array: Any, dtype: Any) -> Any:
     return array.astype(dtype, order="C")
 
 
-def nothing() -> None:
-    """A call that does no work."""
-    pass
-
-
-def _results(call: Call) -> Iterator[Any]:
-    return map(operator.call, itertools.repeat(call))
-
-
-def chain(calls: Sequence[Call]) -> Call:
-    """Joins calls into one. No Python code runs between them, so Ctrl-C cannot split them."""
-    if len(calls) < 2:
-        return calls[0] if calls else nothing
-    return zip(*map(_results, calls), strict=False).__next__
-
-
 def on_device(device_id: int, call: Call) -> Call:
     """Makes the device current for the call, and like `chain` runs no Python code for that."""
     runtime = cupy().cuda.runtime
     entered = map(runtime.setDevice, itertools.repeat(device_id))
-    rounds = zip(_results(runtime.getDevice), entered, _results(call), strict=False)
+    rounds = zip(repeated(runtime.getDevice), entered, repeated(call), strict=False)
     return map(runtime.setDevice, map(operator.itemgetter(0), rounds)).__next__

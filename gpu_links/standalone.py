@@ -5,8 +5,6 @@ cuDNN runs what it can and our own kernels the rest. Nothing here waits for the 
 
 import contextlib
 import math
-import numbers
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,6 +18,7 @@ from gpu_links.kernels.launch import Launch
 from hetu_bn.kernels import standalone
 from hetu_bn.kernels.ir import FLOATS, HALVES
 from hetu_bn.kernels.loops import Task
+from hetu_bn.kernels.native import chain
 from hetu_bn.kernels.program import Program
 
 ELEMENTS = (*HALVES, *FLOATS)
@@ -27,7 +26,7 @@ ELEMENTS = (*HALVES, *FLOATS)
 
 def _run(program: Program, task: Task, arrays: Sequence[Any]) -> None:
     launch = Launch(program, [task])
-    cuda.chain(launch.bind(arrays, cuda.cupy().empty(launch.scratch_bytes, np.uint8)))()
+    chain(launch.bind(arrays, cuda.cupy().empty(launch.scratch_bytes, np.uint8)))()
 
 
 class _Operands:
@@ -121,12 +120,6 @@ def _operands(name: str, x: Any, stream: Any) -> Iterator[_Operands]:
             target[...] = work
 
 
-def _within(name: str, value: Any, highest: float = sys.float_info.max) -> float:
-    if isinstance(value, numbers.Real) and 0 <= float(value) <= highest:
-        return float(value)
-    raise ValueError(f"{name} must be a number from 0 to {highest:g}, got {value!r}")
-
-
 def _forward_arrays(given: _Operands, scale: Any, bias: Any, output: Any) -> dict[str, Any]:
     return {
         "x": given.x,
@@ -168,7 +161,7 @@ def CuDNN_Batch_Normalization(
         eps: Added to the variance.
         stream: A CuPy stream; by default the current one.
     """
-    momentum, eps = _within("momentum", momentum, 1), _within("eps", eps)
+    momentum, eps = standalone.amount("momentum", momentum, 1), standalone.amount("eps", eps)
     with _operands("input", input, stream) as given:
         arrays = {**_forward_arrays(given, bn_scale, bn_bias, output), "stats": given.stats}
         names = "running_mean", "running_var", "save_mean", "save_var"
@@ -197,7 +190,7 @@ def CuDNN_Batch_Normalization_inference(
     `mean` and `var` hold C values each, usually the running statistics. The other arguments are
     those of `CuDNN_Batch_Normalization`.
     """
-    eps = _within("eps", eps)
+    eps = standalone.amount("eps", eps)
     with _operands("input", input, stream) as given:
         arrays = _forward_arrays(given, bn_scale, bn_bias, output)
         arrays.update(mean=given.vector("mean", mean), var=given.vector("var", var))
@@ -234,7 +227,7 @@ def CuDNN_Batch_Normalization_gradient(
         eps: Its `eps`.
         stream: A CuPy stream; by default the current one.
     """
-    eps = _within("eps", eps)
+    eps = standalone.amount("eps", eps)
     with _operands("input_X", input_X, stream) as given:
         stats = given.stats
         stats[0], stats[1] = given.vector("mean", mean), given.vector("var", var)

@@ -26,7 +26,7 @@ from hetu_bn.core.dtypes import Array
 from hetu_bn.core.placement import Ctx
 from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.variables import ConstantSampler, Initializer, Leaf, Sampler, Variable, as_shape
-from hetu_bn.ops.base.arguments import bad_argument, number
+from hetu_bn.ops.base.arguments import bad_argument, choice, number
 
 
 class Factory(Protocol):
@@ -85,8 +85,7 @@ class _ByFan:
     channels: tuple[int, int] | None = None  # in and out, where a layer has told them
 
     def __post_init__(self) -> None:
-        if self.mode not in ("fan_in", "fan_out", "avg"):
-            raise bad_argument("mode", '"fan_in", "fan_out" or "avg"', self.mode)
+        choice("mode", self.mode, ("fan_in", "fan_out", "avg"))
 
     def __call__(self, rng: np.random.Generator, shape: Shape) -> Array:
         inputs, outputs = self.channels or (shape[1], shape[0])

@@ -2,12 +2,11 @@
 
 import inspect
 import math
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from hetu_bn.core.errors import StateError
-from hetu_bn.ops.base.arguments import bad_argument, integer, integers, number
+from hetu_bn.ops.base.arguments import amount, bad_argument, choice, integer, integers
 
 __all__ = [
     "CosineScheduler",
@@ -19,23 +18,13 @@ __all__ = [
 ]
 
 
-def _amount(name: str, value: Any, high: float = sys.float_info.max) -> float:
-    return number(name, value, 0, high)
-
-
-def _choice(name: str, value: str, *choices: str) -> str:
-    if value not in choices:
-        raise bad_argument(name, " or ".join(map(repr, choices)), value)
-    return value
-
-
 class _Scheduler:
     # The attributes that `step` changes. Checkpoints store them under these names.
     _progress: ClassVar[tuple[str, ...]] = ("learning_rate", "steps")
 
     def __init__(self, learning_rate: float, ending: float = 0.0) -> None:
-        self.learning_rate = self._given_rate = _amount("learning_rate", learning_rate)
-        self.ending = _amount("ending", ending, self.learning_rate)
+        self.learning_rate = self._given_rate = amount("learning_rate", learning_rate)
+        self.ending = amount("ending", ending, self.learning_rate)
         self.steps = 0
 
     def __repr__(self) -> str:
@@ -93,7 +82,7 @@ class StepScheduler(FixedScheduler):
     ) -> None:
         _Scheduler.__init__(self, learning_rate, ending)
         self.step_size = integer("step_size", step_size, 1)
-        self.gamma = _amount("gamma", gamma)
+        self.gamma = amount("gamma", gamma)
 
     def _move_to(self, step: int) -> None:
         if step and step % self.step_size == 0:
@@ -118,7 +107,7 @@ class MultiStepScheduler(FixedScheduler):
     def __init__(self, learning_rate: float, milestones: Iterable[int], gamma: float = 0.1) -> None:
         super().__init__(learning_rate)
         self.milestones = integers("milestones", milestones, 1)
-        self.gamma = _amount("gamma", gamma)
+        self.gamma = amount("gamma", gamma)
 
     def _move_to(self, step: int) -> None:
         for _ in range(self.milestones.count(step)):
@@ -190,11 +179,11 @@ class ReduceOnPlateauScheduler(_Scheduler):
         ending: float = 1e-8,
     ) -> None:
         super().__init__(learning_rate, ending)
-        self.mode = _choice("mode", mode, "min", "max")
-        self.factor = _amount("factor", factor)
+        self.mode = choice("mode", mode, ("min", "max"))
+        self.factor = amount("factor", factor)
         self.patience = integer("patience", patience, 0)
-        self.threshold = _amount("threshold", threshold)
-        self.threshold_mode = _choice("threshold_mode", threshold_mode, "rel", "abs")
+        self.threshold = amount("threshold", threshold)
+        self.threshold_mode = choice("threshold_mode", threshold_mode, ("rel", "abs"))
         self.cooldown = integer("cooldown", cooldown, 0)
         self.best = math.inf if mode == "min" else -math.inf
         self.worse = 0  # values in a row that did not improve

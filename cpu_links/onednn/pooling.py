@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from cpu_links.calls import Array, Call, aligned, chain
+from cpu_links.calls import Array, Call, aligned
 from cpu_links.onednn.library import Arg, Handle, Prop
 from cpu_links.onednn.memory import Desc, dims
 from cpu_links.onednn.primitive import Primitive, describe
+from hetu_bn.kernels.native import chain
 
 
 class Mode(IntEnum):

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from gpu_links.cuda import Call, chain
+from gpu_links.cuda import Call
 from gpu_links.cudnn import library
 from gpu_links.cudnn.api import Constant
 from gpu_links.cudnn.library import Unsupported
+from hetu_bn.kernels.native import chain
 
 _MOST_SAMPLES = 65535  # the lower of the limits in training and in inference
 _VECTORS = 6

@@ -10,6 +10,7 @@ from gpu_links.cudnn import library
 from gpu_links.cudnn.api import Constant
 from hetu_bn.kernels.convolution import Axis
 from hetu_bn.kernels.ir import size_of
+from hetu_bn.kernels.native import chain
 
 MAX = Constant.POOLING_MAX_DETERMINISTIC
 AVERAGE_WITH_PADDING = Constant.POOLING_AVERAGE_COUNT_INCLUDE_PADDING
@@ -69,4 +70,4 @@ class Pooling:
                 arguments[f"{name}Desc"], offset = piece[name.removeprefix("d")]
                 arguments[name] = cuda.address(array) + offset
             calls.append(library.bind(function, **self._shared, **arguments))
-        return cuda.chain(calls)
+        return chain(calls)

@@ -14,6 +14,7 @@ from hetu_bn.core.devices import Call
 from hetu_bn.core.dtypes import HALVES
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
+from hetu_bn.kernels.native import chain
 from hetu_bn.ndarray import NDArray
 from hetu_bn.ops.base.described import DescribedOp
 from hetu_bn.ops.base.foreach import ForEachOp
@@ -81,7 +82,6 @@ BACKEND.generates, BACKEND.fused = True, reference
 @BACKEND.rule(PutRowsOp)
 def put_rows(op: PutRowsOp, step: Step, options: Options) -> Offer:
     """Made of C callables alone, so that it may write into the table where that is."""
-    from cpu_links.calls import chain  # here, so that `import hetu_bn` loads no link package
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         (table, rows, positions), (out,) = inputs, outputs

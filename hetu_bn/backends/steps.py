@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from hetu_bn.core.devices import Call, Reader
+from hetu_bn.core.devices import BYTE, Call, Reader
 from hetu_bn.core.dtypes import DType
 from hetu_bn.core.placement import Context
 from hetu_bn.core.shapes import Shape
@@ -81,6 +81,13 @@ class Value:
     def order(self) -> Order:
         """The layout; for an opaque one, the plain order that it would be converted to."""
         return plain(self.shape) if isinstance(self.layout, Opaque) else self.layout
+
+    @property
+    def form(self) -> tuple[Shape, DType, Shape]:
+        """The shape, type and strides of the array that kernels get."""
+        if isinstance(self.layout, Opaque):
+            return (self.nbytes,), BYTE, (1,)
+        return self.shape, self.dtype, strides(self.shape, self.layout, self.dtype.itemsize)
 
     def has_layout(self, layout: Layout) -> bool:
         """Whether its elements lie in memory as they would in this layout."""

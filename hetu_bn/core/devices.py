@@ -29,6 +29,11 @@ _PAGE = 4096
 _CUDA_MEMORY = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
 
 
+def aligned(nbytes: int) -> int:
+    """Rounded up, so that what follows in memory is aligned."""
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
 class Device(abc.ABC):
     """One device's memory and queue. Subclass it, and pass the subclass to `register_device`.
 

@@ -12,7 +12,7 @@ from hetu_bn.core import formats
 from hetu_bn.core.dtypes import Array
 from hetu_bn.core.errors import DataError
 from hetu_bn.core.files import PathLike
-from hetu_bn.ops.base.arguments import bad_argument, pair
+from hetu_bn.ops.base.arguments import choice, pair
 
 if TYPE_CHECKING:  # Pillow is imported by the first image, so that `import hetu_bn` stays quick
     from PIL.Image import Image
@@ -54,10 +54,8 @@ class ImageFolder:
     def __init__(
         self, directory: PathLike, size: int | tuple[int, int], *, mode: str = "RGB"
     ) -> None:
-        if mode not in _MODES:
-            raise bad_argument("mode", " or ".join(map(repr, _MODES)), mode)
-        self.directory, self.mode = Path(directory).expanduser().absolute(), mode
-        self.size = pair("size", size, 1)
+        self.mode, self.size = choice("mode", mode, _MODES), pair("size", size, 1)
+        self.directory = Path(directory).expanduser().absolute()
         if self.directory.is_file():
             with open(self.directory, "rb") as file:
                 found = formats.other_format(file.read(formats.HEAD))

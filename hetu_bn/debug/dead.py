@@ -103,7 +103,7 @@ class DeadLayerSearch:
                 same = "every sample the same values" if values[node].any() else "only zeros"
                 found[self._layer[node]] = self._dead(node, f"gives {same}")
             elif isinstance(node, BatchNormOp) and (relu := node.inputs[0]) in rectified - flat:
-                starved[node] = mask = _silent_channels(values[relu], node.settings.axis)
+                starved[node] = mask = silent_channels(values[relu], node.settings.axis)
                 if channels := np.flatnonzero(mask).tolist():
                     what = f"gives only zeros in {len(channels)} of {len(mask)} channels"
                     found[self._layer[relu]] = self._dead(relu, what, channels)
@@ -115,7 +115,8 @@ class DeadLayerSearch:
         return DeadLayer(layer, self._names[layer], f"{who} {what}", channels)
 
 
-def _silent_channels(values: Array, axis: int) -> Array:
+def silent_channels(values: Array, axis: int) -> Array:
+    """For each channel, whether it has enough values to judge, and all are 0."""
     by_channel = np.moveaxis(values != 0, axis, 0).reshape(values.shape[axis], -1)
     silent: Array = ~by_channel.any(axis=1) & (by_channel.shape[1] >= FEWEST_VALUES)
     return silent

@@ -11,7 +11,13 @@ import numpy as np
 from hetu_bn.core.dtypes import Array
 from hetu_bn.core.errors import GraphError
 from hetu_bn.core.tables import Table
-from hetu_bn.debug.dead import FEWEST_VALUES, DeadLayer, DeadLayerSearch, is_plain_relu
+from hetu_bn.debug.dead import (
+    FEWEST_VALUES,
+    DeadLayer,
+    DeadLayerSearch,
+    is_plain_relu,
+    silent_channels,
+)
 from hetu_bn.debug.statistics import on_batch_statistics, peek
 from hetu_bn.graph.builtin import present
 from hetu_bn.graph.node import Op
@@ -156,9 +162,9 @@ def _judge(
     constant = (var <= eps / 100) & (n > 1) & live
     dead = np.abs(values.get("scale", np.ones_like(mean))).ravel() < 1e-6
     if "relu" in values and n >= FEWEST_VALUES:
-        fired = np.moveaxis(values["relu"] != 0, layer.settings.axis, 0)
-        if len(fired) == len(dead):  # unless an add in between has broadcast the channels
-            dead |= ~fired.any(axis=tuple(range(1, fired.ndim))) & ~constant & live
+        silent = silent_channels(values["relu"], layer.settings.axis)
+        if len(silent) == len(dead):  # unless an add in between has broadcast the channels
+            dead |= silent & ~constant & live
     found = {
         "not finite": not np.isfinite([mean, var, running_mean, np.sqrt(running_var)]).all(),
         "never updated": (running_mean == 0).all() and (running_var == 1).all(),

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from hetu_bn.core.dtypes import Array
+from hetu_bn.core.dtypes import Array, DType
 from hetu_bn.core.placement import Ctx
 from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
@@ -45,6 +45,8 @@ class Builtin(Op):
     keeps_layer_state: ClassVar[bool] = False
     # Names for the inputs of an op that has optional ones.
     roles: tuple[str, ...] = ()
+    # The output's type, for an op in which it does not follow from the inputs' types.
+    element_type: DType | None = None
 
     def __init__(
         self, *inputs: Op, ctx: Ctx = None, name: str | None = None, **attributes: Any
@@ -61,6 +63,10 @@ class Builtin(Op):
         if "static_shapes" in self.__dict__:
             raise AttributeError(f"nodes are immutable: cannot set {name} of {self.name}")
         object.__setattr__(self, name, value)
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        """The `element_type`, or else the inputs' widest type."""
+        return super().output_dtypes() if self.element_type is None else (self.element_type,)
 
     def static_input_shapes(self) -> list[Shape] | None:
         """The inputs' shapes as far as they are known, or None if some rank is not."""

@@ -26,6 +26,14 @@ _ids = itertools.count()
 builders: dict[str, Callable[..., Op]] = {}
 
 
+def _operator(symbol: str) -> Callable[[Op, object], Op]:
+    return lambda node, other: builders[symbol](node, other)
+
+
+def _reflected(symbol: str) -> Callable[[Op, object], Op]:
+    return lambda node, other: builders[symbol](other, node)
+
+
 def _name_of(node: Op) -> str:
     from hetu_bn.graph.names import name_of  # which needs this module
 
@@ -265,53 +273,21 @@ class Op:
 
     # Operators.
 
-    def __add__(self, other: object) -> Op:
-        return builders["+"](self, other)
-
-    def __radd__(self, other: object) -> Op:
-        return builders["+"](other, self)
-
-    def __sub__(self, other: object) -> Op:
-        return builders["-"](self, other)
-
-    def __rsub__(self, other: object) -> Op:
-        return builders["-"](other, self)
-
-    def __mul__(self, other: object) -> Op:
-        return builders["*"](self, other)
-
-    def __rmul__(self, other: object) -> Op:
-        return builders["*"](other, self)
-
-    def __truediv__(self, other: object) -> Op:
-        return builders["/"](self, other)
-
-    def __rtruediv__(self, other: object) -> Op:
-        return builders["/"](other, self)
-
-    def __floordiv__(self, other: object) -> Op:
-        return builders["//"](self, other)
-
-    def __rfloordiv__(self, other: object) -> Op:
-        return builders["//"](other, self)
-
-    def __mod__(self, other: object) -> Op:
-        return builders["%"](self, other)
-
-    def __rmod__(self, other: object) -> Op:
-        return builders["%"](other, self)
-
-    def __matmul__(self, other: object) -> Op:
-        return builders["@"](self, other)
-
-    def __rmatmul__(self, other: object) -> Op:
-        return builders["@"](other, self)
-
-    def __pow__(self, other: object) -> Op:
-        return builders["**"](self, other)
-
-    def __rpow__(self, other: object) -> Op:
-        return builders["**"](other, self)
+    __add__, __radd__ = _operator("+"), _reflected("+")
+    __sub__, __rsub__ = _operator("-"), _reflected("-")
+    __mul__, __rmul__ = _operator("*"), _reflected("*")
+    __truediv__, __rtruediv__ = _operator("/"), _reflected("/")
+    __floordiv__, __rfloordiv__ = _operator("//"), _reflected("//")
+    __mod__, __rmod__ = _operator("%"), _reflected("%")
+    __matmul__, __rmatmul__ = _operator("@"), _reflected("@")
+    __pow__, __rpow__ = _operator("**"), _reflected("**")
+    __lshift__, __rlshift__ = _operator("<<"), _reflected("<<")
+    __rshift__, __rrshift__ = _operator(">>"), _reflected(">>")
+    __lt__, __gt__ = _operator("<"), _reflected("<")
+    __le__, __ge__ = _operator("<="), _reflected("<=")
+    __and__ = __rand__ = _operator("&")
+    __or__ = __ror__ = _operator("|")
+    __xor__ = __rxor__ = _operator("^")
 
     def __neg__(self) -> Op:
         return builders["negative"](self)
@@ -319,49 +295,14 @@ class Op:
     def __abs__(self) -> Op:
         return builders["abs"](self)
 
+    def __invert__(self) -> Op:
+        return builders["~"](self)
+
     def __eq__(self, other: object) -> Op:  # type: ignore[override]
         return _compare("==", self, other)
 
     def __ne__(self, other: object) -> Op:  # type: ignore[override]
         return _compare("!=", self, other)
-
-    def __lt__(self, other: object) -> Op:
-        return builders["<"](self, other)
-
-    def __le__(self, other: object) -> Op:
-        return builders["<="](self, other)
-
-    def __gt__(self, other: object) -> Op:
-        return builders["<"](other, self)
-
-    def __ge__(self, other: object) -> Op:
-        return builders["<="](other, self)
-
-    def __and__(self, other: object) -> Op:
-        return builders["&"](self, other)
-
-    def __or__(self, other: object) -> Op:
-        return builders["|"](self, other)
-
-    def __xor__(self, other: object) -> Op:
-        return builders["^"](self, other)
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-
-    def __lshift__(self, other: object) -> Op:
-        return builders["<<"](self, other)
-
-    def __rlshift__(self, other: object) -> Op:
-        return builders["<<"](other, self)
-
-    def __rshift__(self, other: object) -> Op:
-        return builders[">>"](self, other)
-
-    def __rrshift__(self, other: object) -> Op:
-        return builders[">>"](other, self)
-
-    def __invert__(self) -> Op:
-        return builders["~"](self)
 
 
 class _Comparison(Op):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetu_bn.core.casting import cast_constant
-from hetu_bn.core.dtypes import Array, DType, as_dtype
+from hetu_bn.core.dtypes import FLOAT64, Array, DType, as_dtype
 from hetu_bn.core.errors import GraphError, GraphTypeError, ShapeError
 from hetu_bn.core.placement import Ctx
 from hetu_bn.core.shapes import FREE, Shape, is_known
@@ -60,10 +60,6 @@ class Leaf(Builtin):
     element_type: DType
     declared_shape: Shape | None = None
 
-    def output_dtypes(self) -> tuple[DType, ...]:
-        """The declared type."""
-        return (self.element_type,)
-
     def static_input_shapes(self) -> list[Shape] | None:
         """None until a feed tells the shape, unless one was declared."""
         return None if self.declared_shape is None else []
@@ -72,11 +68,6 @@ class Leaf(Builtin):
         """The declared shape."""
         assert self.declared_shape is not None
         return self.declared_shape
-
-    @property
-    def shape(self) -> tuple[int | None, ...] | None:
-        """The shape, with None for a free axis; None if nothing is known before a feed."""
-        return self.static_shape
 
 
 class PlaceholderOp(Leaf):
@@ -223,6 +214,12 @@ def slot(
     if shape is None and isinstance(owner, PerChannelVariableOp) and known_shape(owner) is None:
         return PerChannelVariableOp(*owner.inputs, axis=owner.axis, **details)
     return VariableOp(declared_shape=known_shape(owner) if shape is None else shape, **details)
+
+
+def training_number(name: str, start: float, **details: Any) -> VariableOp:
+    """One float64 of training state that has no owner, and that a checkpoint may lack."""
+    details.update(kind="slot", optional=True, declared_shape=(1,), element_type=FLOAT64)
+    return VariableOp(name=name, sample=ConstantSampler(start), **details)
 
 
 def known_shape(variable: VariableOp) -> Shape | None:

@@ -1,6 +1,8 @@
 """Batch norm without a graph, on contiguous channels-first arrays of either library."""
 
 import math
+import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +15,13 @@ from hetu_bn.kernels.normalization import Statistics
 from hetu_bn.kernels.program import Program, Store
 
 Runner = Callable[[Program, Task, Sequence[Any]], None]
+
+
+def amount(name: str, value: Any, high: float = sys.float_info.max) -> float:
+    """An argument as a finite float from 0 to `high`."""
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= high:
+        raise ValueError(f"{name} must be a number from 0 to {high:g}, got {value!r}")
+    return float(value)
 
 
 def saved_variance(kept: Any) -> Any:

@@ -10,7 +10,7 @@ from hetu_bn.graph.traversal import as_nodes
 from hetu_bn.interop.hetu.ops import binarycrossentropy_op
 from hetu_bn.layers.base import BaseLayer, Layer
 from hetu_bn.layers.simple import DropOut, Sequence
-from hetu_bn.ops.base.arguments import bad_argument, flag, integer, integers, number
+from hetu_bn.ops.base.arguments import bad_argument, choice, flag, integer, integers, number
 from hetu_bn.ops.base.basic import ConstantOp
 from hetu_bn.ops.base.constants import as_node
 from hetu_bn.ops.math.arithmetic import sum_op, where_op
@@ -19,6 +19,7 @@ from hetu_bn.ops.math.reduction import broadcastto_op, reduce_mean_op, reduce_su
 from hetu_bn.ops.math.unary import abs_op
 from hetu_bn.ops.nn import losses
 from hetu_bn.ops.nn.activations import mish_op
+from hetu_bn.ops.nn.cross_entropy import REDUCTIONS
 from hetu_bn.ops.shape.reshaping import MatchTargetOp
 from hetu_bn.ops.shape.slicing import concatenate_op, slice_op
 
@@ -151,9 +152,7 @@ class ReserveSplitLayer(BatchSplitOnlyLayer):
 
 class _Loss(BaseLayer):
     def __init__(self, reduction: str | None = "mean") -> None:
-        if reduction not in ("mean", "sum", "none", None):
-            raise bad_argument("reduction", "'mean', 'sum' or 'none'", reduction)
-        self.reduction = reduction
+        self.reduction = None if reduction is None else choice("reduction", reduction, REDUCTIONS)
 
     def _losses(self, inputs: Op, targets: Op) -> Op:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Indexing, gathering, scattering, sorting, resizing and border padding in ONNX's ops."""
+"""Indexing, gathering, scattering, sorting, resizing and padding in ONNX's ops."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from hetu_bn.ops.nn.resize import CUBIC_A, InterpolateOp
 from hetu_bn.ops.nn.window import per_axis
 from hetu_bn.ops.shape.indexing import EmbeddingLookUpOp, GatherOp, IndexOp
 from hetu_bn.ops.shape.scatter import SourcesOp
-from hetu_bn.ops.shape.slicing import BorderPadOp
+from hetu_bn.ops.shape.slicing import BorderPadOp, PadOp
 from hetu_bn.ops.shape.take import POSITION, ScatterAddOp, TakeOp
 
 _END = np.iinfo(np.int64).max
@@ -159,9 +159,11 @@ def _interpolate(w: Writer, node: InterpolateOp) -> str:
     return w.emit("Slice", y, w.constant([0] * count), new, w.constant(range(2, 2 + count)))
 
 
-def _border_pad(w: Writer, node: BorderPadOp) -> str:
+def _pad(w: Writer, node: PadOp | BorderPadOp) -> str:
     leading = (0,) * (w.rank(node) - len(node.begin))
     pads = w.constant(leading + node.begin + leading + node.end)
+    if isinstance(node, PadOp):
+        return w.emit("Pad", *w.operands(node), pads, w.constant(node.fill, node.dtype))
     return w.emit("Pad", *w.operands(node), pads, mode=node.mode)
 
 
@@ -175,5 +177,6 @@ RULES: dict[type[Op], Callable[[Writer, Any], str]] = {
     SourcesOp: _sources,
     ScatterAddOp: _scatter_add,
     InterpolateOp: _interpolate,
-    BorderPadOp: _border_pad,
+    PadOp: _pad,
+    BorderPadOp: _pad,
 }

@@ -140,13 +140,12 @@ def _batch_norm(w: Writer, node: BatchNormOp) -> str:
 
 def _reduce(w: Writer, node: reduction.Reduction) -> str:
     x, rank = _operand(w, node), w.rank(node.inputs[0])
-    axes = node.reduced_axes(rank)
-    keep = [node.keepdims] * len(axes) if isinstance(node.keepdims, bool) else node.keepdims
-    dropped = [axis for axis, kept in zip(axes, keep, strict=True) if not kept]
-    if axes:
+    stays = node.kept_axes(rank)
+    dropped, keeps = [axis for axis in stays if not stays[axis]], any(stays.values())
+    if stays:
         op_type = node.op_type.removesuffix("Op").replace("Mul", "Prod")
-        x = w.emit(op_type, x, w.constant(axes), keepdims=int(any(keep)))
-    if dropped and any(keep):
+        x = w.emit(op_type, x, w.constant(list(stays)), keepdims=int(keeps))
+    if dropped and keeps:
         x = w.emit("Squeeze", x, w.constant(dropped))
     return w.reshape(x, (1,)) if rank - len(dropped) < w.rank(node) else x
 
@@ -177,12 +176,6 @@ def _slice(w: Writer, node: slicing.SliceOp) -> str:
     spans = zip(node.begin, node.size, strict=True)
     ends = [np.iinfo(np.int64).max if size == -1 else start + size for start, size in spans]
     return w.emit("Slice", _operand(w, node), w.constant(node.begin), w.constant(ends))
-
-
-def _pad(w: Writer, node: slicing.PadOp) -> str:
-    leading = (0,) * (w.rank(node) - len(node.begin))
-    pads = w.constant(leading + node.begin + leading + node.end)
-    return w.emit("Pad", _operand(w, node), pads, w.constant(node.fill, node.dtype))
 
 
 def _one_hot(w: Writer, node: losses.OneHotOp) -> str:
@@ -282,7 +275,6 @@ RULES: dict[type[Op], Rule] = {
     views.TransposeOp: _transpose,
     reshaping.MoveAxisOp: _transpose,
     slicing.SliceOp: _slice,
-    slicing.PadOp: _pad,
     slicing.ConcatenateOp: lambda w, node: w.emit("Concat", *w.operands(node), axis=node.axis),
 }
 # Only as `cross_entropy_op` uses it.

@@ -1,6 +1,5 @@
 """What all optimizers share: their settings, and building an update. `ht.optim` exports it."""
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -11,7 +10,7 @@ from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import as_nodes, topo_sort
 from hetu_bn.graph.variables import VariableOp, known_shape, parameters
 from hetu_bn.kernels.optimizers import SETTINGS, UpdateRule
-from hetu_bn.ops.base.arguments import bad_argument, flag, integer, number
+from hetu_bn.ops.base.arguments import amount, bad_argument, flag, integer, number
 from hetu_bn.ops.state.loss_scale import loss_scale, with_scaled_loss
 from hetu_bn.ops.state.updates import optimizer_node
 
@@ -23,10 +22,6 @@ class Scheduler(Protocol):
         """The current rate."""
 
 
-def _amount(name: str, value: Any) -> float:
-    return number(name, value, 0, sys.float_info.max)
-
-
 def _decay(name: str, value: float) -> float:
     if number(name, value, 0, 1) == 1:
         raise bad_argument(name, "below 1", value)
@@ -34,21 +29,21 @@ def _decay(name: str, value: float) -> float:
 
 
 def _rate(name: str, value: Any) -> Any:
-    return value if hasattr(value, "get") else _amount(name, value)
+    return value if hasattr(value, "get") else amount(name, value)
 
 
 # For each setting, its check, and which of the update's `SETTINGS` it is, if any.
 _KNOWN: dict[str, tuple[Callable[[str, Any], Any], str | None]] = {
     "learning_rate": (_rate, None),
-    "l2reg": (_amount, "l2reg"),
+    "l2reg": (amount, "l2reg"),
     "momentum": (lambda name, value: number(name, value, 0, 1), "beta1"),
     "beta1": (_decay, "beta1"),
     "beta2": (_decay, "beta2"),
     "alpha": (_decay, "beta2"),
-    "eps": (_amount, "eps"),
-    "epsilon": (_amount, "eps"),
-    "weight_decay": (_amount, "weight_decay"),
-    "initial_accumulator_value": (_amount, None),
+    "eps": (amount, "eps"),
+    "epsilon": (amount, "eps"),
+    "weight_decay": (amount, "weight_decay"),
+    "initial_accumulator_value": (amount, None),
     "nesterov": (flag, None),
     "amsgrad": (flag, None),
 }
@@ -127,7 +122,7 @@ class Optimizer:
     def get_learning_rate(self) -> float:
         """The rate that the next update will use."""
         rate: Any = self.learning_rate
-        return _amount("learning_rate", rate.get() if hasattr(rate, "get") else rate)
+        return amount("learning_rate", rate.get() if hasattr(rate, "get") else rate)
 
     def minimize(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hetu_bn.backends.steps import Step, Value
-from hetu_bn.core.devices import ALIGNMENT, open_device
+from hetu_bn.core.devices import aligned, open_device
 from hetu_bn.core.errors import OutOfMemoryError
 from hetu_bn.core.placement import Context
 from hetu_bn.planner.packing import Block, pack
@@ -64,7 +64,7 @@ def _blocks(plan: Plan, steps: Sequence[Step], kept: set[Value]) -> dict[Value, 
     last_use = {value.root: step for step in steps for value in (*step.results, *step.inputs)}
 
     def new(value: Value, time: int) -> Block:
-        return Block(-(-value.nbytes // ALIGNMENT) * ALIGNMENT, time, len(steps))
+        return Block(aligned(value.nbytes), time, len(steps))
 
     blocks = {value: new(value, 0) for value in plan.feeds.values() if value.storage == "arena"}
     for time, step in enumerate(steps):

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.backends.steps import Opaque, Step, Value, strides
-from hetu_bn.core.devices import BYTE, Call, open_device
+from hetu_bn.backends.steps import Step, Value
+from hetu_bn.core.devices import Call, open_device
 from hetu_bn.core.dtypes import Array
 from hetu_bn.core.errors import HetuError, OutOfMemoryError
 from hetu_bn.core.placement import HOST, Context
@@ -120,12 +120,8 @@ class BoundPlan:
         return self._views[value]
 
     def _view(self, value: Value, buffer: Any) -> Any:
-        root = value.root
-        device, offset = open_device(root.device), root.offset if root.storage == "arena" else 0
-        if isinstance(value.layout, Opaque):
-            return device.view(buffer, offset, (value.nbytes,), BYTE, (1,))
-        steps = strides(value.shape, value.layout, value.dtype.itemsize)
-        return device.view(buffer, offset, value.shape, value.dtype, steps)
+        offset = value.root.offset if value.root.storage == "arena" else 0
+        return open_device(value.root.device).view(buffer, offset, *value.form)
 
     def compute(
         self, feeds: Mapping[Op, Any], pool: ResultPool, observer: Observer | None = None
@@ -202,8 +198,8 @@ class BoundPlan:
             return lambda: None
         device, root, buffers = open_device(value.device), value.root, self._buffers
         if root.storage == "result":
-            view = value.shape, value.dtype, strides(value.shape, value.order, value.dtype.itemsize)
-            return lambda: device.view(buffers[root], 0, *view)
+            form = value.form
+            return lambda: device.view(buffers[root], 0, *form)
         array = self.array(value)
 
         def copy() -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from hetu_bn.backends.threads import sharing_openmp
-from hetu_bn.core.devices import ALIGNMENT, open_device
+from hetu_bn.core.devices import aligned, open_device
 from hetu_bn.core.dtypes import Array
 from hetu_bn.core.placement import HOST
 from hetu_bn.graph.node import Op
@@ -33,7 +33,7 @@ class BoundHalves:
         self._nbytes = 0
         for slot, nbytes in halves.saved.items():
             self._spans[slot] = slice(self._nbytes, self._nbytes + nbytes)
-            self._nbytes += -(-nbytes // ALIGNMENT) * ALIGNMENT
+            self._nbytes += aligned(nbytes)
         _everyone.add(self)
 
     def block(self) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hetu_bn.backends.registry import choose
-from hetu_bn.backends.steps import Opaque, Options, Step, Value, plain, strides
+from hetu_bn.backends.steps import Opaque, Options, Step, Value, plain
 from hetu_bn.core.devices import open_device
 from hetu_bn.core.dtypes import FLOAT64, FLOATS, Array, DType
 from hetu_bn.core.placement import HOST
@@ -103,8 +103,7 @@ def _run_once(step: Step, backends: Sequence[str], inputs: Sequence[Any]) -> lis
     device = open_device(step.device)
 
     def blank(value: Value) -> Any:
-        steps = strides(value.shape, value.order, value.dtype.itemsize)
-        return device.view(device.allocate(value.nbytes), 0, value.shape, value.dtype, steps)
+        return device.view(device.allocate(value.nbytes), 0, *value.form)
 
     pairs = zip(step.outputs, step.needed, strict=True)
     outputs = [blank(value) if needed else None for value, needed in pairs]

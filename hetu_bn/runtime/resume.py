@@ -24,7 +24,7 @@ from hetu_bn.runtime import matching
 from hetu_bn.runtime.dataloader import DataloaderOp
 from hetu_bn.runtime.matching import Entry
 from hetu_bn.runtime.migration import migrated
-from hetu_bn.runtime.store import VariableStore, is_optional
+from hetu_bn.runtime.store import VariableStore
 
 _MODEL_KINDS = ("weight", "statistic")
 _AVERAGES = ("/average", "/average_updates")
@@ -76,7 +76,7 @@ def save(state: ExecutorState, path: Path, metadata: Any) -> None:
             {n: v for n, v in variables.items() if v.name != _COUNT}, state.lists
         ),
     }
-    if optional := [name for name, variable in variables.items() if is_optional(variable)]:
+    if optional := [name for name, variable in variables.items() if variable.optional]:
         record["optional"] = optional
     if metadata is not None:
         record["metadata"] = metadata
@@ -143,8 +143,8 @@ def _restore(state: ExecutorState, arrays: Mapping[str, Array], record: Mapping[
     # Dropout's keys and optional variables count only where both sides have them.
     spare = {name for name, kind in saved.items() if kind == "random"}
     spare.update(record.get("optional", ()))
-    spare.update(name for name, each in here.items() if each.kind == "random" or is_optional(each))
-    reset = {name: each for name, each in here.items() if is_optional(each) and name not in saved}
+    spare.update(name for name, each in here.items() if each.kind == "random" or each.optional)
+    reset = {name: each for name, each in here.items() if each.optional and name not in saved}
     here = {name: each for name, each in here.items() if name not in spare or name in saved}
     saved = {name: kind for name, kind in saved.items() if name not in spare or name in here}
     also: list[Call] = []

@@ -28,11 +28,6 @@ from hetu_bn.runtime.migration import migrated
 from hetu_bn.runtime.prepared import PreparedWeights
 
 
-def is_optional(variable: VariableOp) -> bool:
-    """Whether a checkpoint or a strict `load_dict` may lack it."""
-    return getattr(variable, "optional", False)
-
-
 def _no_match(given: Iterable[str], known: Iterable[str]) -> str:
     theirs, ours = (list(itertools.islice(names, 3)) for names in (given, known))
     return (
@@ -120,7 +115,7 @@ class VariableStore:
             values = migrated(values, by_name.values(), self.names)
             sized = (name for name, variable in by_name.items() if variable in self.arrays)
             missing = (name for name in sized if name not in values)
-            problems += [f"{n!r} is missing" for n in missing if not is_optional(by_name[n])]
+            problems += [f"{n!r} is missing" for n in missing if not by_name[n].optional]
             problems += [f"{name!r} is no variable here" for name in values if name not in by_name]
         staged = {}
         for name, variable in by_name.items():
@@ -137,7 +132,7 @@ class VariableStore:
         expected = set(by_name.values() if strict else ())
         for variable, array in self.arrays.items():
             outdated = variable in expected or variable.owner in staged
-            if outdated and is_optional(variable) and variable not in staged:
+            if outdated and variable.optional and variable not in staged:
                 first = np.broadcast_to(self.first_value(variable, array.shape), array.shape)
                 staged[variable] = self._checked(variable, first)
         self.require_writable(staged)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.backends.steps import Opaque, Step, Value, strides
+from hetu_bn.backends.steps import Step, Value
 from hetu_bn.core.devices import ALIGNMENT, BYTE, open_device
 from hetu_bn.core.dtypes import Array
 from hetu_bn.graph.names import name_of
@@ -22,12 +22,6 @@ def _place(value: Value) -> Hashable:
     return (root.device, root.offset) if root.storage == "arena" and root.nbytes else root
 
 
-def _form(value: Value) -> tuple[Any, Any, Any]:
-    if isinstance(value.layout, Opaque):
-        return (value.nbytes,), BYTE, (1,)
-    return value.shape, value.dtype, strides(value.shape, value.order, value.dtype.itemsize)
-
-
 class Guarded:
     """One step's arrays. They keep their addresses from run to run, as a plan's mostly do."""
 
@@ -41,7 +35,7 @@ class Guarded:
         }
 
     def _array(self, value: Value) -> Any:
-        return open_device(value.device).view(self._buffers[_place(value)], _GUARD, *_form(value))
+        return open_device(value.device).view(self._buffers[_place(value)], _GUARD, *value.form)
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> str | None:
         """Computes `outputs` from `inputs`, and says what else the kernel wrote to, if anything."""
@@ -56,7 +50,7 @@ class Guarded:
             image[_GUARD:-_GUARD] = 1 if value.dtype.kind == "b" else poison
             device = open_device(value.device)
             if place in given:
-                shape, dtype, steps = _form(value)
+                shape, dtype, steps = value.form
                 np.ndarray(shape, dtype, image, _GUARD, steps)[...] = device.to_host(given[place])
             device.from_host(self._buffers[place], image)
             before[place] = image

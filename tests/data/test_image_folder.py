@@ -195,5 +195,5 @@ def test_bad_arguments(tmp_path):
         ImageFolder(tmp_path / "absent", 2)
     with pytest.raises(ht.GraphError, match="size must be 1 or more"):
         ImageFolder(tmp_path, 0)
-    with pytest.raises(ht.GraphError, match="mode must be 'RGB' or 'L' or 'RGBA', got 'P'"):
+    with pytest.raises(ht.GraphError, match="mode must be 'RGB', 'L' or 'RGBA', got 'P'"):
         ImageFolder(tmp_path, 2, mode="P")

@@ -6,11 +6,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from cpu_links.calls import chain
 from cpu_links.jit import launch, target
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.interpret import evaluate
 from hetu_bn.kernels.loops import Operand, Task
+from hetu_bn.kernels.native import chain
 from hetu_bn.kernels.program import Program, Store
 
 EXACT = {

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from gpu_links.cuda import chain
 from gpu_links.cudnn.convolution import Request
 from gpu_links.cudnn.library import Unsupported
 from hetu_bn.backends.base import require
@@ -18,6 +17,7 @@ from hetu_bn.backends.steps import NO_KERNEL, Offer, Options, Step
 from hetu_bn.core.devices import Call
 from hetu_bn.kernels.convolution import forward_roles
 from hetu_bn.kernels.ir import HALVES
+from hetu_bn.kernels.native import chain
 from hetu_bn.ops.nn.convolution import ConvolutionPass
 
 

@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hetu_bn.backends.cupy.scratch import aligned, array_in
+from hetu_bn.backends.cupy.scratch import array_in
 from hetu_bn.backends.steps import Order, Value
-from hetu_bn.core.devices import Call
+from hetu_bn.core.devices import Call, aligned
 from hetu_bn.kernels.convolution import Axis
 
 

@@ -15,6 +15,7 @@ from hetu_bn.backends.cudnn.padding import EvenImage
 from hetu_bn.backends.cupy.scratch import array_in
 from hetu_bn.backends.steps import Offer, Options, Step, Value
 from hetu_bn.core.devices import Call
+from hetu_bn.kernels.native import chain
 from hetu_bn.ops.nn.pooling import (
     AvgPool2dGradientOp,
     AvgPool2dOp,
@@ -52,14 +53,14 @@ def maximum(op: PoolingPass, step: Step, options: Options) -> Offer:
 
     def forward(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         x, before = image.reading(inputs[0], scratch, -math.inf)
-        return cuda.chain([*before, pooling.forward(x, outputs[0])])
+        return chain([*before, pooling.forward(x, outputs[0])])
 
     def backward(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         x, before = image.reading(inputs[0], scratch, -math.inf)
         dx, after = image.writing(outputs[0], scratch[image.scratch_bytes :])
         y = scratch[2 * image.scratch_bytes :]  # cuDNN wants the maxima, which the step lacks
         passes = pooling.forward(x, y), pooling.backward(x, y, inputs[1], dx)
-        return cuda.chain([*before, *passes, *after])
+        return chain([*before, *passes, *after])
 
     if isinstance(op, MaxPool2dOp):
         return problem.kernel(forward, image.scratch_bytes)
@@ -84,16 +85,14 @@ def average(op: AvgPoolingPass, step: Step, options: Options) -> Offer:
 
     def forward(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         (x, before), (y,) = image.reading(inputs[0], scratch), outputs
-        return cuda.chain(
-            [*before, pooling.forward(x, y), *([correction(y, y)] if corrects else [])]
-        )
+        return chain([*before, pooling.forward(x, y), *([correction(y, y)] if corrects else [])])
 
     def backward(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         (dx, after), (dy,), before = image.writing(outputs[0], scratch), inputs, []
         if corrects:
             dy = array_in(scratch[image.scratch_bytes :], dy.shape, dy.dtype, problem.order)
             before = [correction(inputs[0], dy)]
-        return cuda.chain([*before, pooling.backward(dx, dy, dy, dx), *after])
+        return chain([*before, pooling.backward(dx, dy, dy, dx), *after])
 
     if is_forward:
         return problem.kernel(forward, image.scratch_bytes)

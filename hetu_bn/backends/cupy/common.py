@@ -12,7 +12,7 @@ from hetu_bn.core.devices import open_device
 from hetu_bn.core.dtypes import is_bfloat16
 from hetu_bn.graph.builtin import Builtin
 
-GENERATOR = BatchingGenerator(lambda program, tasks, options: Launch(program, tasks), cuda.chain)
+GENERATOR = BatchingGenerator(lambda program, tasks, options: Launch(program, tasks))
 BACKEND = GENERATOR.backend("cupy", "gpu")
 # Asked last, after cuDNN, since it takes every built-in op.
 REFERENCE = Backend("cupy", "gpu")

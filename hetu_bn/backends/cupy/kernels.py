@@ -4,13 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from gpu_links.cuda import chain, nothing
 from gpu_links.kernels import sort
 from hetu_bn.backends import copies
 from hetu_bn.backends.cupy.common import BACKEND, GENERATOR, plain_inputs
 from hetu_bn.backends.shared.argmax import argmax
 from hetu_bn.backends.steps import Offer, Options, Step
 from hetu_bn.core.devices import Call, open_device
+from hetu_bn.kernels.native import chain
 from hetu_bn.ops.base.basic import ConstantOp
 from hetu_bn.ops.base.planned import ReorderOp, TransferOp
 from hetu_bn.ops.math.reduction import ArgmaxOp
@@ -42,7 +42,7 @@ def check_invertible(op: CheckInvertibleOp, step: Step, options: Options) -> Off
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
         device = open_device(step.device)
-        check = functools.partial(device.check, inputs, judge) if inputs else nothing
+        check = functools.partial(device.check, inputs, judge) if inputs else chain([])
         # Among ranks a run may start again only before its first collective.
         return check if options.ranks == 1 else chain([check, device.finish_checks])
 

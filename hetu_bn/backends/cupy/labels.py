@@ -13,6 +13,7 @@ from hetu_bn.core.devices import Call
 from hetu_bn.core.dtypes import Array
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
+from hetu_bn.kernels.native import chain
 from hetu_bn.kernels.program import Program, Store
 from hetu_bn.ops.nn.losses import OneHotOp
 
@@ -33,6 +34,6 @@ def one_hot(op: OneHotOp, step: Step, options: Options) -> Offer:
         op.check(arrays[0], classes)
 
     def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-        return cuda.chain(launch.bind([*inputs, *outputs, cuda.cupy().asarray(numbers)], None))
+        return chain(launch.bind([*inputs, *outputs, cuda.cupy().asarray(numbers)], None))
 
     return Offer(bind, "one-hot", plain_inputs(step), input_check=judge)

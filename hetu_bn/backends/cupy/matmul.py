@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gpu_links import cublas, cuda
+from gpu_links import cublas
 from hetu_bn.backends.base import require
 from hetu_bn.backends.cupy.common import BACKEND, require_bfloat16_support
 from hetu_bn.backends.cupy.scratch import copy, on_copies
@@ -13,6 +13,7 @@ from hetu_bn.backends.steps import Offer, Options, Order, Step, Value, plain, st
 from hetu_bn.core.devices import Call
 from hetu_bn.core.dtypes import FLOATS
 from hetu_bn.core.shapes import Shape
+from hetu_bn.kernels.native import chain
 from hetu_bn.ops.math.matmul import BatchMatMulOp
 
 
@@ -23,7 +24,7 @@ def _product(op: BatchMatMulOp, step: Step, options: Options) -> Offer:
         b = b.swapaxes(-1, -2) if op.trans_B else b
         # The bias goes first, so that the sum is rounded only once.
         before = copy(out, bias[0], plain(out.shape)) if bias else []
-        return cuda.chain([*before, cublas.product(a, b, out, bool(bias), options.allow_tf32)])
+        return chain([*before, cublas.product(a, b, out, bool(bias), options.allow_tf32)])
 
     return Offer(bind, "cuBLAS")
 

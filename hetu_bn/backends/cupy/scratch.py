@@ -8,21 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from gpu_links import cuda
 from gpu_links.kernels.launch import Launch
 from hetu_bn.backends.base import Rule
 from hetu_bn.backends.steps import Offer, Opaque, Options, Order, Step, Value, plain
-from hetu_bn.core.devices import ALIGNMENT, Call
+from hetu_bn.core.devices import Call, aligned
 from hetu_bn.core.dtypes import DType
 from hetu_bn.core.shapes import Shape
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
+from hetu_bn.kernels.native import chain
 from hetu_bn.kernels.program import Program, Store
-
-
-def aligned(nbytes: int) -> int:
-    """Rounded up, so that what follows in the scratch memory is aligned."""
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def array_in(scratch: Any, shape: Shape, dtype: DType, order: Order) -> Any:
@@ -56,7 +51,7 @@ def on_copies(rule: Rule, wanted: Sequence[Value], step: Step, options: Options)
             assert not isinstance(order, Opaque)
             arrays[i] = array_in(scratch[start:], wanted[i].shape, wanted[i].dtype, order)
             calls += copy(arrays[i], inputs[i], order)
-        return cuda.chain([*calls, kernel.bind(arrays, outputs, scratch[end:])])
+        return chain([*calls, kernel.bind(arrays, outputs, scratch[end:])])
 
     layouts = {
         i: step.inputs[i].order if i in copied else layout

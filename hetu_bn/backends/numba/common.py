@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cpu_links.calls import chain
 from cpu_links.jit.launch import Launch
 from cpu_links.jit.table import Table
 from hetu_bn.backends.shared.generated import Generator
@@ -11,7 +10,7 @@ from hetu_bn.backends.steps import Layout, Offer, Options, Order, Step
 from hetu_bn.core.devices import Call
 from hetu_bn.graph.node import Op
 
-GENERATOR = Generator(lambda p, tasks, o: Launch(p, tasks, o.threads), chain, Table.calling)
+GENERATOR = Generator(lambda p, tasks, o: Launch(p, tasks, o.threads), Table.calling)
 BACKEND = GENERATOR.backend("numba", "cpu")
 
 

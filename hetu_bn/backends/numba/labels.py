@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from cpu_links.calls import chain
 from cpu_links.jit.launch import Launch
 from cpu_links.jit.table import Table
 from hetu_bn.backends.numba.common import BACKEND
@@ -15,6 +14,7 @@ from hetu_bn.core.devices import Call
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
 from hetu_bn.kernels.losses import one_hot
+from hetu_bn.kernels.native import chain
 from hetu_bn.kernels.program import Program, Store
 from hetu_bn.ops.nn.losses import OneHotOp
 

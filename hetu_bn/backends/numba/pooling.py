@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from cpu_links.calls import chain
 from cpu_links.jit import pooling
 from cpu_links.jit.pooling import Spans
 from hetu_bn.backends.base import require
@@ -15,6 +14,7 @@ from hetu_bn.backends.steps import NO_KERNEL, Offer, Options, Step
 from hetu_bn.core.devices import Call
 from hetu_bn.core.dtypes import FLOAT32
 from hetu_bn.kernels.convolution import Axis
+from hetu_bn.kernels.native import chain
 from hetu_bn.ops.nn.pooling import (
     AdaptiveAvgPoolGradientOp,
     AdaptivePoolingPass,

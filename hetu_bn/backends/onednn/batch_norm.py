@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from cpu_links.calls import chain
 from cpu_links.onednn.batch_norm import BatchNorm
 from cpu_links.onednn.elementwise import Widened
 from hetu_bn.backends.base import require
@@ -22,6 +21,7 @@ from hetu_bn.backends.shared.channels import alike_layouts, full_size_inputs
 from hetu_bn.backends.steps import Offer, Options, Step
 from hetu_bn.core.devices import Call
 from hetu_bn.core.dtypes import HALVES, Array
+from hetu_bn.kernels.native import chain
 from hetu_bn.ops.norm.batch_norm.nodes import BatchNormGradientOp, BatchNormOp, BatchNormPass
 from hetu_bn.ops.norm.batch_norm.settings import FULL_SIZE_ROLES
 

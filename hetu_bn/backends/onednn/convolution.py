@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cpu_links.calls import address, chain
+from cpu_links.calls import address
 from cpu_links.onednn import convolution, library
 from cpu_links.onednn.elementwise import binary, reorder
 from cpu_links.onednn.library import Algorithm, Arg
@@ -28,6 +28,7 @@ from hetu_bn.backends.steps import NO_KERNEL, Layout, Offer, Opaque, Options, Or
 from hetu_bn.core.devices import Call, Host
 from hetu_bn.core.dtypes import FLOAT32
 from hetu_bn.kernels.convolution import Convolution
+from hetu_bn.kernels.native import chain
 from hetu_bn.ops.base.planned import ReorderOp
 from hetu_bn.ops.math.arithmetic import AddOp
 from hetu_bn.ops.math.unary import LeakyReluOp, ReluOp

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from cpu_links.calls import chain
 from cpu_links.onednn import elementwise
 from cpu_links.onednn.library import Algorithm
 from cpu_links.onednn.memory import dense
@@ -25,6 +24,7 @@ from hetu_bn.backends.steps import Layout, Offer, Options, Step
 from hetu_bn.core.devices import Call
 from hetu_bn.core.dtypes import Array
 from hetu_bn.graph.node import Op
+from hetu_bn.kernels.native import chain
 from hetu_bn.ops.elementwise import ElementwiseOp
 from hetu_bn.ops.math.arithmetic import AddOp, DivByConstOp, DivOp, MinusOp, MulOp, ScaleShiftOp
 from hetu_bn.ops.math.unary import (

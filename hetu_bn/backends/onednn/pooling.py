@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cpu_links.calls import aligned, chain
+from cpu_links.calls import aligned
 from cpu_links.onednn.matmul import matmul
 from cpu_links.onednn.memory import dense
 from cpu_links.onednn.pooling import MaxPoolingBackward, Mode, Pooling
@@ -26,6 +26,7 @@ from hetu_bn.backends.steps import Offer, Options, Step, Value, plain
 from hetu_bn.core.devices import Call
 from hetu_bn.core.dtypes import Array
 from hetu_bn.kernels.convolution import Axis
+from hetu_bn.kernels.native import chain
 from hetu_bn.ops.math.reduction import ReduceMeanOp, SpreadOp
 from hetu_bn.ops.nn.pooling import (
     AdaptiveAvgPoolOp,

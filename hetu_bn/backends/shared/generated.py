@@ -27,6 +27,7 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
+from hetu_bn.kernels.native import chain
 from hetu_bn.kernels.program import Program, Store
 from hetu_bn.ops.base.described import DescribedOp
 from hetu_bn.ops.base.foreach import ForEachOp
@@ -49,7 +50,6 @@ class Launch(Protocol):
 @dataclasses.dataclass(frozen=True)
 class Generator:
     launch: Callable[[Program, Sequence[Task], Options], Launch]
-    chain: Callable[[Sequence[Call]], Call]  # runs no Python code between the calls
     # (call, array): a call that may be left out while the array's first 8 bytes are 0.
     if_flagged: Callable[[Call, Any], Call] = lambda call, flag: call
 
@@ -68,7 +68,7 @@ class Generator:
 
         def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
             arrays = [*inputs, *outputs]
-            return self.chain([call for each in launches for call in each.bind(arrays, scratch)])
+            return chain([call for each in launches for call in each.bind(arrays, scratch)])
 
         kernel = Offer(bind, scratch_bytes=max(each.scratch_bytes for each in launches), **details)
         if len(launches) == 1:
@@ -102,7 +102,7 @@ class Generator:
         last = self.kernel(step, [(made.program, [made.task])], options)
 
         def bind(inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Call:
-            return self.chain(
+            return chain(
                 [first.bind(inputs[:2], outputs, scratch), last.bind(inputs, outputs, scratch)]
             )
 

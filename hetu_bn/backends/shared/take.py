@@ -18,6 +18,7 @@ from hetu_bn.core.devices import Call, open_device
 from hetu_bn.core.dtypes import FLOAT64, Array
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.loops import Operand, Task
+from hetu_bn.kernels.native import chain
 from hetu_bn.kernels.program import Program, Store
 from hetu_bn.kernels.take import Extents, Move
 from hetu_bn.ops.nn.pooling import MaxPool2dGatherOp
@@ -85,7 +86,7 @@ class TakeRules:
             check = self.generator.if_flagged(
                 functools.partial(device.check, [report], judge), report
             )
-            return self.generator.chain([kernel.bind(inputs, [*outputs, report], scratch), check])
+            return chain([kernel.bind(inputs, [*outputs, report], scratch), check])
 
         return dataclasses.replace(kernel, bind=bind, implementation="checked")
 
@@ -127,7 +128,7 @@ class TakeRules:
                 (Move("add", dtype), summing, [sums, inputs[0], elected]),
                 (Move("take", dtype), summing, [sums, outputs[0], elected]),
             ]
-            return self.generator.chain([self.launch(*move, options) for move in moves])
+            return chain([self.launch(*move, options) for move in moves])
 
         layouts = {0: plain(rows.shape), 1: (0,)}
         return Offer(bind, "rows", layouts, scratch_bytes=end)
@@ -141,7 +142,7 @@ class TakeRules:
             if table.root is out.root:
                 return put
             copy = self.generator.copy(op, Step(op, [table], [out], step.device, []), options)
-            return self.generator.chain([copy.bind(inputs[:1], outputs, None), put])
+            return chain([copy.bind(inputs[:1], outputs, None), put])
 
         layouts = {i: plain(value.shape) for i, value in enumerate(step.inputs)}
         return Offer(bind, "rows", layouts, atomic=True)

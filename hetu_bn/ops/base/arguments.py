@@ -3,7 +3,8 @@
 import math
 import numbers
 import operator
-from collections.abc import Iterable
+import sys
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,19 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     if not low <= float(value) <= high:
         raise bad_argument(name, f"a number from {low:g} to {high:g}", value)
     return float(value)
+
+
+def amount(name: str, value: Any, high: float = sys.float_info.max) -> float:
+    """The argument as a finite float from 0 to `high`."""
+    return number(name, value, 0, high)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """The argument, which must be one of these words."""
+    if not isinstance(value, str) or value not in choices:
+        *others, last = map(repr, choices)
+        raise bad_argument(name, f"{', '.join(others)} or {last}", value)
+    return value
 
 
 def integer(name: str, value: Any, low: float = -math.inf) -> int:

@@ -62,9 +62,6 @@ class FullOp(DescribedOp):
     value: float
     element_type: DType = FLOAT32
 
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (self.element_type,)
-
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         return self.size
 

@@ -19,7 +19,7 @@ class CompositeOp(Builtin):
     is_linear: ClassVar[bool] = False
 
     def output_dtypes(self) -> tuple[DType, ...]:
-        return (self.inputs[0].dtype,)
+        return (self.inputs[0].dtype if self.element_type is None else self.element_type,)
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         unread = (0, *self.shape_inputs) if self.is_linear else self.shape_inputs

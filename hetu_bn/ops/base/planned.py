@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from hetu_bn.core.dtypes import Array, DType
-from hetu_bn.core.shapes import Shape
-from hetu_bn.graph.builtin import Builtin
+from hetu_bn.core.dtypes import Array
 from hetu_bn.graph.node import Op
+from hetu_bn.ops.base.structure import NoValueOp
 
 
-class PlannedOp(Builtin):
+class PlannedOp(NoValueOp):
     """It has no input nodes: the step that holds it says what it reads and writes."""
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return ()
-
-    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
-        return ()
 
 
 class ReorderOp(PlannedOp):

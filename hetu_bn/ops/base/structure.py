@@ -8,6 +8,16 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 
 
+class NoValueOp(Builtin):
+    """A node that has no output."""
+
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return ()
+
+    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        return ()
+
+
 class SameShapeOp(Builtin):
     """The output has the shape of the first input."""
 

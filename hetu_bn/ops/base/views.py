@@ -9,19 +9,23 @@ from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 
 
+def reshaped_shape(old: Shape, to: Shape) -> Shape:
+    """`to`, with the size that its -1 stands for in an array of the shape `old`."""
+    size, known = math.prod(old), math.prod(length for length in to if length != -1)
+    rest = size // known if known else 0
+    shape = tuple(rest if length == -1 else length for length in to)
+    if math.prod(shape) != size or any(length < 0 for length in shape):
+        raise ShapeError(f"cannot reshape {old} to {to}")
+    return shape
+
+
 class ReshapeOp(Builtin):
     """The same values in the shape `to`, where one size may be -1."""
 
     to: Shape
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
-        size = math.prod(input_shapes[0])
-        known = math.prod(length for length in self.to if length != -1)
-        rest = size // known if known else 0
-        shape = tuple(rest if length == -1 else length for length in self.to)
-        if math.prod(shape) != size:
-            raise ShapeError(f"cannot reshape {input_shapes[0]} to {self.to}")
-        return shape
+        return reshaped_shape(input_shapes[0], self.to)
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [ReshapeLikeOp(output_grad, self.inputs[0]), None][: len(self.inputs)]

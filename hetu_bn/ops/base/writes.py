@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hetu_bn.core.dtypes import DType
 from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.builtin import Builtin
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
 from hetu_bn.ops.base.foreach import ForEachOp, Job, Pass
-from hetu_bn.ops.base.structure import IdentityOp, SameShapeOp
+from hetu_bn.ops.base.structure import IdentityOp, NoValueOp, SameShapeOp
 
 
-class EffectOp(Builtin):
+class EffectOp(NoValueOp):
     """A node without a value. Fetching it runs those of its inputs that write variables."""
 
     # The optimizers whose updates these are, and the variables of each.
@@ -33,12 +32,6 @@ class EffectOp(Builtin):
 
     def left_out(self, accumulates: bool) -> Sequence[Op]:
         """The writers that take no part in a run that only accumulates, or in one that updates."""
-        return ()
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return ()
-
-    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
         return ()
 
 

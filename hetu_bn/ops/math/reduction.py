@@ -192,18 +192,15 @@ class ArgmaxOp(Builtin):
     """The position of the first largest value along `dim`. NaN wins."""
 
     dim: int
-    index_type: DType = INT64
+    element_type: DType = INT64
     scalar_shape: Shape = ()
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (self.index_type,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         (shape,) = input_shapes
         axis = axis_index(self.dim, len(shape))
         if shape[axis] < 1:
             raise ShapeError(f"axis {axis} must not be empty, got shape {shape}")
-        if self.index_type == FLOAT32 and shape[axis] - 1 > 2**24:
+        if self.element_type == FLOAT32 and shape[axis] - 1 > 2**24:
             raise ShapeError(
                 f"float32 would round the positions on axis {axis} of shape {shape}; "
                 "node.argmax gives int64"
@@ -270,4 +267,4 @@ def argmax_op(node: Op, dim: int = 0, ctx: Ctx = None) -> Op:
     An axis of more than 2**24 + 1 elements, whose positions float32 would round, is refused.
     """
     axis = integer("dim", dim)
-    return ArgmaxOp(node, dim=axis, index_type=FLOAT32, scalar_shape=_HETU_SCALAR, ctx=ctx)
+    return ArgmaxOp(node, dim=axis, element_type=FLOAT32, scalar_shape=_HETU_SCALAR, ctx=ctx)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hetu_bn.core.dtypes import Array, DType
+from hetu_bn.core.dtypes import Array
 from hetu_bn.core.shapes import Shape, axis_index
 from hetu_bn.graph.builtin import Builtin
-from hetu_bn.graph.node import Op
 from hetu_bn.ops.shape.take import POSITION
 
 
@@ -17,18 +16,13 @@ class ArgsortOp(Builtin):
     Equal values keep their order, also if it is `descending`. NaN counts as the largest value.
     """
 
+    element_type = POSITION
     axis: int
     descending: bool
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (POSITION,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         axis_index(self.axis, len(input_shapes[0]))
         return input_shapes[0]
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [None]
 
     def evaluate(self, out: Array, x: Array) -> None:
         if not self.descending:

@@ -58,8 +58,7 @@ class ConvolutionPass(Builtin):
 
     def _spelled_out(self, image: Shape, weight: Shape) -> Op:
         """So that a back end's rule sees one spelling of each setting."""
-        window = self.window.spelled_out(image, weight[2:])
-        return self if window == self.window else self.variant(window=window)
+        return self.respelled(window=self.window.spelled_out(image, weight[2:]))
 
     def _matrices(self, image: Array) -> Array:
         """(batch, group, channel in the group, position)."""

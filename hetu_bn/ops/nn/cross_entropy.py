@@ -9,13 +9,15 @@ from hetu_bn.core.placement import Ctx
 from hetu_bn.core.shapes import Shape
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.traversal import as_nodes
-from hetu_bn.ops.base.arguments import bad_argument, integer, number
+from hetu_bn.ops.base.arguments import choice, integer, number
 from hetu_bn.ops.base.basic import oneslike_op, stop_gradient_op
 from hetu_bn.ops.base.composite import CompositeOp
 from hetu_bn.ops.base.constants import as_node
 from hetu_bn.ops.math.arithmetic import where_op
 from hetu_bn.ops.nn.losses import SoftmaxCrossEntropyOp, SparseLabelsOp
 from hetu_bn.ops.shape.reshaping import move_axis
+
+REDUCTIONS = "mean", "sum", "none"
 
 
 class CrossEntropyOp(CompositeOp):
@@ -107,14 +109,12 @@ def cross_entropy_op(
     '0.693'
     """
     (logits,) = as_nodes([logits], "logits")
-    if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
-        raise bad_argument("reduction", "'mean', 'sum' or 'none'", reduction)
     return CrossEntropyOp(
         logits,
         target,
         *([] if weight is None else [as_node(weight, logits.astype(widened(logits.dtype)))]),
         label_smoothing=number("label_smoothing", label_smoothing, 0, 1),
         ignore_index=integer("ignore_index", ignore_index),
-        reduction=reduction,
+        reduction=choice("reduction", reduction, REDUCTIONS),
         ctx=ctx,
     )

@@ -110,11 +110,9 @@ class SoftmaxCrossEntropyGradientOp(_OverClasses):
 class OneHotOp(Builtin):
     """Class indices as rows of zeros with a single 1."""
 
+    element_type = FLOAT32
     num_classes: int
     ignored_index: int | None = None
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (FLOAT32,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         return (*input_shapes[0], self.num_classes)

@@ -68,8 +68,7 @@ class PoolingPass(_Pooling):
     def _spelled_out(self, x: Shape) -> Op:
         """So that a back end's rule sees one spelling of each setting."""
         kernel, window = per_axis(self.kernel, len(x) - 2), self.window.spelled_out(x, self.kernel)
-        is_so = (kernel, window) == (self.kernel, self.window)
-        return self if is_so else self.variant(kernel=kernel, window=window)
+        return self.respelled(kernel=kernel, window=window)
 
 
 class MaxPoolingPass(PoolingPass):
@@ -232,9 +231,11 @@ class AdaptivePoolingPass(_Pooling):
         wanted = per_axis(self.output_size, spatial_axes(x, len(self.output_size)))
         return tuple(size if n is None else n for size, n in zip(x[2:], wanted, strict=True))
 
-    def _spelled_out(self, x: Shape) -> Op:
-        sizes = self.pooled(x)
-        return self if sizes == self.output_size else self.variant(output_size=sizes)
+    def _resolved(self, kind: type[AvgPoolingPass], x: Shape) -> Op:
+        """Plain pooling of this kind if the windows are equal and evenly spaced."""
+        if sliding := self.sliding(x):
+            return kind(*self.inputs, **sliding)
+        return self.respelled(output_size=self.pooled(x))
 
     def sliding(self, x: Shape) -> dict[str, Any] | None:
         """The attributes of the average pooling that does the same, if there is one."""
@@ -270,12 +271,7 @@ class AdaptiveAvgPoolOp(AdaptivePoolingPass):
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
         if math.prod(shape[2:]) == 1 and self.inputs[0].dtype == self.dtype:
             return reduce_mean_op(self.inputs[0], range(2, len(shape)), keepdims=True)
-        sliding = self.sliding(input_shapes[0])
-        return (
-            self._spelled_out(input_shapes[0])
-            if sliding is None
-            else AvgPool2dOp(*self.inputs, **sliding)
-        )
+        return self._resolved(AvgPool2dOp, input_shapes[0])
 
     def evaluate(self, out: Array, x: Array) -> None:
         x = x.astype(out.dtype, copy=False)
@@ -298,12 +294,7 @@ class AdaptiveAvgPoolGradientOp(AdaptivePoolingPass):
         return [self.sibling(AdaptiveAvgPoolOp, output_grad), None]
 
     def resolve(self, input_shapes: Sequence[Shape], shape: Shape, training: bool) -> Op:
-        sliding = self.sliding(shape)
-        return (
-            self._spelled_out(shape)
-            if sliding is None
-            else AvgPool2dGradientOp(*self.inputs, **sliding)
-        )
+        return self._resolved(AvgPool2dGradientOp, shape)
 
     def evaluate(self, out: Array, grad: Array) -> None:
         for axis in range(2, out.ndim):

@@ -11,7 +11,7 @@ from hetu_bn.core.errors import ShapeError
 from hetu_bn.core.placement import Ctx
 from hetu_bn.core.shapes import FREE, Shape, require_rank
 from hetu_bn.graph.node import Op
-from hetu_bn.ops.base.arguments import bad_argument, flag, number
+from hetu_bn.ops.base.arguments import bad_argument, choice, flag, number
 from hetu_bn.ops.base.basic import cast_op
 from hetu_bn.ops.base.composite import CompositeOp
 from hetu_bn.ops.nn.window import Sizes, per_axis, sizes, spatial_axes
@@ -229,8 +229,6 @@ def interpolate_op(
         >>> ht.Executor([doubled]).run()[0].asnumpy().tolist()
         [[[0.0, 1.0, 3.0, 4.0]]]
     """
-    if not isinstance(mode, str) or mode not in _RANKS:
-        raise bad_argument("mode", f"one of {', '.join(map(repr, _RANKS))}", mode)
     if (size is None) == (scale_factor is None):
         raise bad_argument("exactly one of size and scale_factor", "given", (size, scale_factor))
     if flag("align_corners", align_corners) and mode == "nearest":
@@ -240,7 +238,7 @@ def interpolate_op(
         *([size] if isinstance(size, Op) else []),
         size=None if size is None or isinstance(size, Op) else sizes("size", size),
         factors=None if scale_factor is None else _factors(scale_factor),
-        mode=mode,
+        mode=choice("mode", mode, _RANKS),
         align_corners=bool(align_corners),
         ctx=ctx,
     )

@@ -61,11 +61,9 @@ class SplitPlanesOp(ReshapeOp):
 class PlaneSizeOp(Builtin):
     """For each plane of the input, the number of its elements, in float64."""
 
+    element_type = FLOAT64
     shape_inputs = (0,)
     blocks: Blocks
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (FLOAT64,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         (x,) = input_shapes

@@ -1,10 +1,8 @@
 """A copy of an array with other values at some places."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from hetu_bn.core.dtypes import FLOATS, Array, DType, summed, widened
+from hetu_bn.core.dtypes import FLOATS, Array, summed, widened
 from hetu_bn.graph.node import Op
 from hetu_bn.ops.base.structure import SameShapeOp
 from hetu_bn.ops.base.views import ReshapeLikeOp
@@ -19,13 +17,8 @@ class SourcesOp(SameShapeOp):
     That is its own position or, after the vector's end, the number of a write to it.
     """
 
+    element_type = POSITION
     shape_inputs = (0,)
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (POSITION,)
-
-    def gradient(self, output_grad: Op) -> Sequence[Op | None]:
-        return [None, None]
 
     def evaluate(self, out: Array, positions: Array) -> None:
         numbers = np.arange(out.size + positions.size, like=positions)

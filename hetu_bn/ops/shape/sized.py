@@ -15,7 +15,7 @@ from hetu_bn.graph.sizes import Size, evaluate, terms
 from hetu_bn.graph.variables import PlaceholderOp
 from hetu_bn.ops.base.basic import ConstantOp
 from hetu_bn.ops.base.composite import CompositeOp
-from hetu_bn.ops.base.views import ReshapeLikeOp, ReshapeOp
+from hetu_bn.ops.base.views import ReshapeLikeOp, ReshapeOp, reshaped_shape
 from hetu_bn.ops.math.reduction import BroadcastToOp, SumToOp
 from hetu_bn.ops.shape.indexing import index
 
@@ -63,11 +63,7 @@ class ReshapeBySizesOp(SizedOp):
         to = self.integers(input_shapes)
         if any(size is FREE for size in to):
             return tuple(FREE if size == -1 else size for size in to)
-        count, known = math.prod(input_shapes[0]), math.prod(n for n in to if n != -1)
-        shape = tuple((count // known if known else 0) if n == -1 else n for n in to)
-        if math.prod(shape) != count or min(shape) < 0:
-            raise ShapeError(f"cannot reshape {input_shapes[0]} to {to}")
-        return shape
+        return reshaped_shape(input_shapes[0], to)
 
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [ReshapeLikeOp(output_grad, self.inputs[0]), *[None] * len(self.axes)]
@@ -116,9 +112,6 @@ class SizesOp(SizedOp):
     """The numbers in `sizes` themselves, as a vector."""
 
     element_type: DType
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (self.element_type,)
 
     def infer_shape(self, input_shapes: Sequence[Shape]) -> Shape:
         return (len(self.sizes),)

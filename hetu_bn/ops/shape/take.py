@@ -33,11 +33,9 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
 class PositionsOp(SameShapeOp):
     """A user's indices of any type, checked, as positions on an axis of `size` elements."""
 
+    element_type = POSITION
     size: int
     wraps: bool  # whether a negative index counts from the end
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (POSITION,)
 
     @property
     def bounds(self) -> tuple[int, int]:

@@ -7,12 +7,12 @@ it again. It is a power of two, so neither rounds. All of it is in the graph: no
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from hetu_bn.core.dtypes import FLOAT64, widened
+from hetu_bn.core.dtypes import widened
 from hetu_bn.graph.autodiff import backpropagate, derivation
 from hetu_bn.graph.backward import LossScale
 from hetu_bn.graph.node import Op, rewired
 from hetu_bn.graph.traversal import topo_sort
-from hetu_bn.graph.variables import ConstantSampler, VariableOp
+from hetu_bn.graph.variables import VariableOp, training_number
 from hetu_bn.kernels import ir
 from hetu_bn.kernels.ir import Expr
 from hetu_bn.kernels.optimizers import next_loss_scale
@@ -45,21 +45,9 @@ def loss_scale(losses: Sequence[Op]) -> LossScale | None:
     if not any(map(computes_in_float16, topo_sort(losses))):
         return None
 
-    def variable(name: str, start: float, scales_loss: bool = False) -> VariableOp:
-        return VariableOp(
-            name=name,
-            kind="slot",
-            optional=True,
-            declared_shape=(1,),
-            element_type=FLOAT64,
-            sample=ConstantSampler(start),
-            scales_loss=scales_loss,
-        )
-
     with losses[0].deriving("update"):
-        return LossScale(
-            variable("loss_scale", _FIRST_SCALE, scales_loss=True), variable("loss_scale_streak", 0)
-        )
+        scale = training_number("loss_scale", _FIRST_SCALE, scales_loss=True)
+        return LossScale(scale, training_number("loss_scale_streak", 0))
 
 
 def with_scaled_loss(

@@ -58,9 +58,6 @@ class _Random(Builtin):
     settings: tuple[float, float]
     element_type: DType
 
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return (self.element_type,)
-
     def gradient(self, output_grad: Op) -> Sequence[Op | None]:
         return [None] * len(self.inputs)
 

@@ -11,7 +11,7 @@ from hetu_bn.graph.autodiff import derivation
 from hetu_bn.graph.backward import LossScale
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.origin import current_origin, with_origin
-from hetu_bn.graph.variables import ConstantSampler, VariableOp, slot
+from hetu_bn.graph.variables import VariableOp, slot, training_number
 from hetu_bn.kernels.optimizers import SETTINGS, SLOTS
 from hetu_bn.ops.base.basic import ModeSwitchOp, StopGradientOp, zeroslike_op
 from hetu_bn.ops.base.writes import WriteOp
@@ -114,14 +114,7 @@ def _accumulate(
     with an update. The new variables are optional, so `accumulate` may change between checkpoints.
     """
     with context(HOST):  # where the executor reads it before each run, to choose the plan
-        counter = VariableOp(
-            name="accumulated_gradients",
-            kind="slot",
-            optional=True,
-            declared_shape=(1,),
-            element_type=FLOAT64,
-            sample=ConstantSampler(0),
-        )
+        counter = training_number("accumulated_gradients", 0)
         count = counter + 1
         adding: list[Op] = [WriteOp(counter, count)]
         clearing: list[Op] = [WriteOp(counter, zeroslike_op(counter))]

@@ -2,18 +2,17 @@
 
 import dataclasses
 import math
-import sys
 
-from hetu_bn.core.dtypes import FLOAT32, FLOAT64, FLOATS, DType, widened
+from hetu_bn.core.dtypes import FLOAT32, FLOAT64, FLOATS, widened
 from hetu_bn.core.placement import Ctx, context, get_current_context
 from hetu_bn.core.shapes import is_known
 from hetu_bn.graph.builtin import present
 from hetu_bn.graph.node import Op
 from hetu_bn.graph.variables import VariableOp
-from hetu_bn.ops.base.arguments import bad_argument, integer, number
-from hetu_bn.ops.base.basic import cast_op
+from hetu_bn.ops.base.arguments import amount, bad_argument, integer, number
 from hetu_bn.ops.norm.batch_norm import nodes, running
 from hetu_bn.ops.norm.batch_norm.settings import FORMATS, Settings
+from hetu_bn.ops.shape.functions import as_type
 
 
 def _node(name: str, value: object) -> Op:
@@ -22,19 +21,11 @@ def _node(name: str, value: object) -> Op:
     return value
 
 
-def _as_type(node: Op, dtype: DType) -> Op:
-    return node if node.dtype == dtype else cast_op(node, dtype)
-
-
 def _parameter(name: str, value: object) -> Op | None:
     if value is None:
         return None
     node = _node(name, value)
-    return _as_type(node, widened(node.dtype))
-
-
-def _eps(eps: float) -> float:
-    return number("eps", eps, 0, sys.float_info.max)
+    return as_type(node, widened(node.dtype))
 
 
 def _running(name: str, value: object) -> VariableOp | None:
@@ -107,7 +98,9 @@ def batch_normalization_op(
         virtual_batch_size = integer("virtual_batch_size", virtual_batch_size, 1)
         if sync or mask is not None:
             raise bad_argument("virtual_batch_size", "None with a mask or sync", virtual_batch_size)
-    settings = Settings(data_format.upper(), _eps(eps), mode, bool(sync), virtual_batch_size)
+    settings = Settings(
+        data_format.upper(), amount("eps", eps), mode, bool(sync), virtual_batch_size
+    )
     weight = None if momentum is None else number("momentum", momentum, 0, 1)
     mean, var = _running("running_mean", running_mean), _running("running_var", running_var)
     if mean is not None and mean is var:
@@ -162,10 +155,10 @@ def batch_normalization_gradient_op(
     """
     if not isinstance(forward_node, nodes.BatchNormOp):
         raise bad_argument("forward_node", "a BatchNormOp", forward_node, wrong_type=True)
-    settings = dataclasses.replace(forward_node.settings, eps=_eps(eps))
+    settings = dataclasses.replace(forward_node.settings, eps=amount("eps", eps))
     with context(ctx or get_current_context()):
-        dy = _as_type(_node("out_gradient", out_gradient), forward_node.dtype)
-        x = _as_type(_node("in_node", in_node), forward_node.dtype)
+        dy = as_type(_node("out_gradient", out_gradient), forward_node.dtype)
+        x = as_type(_node("in_node", in_node), forward_node.dtype)
         return nodes.gradient_node(forward_node, dy, x, _parameter("bn_scale", bn_scale), settings)
 
 

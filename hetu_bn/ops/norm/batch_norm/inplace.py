@@ -5,25 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from hetu_bn.core.dtypes import FLOAT32, HALVES, DType, is_bfloat16
-from hetu_bn.core.shapes import Shape
-from hetu_bn.graph.builtin import Builtin
+from hetu_bn.core.dtypes import FLOAT32, HALVES, is_bfloat16
 from hetu_bn.graph.node import Op
 from hetu_bn.ops.base.planned import NotInvertible
+from hetu_bn.ops.base.structure import NoValueOp
 
 
-class CheckInvertibleOp(Builtin):
+class CheckInvertibleOp(NoValueOp):
     """Roles: scale, bias. Recovery multiplies y's rounding error by about |bias / scale|."""
 
     always_runs = True
     layer: Op
     slope: float
-
-    def output_dtypes(self) -> tuple[DType, ...]:
-        return ()
-
-    def output_shapes(self, input_shapes: Sequence[Shape]) -> tuple[Shape, ...]:
-        return ()
 
     def limits(self) -> tuple[float, float]:
         """The smallest usable |scale|, and the largest usable |bias / scale|."""
