@@ -82,7 +82,16 @@ def _why_no_gpu():
 
 
 @pytest.fixture
-def real():
+def few_packages(monkeypatch):
+    """A machine with a GPU may have little more than CuPy. So a test for one prints no table and
+    draws no graph, and a missing back end for the CPU is no fault."""
+    for name in ("wcwidth", "graphviz"):
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(registry, "_warned", registry._warned | {"numba", "onednn"})
+
+
+@pytest.fixture
+def real(few_packages):
     if reason := _why_no_gpu():
         # `make test-gpu` must not pass by skipping.
         (pytest.fail if os.environ.get("REQUIRE_GPU") else pytest.skip)(reason)
@@ -90,5 +99,5 @@ def real():
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.real_gpu)])
-def gpu(request):
+def gpu(request, few_packages):
     return request.getfixturevalue(request.param)

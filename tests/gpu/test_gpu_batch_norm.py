@@ -224,7 +224,7 @@ def test_our_kernels_take_what_cudnn_cannot(gpu, shape, keywords, reason):
     for a, b in zip(layer.run()[:4], want, strict=False):
         assert error(a, b) < 1e-5
     assert backends_of(layer.executor, "BatchNormGradientOp") == {"cupy"}
-    assert reason in str(layer.executor.plan())
+    assert any(reason in (step.fallback_reason or "") for step in layer.executor.plan().steps)
 
 
 @pytest.mark.real_gpu

@@ -155,6 +155,11 @@ def test_a_users_op_runs_on_the_host_between_transfers(gpu, size):
     assert transfers(executor) == ["gpu:0 to cpu:0", "cpu:0 to gpu:0", "cpu:0 to gpu:0"]
     first, second = (step for step in executor.plan().steps if step.op_type == "Square")
     assert first.backend == second.backend == "numpy" and "gpu:0" in first.fallback_reason
+
+
+def test_the_printed_plan_shows_transfers(simulated):
+    executor = ht.Executor([Square(ht.init.ones((2,)) + 1)], ctx=GPU, backends=["numpy"])
+    executor.run()
     assert "gpu:0 to cpu:0" in str(executor.plan())
 
 

@@ -79,7 +79,7 @@ def test_a_refusal_falls_back_but_a_failure_is_an_error(simulated):
     simulated.cudnn.found = simulated.cudnn.found[:3]
     executor = convolve(ctx=ht.gpu(0))
     assert backends_of(executor, "Conv2dOp") == {"cupy"}
-    assert "cudnn: it has no algorithm" in str(executor.plan())
+    assert "cudnn: it has no algorithm" in executor.plan().steps[0].fallback_reason
 
 
 def test_a_convolution_refused_with_channels_last_takes_them_first(simulated, monkeypatch):

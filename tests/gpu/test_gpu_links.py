@@ -91,10 +91,11 @@ def test_bad_arguments_are_named_and_nothing_is_written(gpu):
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_a_variance_beyond_float64_is_saved_as_infinite(gpu, on_gpu):
     """Rank 2, which our own kernels take."""
-    functions = ht.cpu_links.batch_norm, ht.cpu_links.batch_norm_gradient
     if on_gpu:
-        links = ht.gpu_links
-        functions = links.CuDNN_Batch_Normalization, links.CuDNN_Batch_Normalization_gradient
+        functions = CuDNN_Batch_Normalization, CuDNN_Batch_Normalization_gradient
+    else:
+        pytest.importorskip("platformdirs")
+        functions = ht.cpu_links.batch_norm, ht.cpu_links.batch_norm_gradient
     array = gpu.cupy.asarray if on_gpu else np.array
     x, dy = array([[1e200], [-1e200]]), array([[1.0], [0.0]])
     y, dx = array(np.zeros((2, 1))), array(np.zeros((2, 1)))
