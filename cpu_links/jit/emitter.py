@@ -72,7 +72,7 @@ class Emitter:
         self._shares_functions = shares_functions
         self._functions: dict[str, str] = {}  # their definitions, by name
         self._lines: list[str] = []
-        self._declarations: dict[str, None] = {}
+        self._declarations: set[str] = set()
         self._known: dict[Expr, _Register] = {}
         self._numbers = itertools.count()
         self._start("entry")
@@ -82,7 +82,7 @@ class Emitter:
         returned = "void" if result is None else self._typed(result)
         parameters = ", ".join(map(self._typed, self.arguments))
         head = f"define {returned.split()[0]} @kernel({parameters}) {_ATTRIBUTES} {{"
-        before = *self._declarations, *self._functions.values(), "!0 = !{i32 1}"
+        before = *sorted(self._declarations), *self._functions.values(), "!0 = !{i32 1}"
         return "\n".join([*before, head, *self._lines, f"ret {returned} }}"])
 
     def let(self, node: Operand, width: int = 1) -> Expr:
@@ -161,7 +161,7 @@ class Emitter:
 
     def prefetch(self, address: Expr, level: int) -> None:
         """Starts a cache line on its way to the cache of this level. Any address is harmless."""
-        self._declarations["declare void @llvm.prefetch.p0i8(i8*, i32, i32, i32)"] = None
+        self._declarations.add("declare void @llvm.prefetch.p0i8(i8*, i32, i32, i32)")
         line = self._pointer(address, "i8")
         self._lines.append(f"call void @llvm.prefetch.p0i8({line}, i32 0, i32 {4 - level}, i32 1)")
 
@@ -320,13 +320,11 @@ class Emitter:
         if op in _INTRINSICS:
             lanes = f"v{width}" if width > 1 else ""
             function = f"@llvm.{_INTRINSICS[op]}.{lanes}f{dtype[-2:]}"
-            self._declarations[f"declare {kind} {function}({', '.join([kind] * len(typed))})"] = (
-                None
-            )
+            self._declarations.add(f"declare {kind} {function}({', '.join([kind] * len(typed))})")
             text = f"call {kind} {function}({', '.join(typed)})"
         elif op == "ldexp":
             function = f"{kind} @llvm.x86.avx512.mask.scalef.ps.512"
-            self._declarations[f"declare {function}({kind}, {kind}, {kind}, i16, i32)"] = None
+            self._declarations.add(f"declare {function}({kind}, {kind}, {kind}, i16, i32)")
             text = f"call {function}({', '.join(typed)}, {kind} undef, i16 -1, i32 4)"
         elif op in ("select", "neg"):
             text = f"{'fneg' if op == 'neg' else op} {', '.join(typed)}"

@@ -68,9 +68,8 @@ class Multiply:
         kept = math.ceil(panels / column_parts) * panel.width * (stretch < depth) + turns * stretch
         row_parts = math.ceil(strips / max(1, cache // (4 * panel.height * kept))) if kept else 1
         least = workers * (2 if pieces_each(work, workers) > 2 else 1)
-        while (units := matrices * row_parts * column_parts * depth_parts) < least or not is_even(
-            units, workers
-        ):
+        products = matrices * depth_parts
+        while (units := products * row_parts * column_parts) < least or not is_even(units, workers):
             is_tall = rows / row_parts > 2 * columns / column_parts
             if row_parts < strips and (is_tall or column_parts == panels):
                 row_parts += 1
@@ -81,10 +80,8 @@ class Multiply:
         self._splits = [split(work, units, threads)]
         self._table = [word for axis in reversed(product.batch) for word in axis] or [1, 0, 0]
         # The last short tile may reach a row past the block.
-        height, width = (
-            math.ceil(strips / row_parts) * panel.height + 1,
-            -(-panels // column_parts) * panel.width,
-        )
+        height = math.ceil(strips / row_parts) * panel.height + 1
+        width = math.ceil(panels / column_parts) * panel.width
         self._fields = fields = dict(zip(Product._fields[:-1], product[:-1], strict=True))
         fields |= {"row_parts": row_parts, "column_parts": column_parts, "depth_parts": depth_parts}
         fields |= {"matrices": matrices, "axes": len(self._table) // 3, "stretch": stretch}
@@ -95,9 +92,8 @@ class Multiply:
         # An odd number of cache lines keeps the turned rows out of each other's cache sets.
         fields["pitch"], fields["panels"] = aligned(4 * stretch) | 64, aligned(32 * panel.width)
         fields["turned"] = fields["panels"] + (0 if is_packed else aligned(4 * stretch * width))
-        fields["stride"] = records.round_up(
-            fields["turned"] + turns * height * fields["pitch"], 128
-        )
+        end = fields["turned"] + turns * height * fields["pitch"]
+        fields["stride"] = records.round_up(end, 128)
         owners = self._splits[0].workers
         fields["sums"] = owners * fields["stride"]
         fields["sums_bytes"] = aligned(4 * height * width) if stretch < depth else 0

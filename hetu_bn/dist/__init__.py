@@ -24,9 +24,8 @@ def nrank() -> int:
 
 
 def __getattr__(name: str) -> object:
-    if name.startswith(("ModelParallel", "OneWeirdTrick", "Megatron")) or name.endswith(
-        "Searching"
-    ):
+    splits_a_model = name.startswith(("ModelParallel", "OneWeirdTrick", "Megatron"))
+    if splits_a_model or name.endswith("Searching"):
         raise _UnsupportedNameError(
             f"hetu_bn.dist.{name}: hetu_bn has no model parallelism, pipelines or strategy "
             "search; use DataParallel"

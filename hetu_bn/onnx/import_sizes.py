@@ -48,9 +48,8 @@ def folded(kind: str, call: Call) -> Array | None:
         call.ignore("axes")
         product = math.prod(arrays[0].tolist())
         return known([product] if call.get("keepdims", 1) else product, dtype)
-    if math.prod(np.broadcast_shapes(*(array.shape for array in arrays))) > SMALL or call.get(
-        "fmod"
-    ):
+    size = math.prod(np.broadcast_shapes(*(array.shape for array in arrays)))
+    if size > SMALL or call.get("fmod"):
         return None
     function = (_ON_INTEGERS if dtype.kind in "iu" else _FUNCTIONS)[kind]
     try:

@@ -38,15 +38,13 @@ def known(entries: Any, dtype: DType) -> Array:
     def typed(entry: Any) -> Any:
         if not isinstance(entry, Size):
             return np.array(entry).astype(dtype).item()
-        return dataclasses.replace(
-            formula("Cast", entry) if dtype == np.float32 else entry, dtype=dtype
-        )
+        rounded = formula("Cast", entry) if dtype == np.float32 else entry
+        return dataclasses.replace(rounded, dtype=dtype)
 
     array = np.array(entries, object)
     is_free = any(isinstance(entry, Size) for entry in array.flat)
-    return np.array([typed(x) for x in array.flat], object if is_free else dtype).reshape(
-        array.shape
-    )
+    flat = np.array([typed(x) for x in array.flat], object if is_free else dtype)
+    return flat.reshape(array.shape)
 
 
 @dataclass

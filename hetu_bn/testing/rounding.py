@@ -119,9 +119,8 @@ class _Formula:
 
     def _operation(self, node: Expr, args: list[Bounded], value: Array) -> Any:
         if node.op in ir.TRANSCENDENTAL:  # most start by scaling their argument
-            args = [Bounded(x.value, x.error + self._rounding(x.value)) for x in args[:1]] + args[
-                1:
-            ]
+            first, *others = args
+            args = [Bounded(first.value, first.error + self._rounding(first.value)), *others]
         error: Any = 0.0
         values = [x.value for x in args]
         for i, x in enumerate(args):

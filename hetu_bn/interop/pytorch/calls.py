@@ -137,9 +137,7 @@ class Trace:
     calls: list[TracedCall]
     inputs: list[TracedCall]
     outputs: list[tuple[str, TracedTensor]]  # with the name that the module gave each, or ""
-    writes: list[
-        tuple[TracedCall, TracedTensor]
-    ]  # each tensor of the module that changes, and its new value
+    writes: list[tuple[TracedCall, TracedTensor]]  # the module's tensors that change, and to what
     effects: list[TracedCall]  # those that must run even if nothing reads their results
     backwards: Sequence[UserGradient]
     guards: Sequence[SizeGuard]

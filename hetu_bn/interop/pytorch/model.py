@@ -185,8 +185,7 @@ def _addresses(x: Any) -> Array:
 
 
 def _view(whole: VariableOp, indices: Array) -> Op:
-    plain = np.arange(np.prod(whole.declared_shape or (), dtype=int)).reshape(
-        whole.declared_shape or ()
-    )
+    shape = whole.declared_shape or ()
+    plain = np.arange(np.prod(shape, dtype=int)).reshape(shape)
     # The usual case is a decoder that has its encoder's weights, and it needs no lookup.
     return whole.T if np.array_equal(indices, plain.T) else whole.reshape(-1)[indices]

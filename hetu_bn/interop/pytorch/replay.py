@@ -37,9 +37,7 @@ class Replay(Recorder):
         self.backward: tuple[UserGradient, int, list[TracedTensor]]
         self.result: Trace | None = None
         self.first_pass: set[TracedCall] = set()
-        self.repeats: list[
-            list[TracedTensor]
-        ] = []  # the outputs and the state, after each later pass
+        self.repeats: list[list[TracedTensor]] = []  # outputs and state, after each later pass
 
     def trace(self) -> Trace:
         """Reads the whole program."""

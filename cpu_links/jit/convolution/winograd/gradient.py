@@ -140,10 +140,8 @@ def _write_row(code: Emitter, job: Any, variant: Variant, own: Expr, row: Expr) 
         taps = list(map(code.let, variant.tiles.to_filter(*sums)))
         for (*tap, is_own), value in zip(places, taps, strict=True):
             with code.when(is_own):
-                at = (column * job.channels + row % job.channels) * job.taps + grid.tap_number(
-                    job, *tap
-                )
-                first = code.let(job.weight + at * 4)
+                pair = column * job.channels + row % job.channels
+                first = code.let(job.weight + (pair * job.taps + grid.tap_number(job, *tap)) * 4)
                 for lane in range(lanes):
                     code.store(first + pitch * lane, code.lanes(value, lane))
         sizes = [*position.carried, *map(guard.magnitude, taps)]
