@@ -143,11 +143,6 @@ def batch_norm_gradient(
         "dbias": problem.output("gradient_bn_bias", gradient_bn_bias),
     }
     if (np.abs(stats[0]) > 16 * np.sqrt(stats[1])).any() or np.isinf(stats[1]).any():
-        # Saving lost digits of a mean this far out, and all of a variance that overflows. Get them
-        # back from x.
-        exact = np.empty_like(stats)
-        problem.kernels.forward(None, None, None, list(exact), measures=True)
-        stats[0] = np.where(np.isclose(exact[0], stats[0], rtol=2e-7, atol=0), exact[0], stats[0])
-        stats[1] = np.where(np.isinf(stats[1]), exact[1], stats[1])
+        problem.kernels.recover(stats)
     problem.kernels.backward(stats=stats, **arrays)
     problem.finish()

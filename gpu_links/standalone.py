@@ -244,9 +244,6 @@ def CuDNN_Batch_Normalization_gradient(
         if given.cudnn:
             given.cudnn.backward(arrays, given.scratch, eps)()
         else:
-            if given.x.dtype == np.float64:  # a variance that overflowed was saved as inf
-                exact = np.empty_like(stats)
-                given.own(eps).forward(None, None, None, list(exact), measures=True)
-                stats[1] = np.where(np.isinf(stats[1]), exact[1], stats[1])
+            given.own(eps).recover(stats)  # always: to ask if it is needed would mean waiting
             del arrays["x"]
             given.own(eps).backward(**arrays)

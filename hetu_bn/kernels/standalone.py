@@ -51,6 +51,13 @@ class BatchNorm:
         affine = self._vector(scale, 1), self._vector(bias, 0)
         self._store(outputs, [normalization.normalize(x, found, self._eps, *affine), *found])
 
+    def recover(self, stats: Any) -> None:
+        """Takes from x what saving lost: the digits of a large mean, or an overflowed variance."""
+        exact = np.empty_like(stats)
+        self.forward(None, None, None, list(exact), measures=True)
+        stats[0] = np.where(np.isclose(exact[0], stats[0], rtol=2e-7, atol=0), exact[0], stats[0])
+        stats[1] = np.where(np.isinf(stats[1]), exact[1], stats[1])
+
     def backward(self, dy: Any, scale: Any, stats: Any, dx: Any, dscale: Any, dbias: Any) -> None:
         given = self._load(self._x), self._load(dy), Statistics(*map(self._vector, stats))
         result, sums = normalization.gradient(*given, self._eps, scale=self._vector(scale, 1))

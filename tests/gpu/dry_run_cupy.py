@@ -185,8 +185,9 @@ def main():
         precision = cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if backends else cublas.CUBLAS_COMPUTE_32F
         assert cublas.products[-1] == ("float32", precision)
 
-    for dtype in (np.float32, ml_dtypes.bfloat16):
-        image = ht.array(arrays[0], gpu, dtype)
+    inputs = arrays[0], np.ones((4, 6))  # for cuDNN, and for our kernels
+    for given, dtype in itertools.product(inputs, (np.float32, ml_dtypes.bfloat16)):
+        image = ht.array(given, gpu, dtype)
         vectors = [ht.array(np.ones(6), gpu) for _ in range(6)]
         gpu_links.CuDNN_Batch_Normalization(image, *vectors[:2], image, *vectors[2:])
         gpu_links.CuDNN_Batch_Normalization_gradient(image, image, None, image, *vectors[2:])

@@ -105,3 +105,13 @@ def test_a_variance_beyond_float64_is_saved_as_infinite(gpu, on_gpu):
     functions[1](dy, x, None, dx, dscale, dbias, mean, var)
     y, var, dscale = (each.get() if on_gpu else each for each in (y, var, dscale))
     np.testing.assert_allclose([*y.ravel(), *var, *dscale], [1, -1, np.inf, 1])
+
+
+def test_our_kernels_gradient_does_not_suffer_from_a_mean_saved_in_float32(gpu):
+    arrays = (normal(64, 3) * 0.1 + 1e4).astype(F32), normal(64, 3, seed=1) + 1
+    x, dy, y, dx = map(gpu.cupy.asarray, [*arrays, *np.zeros((2, 64, 3), F32)])
+    *running, mean, var, dscale, dbias = vectors(gpu, *[0] * 6)
+    CuDNN_Batch_Normalization(x, None, None, y, *running, mean, var)
+    CuDNN_Batch_Normalization_gradient(dy, x, None, dx, dscale, dbias, mean, var)
+    for got, right in zip((y, dx, dscale, dbias), exact(*arrays, 1, 0), strict=False):
+        assert error(got.get(), right) < 1e-5
